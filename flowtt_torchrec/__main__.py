@@ -1,0 +1,6 @@
+"""`python -m flowtt_torchrec`, the same program as `flowtt`."""
+
+from flowtt_torchrec.cli import main
+
+if __name__ == "__main__":
+    main()

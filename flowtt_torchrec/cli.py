@@ -1,0 +1,23 @@
+"""The `flowtt` command: registers the subcommands in `commands/`."""
+
+import sys
+
+import typer
+
+from flowtt_torchrec.commands.doctor import doctor
+from flowtt_torchrec.errors import InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(doctor)
+
+
+@app.callback()
+def flowtt() -> None:
+    """Tensor-Train embedding tables for TorchRec."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="flowtt")
+    except InputError as error:
+        sys.exit(f"Error: {error}")
