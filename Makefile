@@ -1,0 +1,30 @@
+# `make test STACK=2.11` tests another torch release, in an environment of its own.
+PYTHON ?= python3
+DEFAULT_STACK := 2.13
+STACK ?= $(DEFAULT_STACK)
+VENV ?= $(if $(filter $(DEFAULT_STACK),$(STACK)),.venv,.venv-$(STACK))
+# TorchX looks for torchrun on PATH.
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: demo test lint setup
+
+demo: $(VENV)/.has-launch
+	$(VENV)/bin/flowtt train --output runs/demo --overwrite
+
+test: $(VENV)/.has-test
+	$(VENV)/bin/python -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+setup: $(VENV)/.has-launch
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each dependency group of pyproject.toml.
+$(VENV)/.has-%: pyproject.toml scripts/setup_env.py flowtt_torchrec/environment.py | $(VENV)/bin/pip
+	$(VENV)/bin/python scripts/setup_env.py --stack $(STACK) --extras $*
+	@touch $@
