@@ -1,0 +1,1 @@
+"""Table configs and the unsharded collection."""

@@ -1,0 +1,1 @@
+"""The pooled lookup over TT cores, its backends and the update of the cores."""

@@ -1,0 +1,1 @@
+"""Compiles the kernels in csrc/ and launches them."""

@@ -1,0 +1,161 @@
+"""The lookup in PyTorch operators: it serves the CPU and is the readable twin of the kernels.
+
+With slices `A`, `B`, `D` of the three cores, a prefix has the product `C = A B` and a row is `E = C D`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from flowtt_torchrec.ops.bad_ids import bad_id_message
+from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.layout import Layout, PlacedFeature, split_gradient
+from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
+
+
+class _Groups:
+    """The unique rows of one table in prefix groups, and the groups in equal tiles that share a slice `B`."""
+
+    def __init__(self, rows: Tensor, shape: TTShape) -> None:
+        p1, p2, p3 = shape.p
+        keys = (rows // p3 % p2 * p1 + rows // (p2 * p3)) * p3 + rows % p3
+        keys, self.slots = keys.unique(return_inverse=True)
+        prefixes, self.group_of_row = (keys // p3).unique_consecutive(return_inverse=True)
+        self.d1, self.d3 = prefixes % p1, keys % p3
+        d2, slice_of_group, counts = (prefixes // p1).unique_consecutive(return_inverse=True, return_counts=True)
+        # Tiles of the mean size keep both the padding and the copies of B within a factor of two.
+        self.tile_size = -(-len(prefixes) // len(d2))
+        tiles = (counts + self.tile_size - 1) // self.tile_size
+        shift = (tiles.cumsum(0) - tiles) * self.tile_size - (counts.cumsum(0) - counts)
+        self.place_of_group = torch.arange(len(prefixes)) + shift[slice_of_group]
+        self.d2 = d2.repeat_interleave(tiles)
+
+    def tiled(self, per_group: Tensor, width: int) -> Tensor:
+        padded = per_group.new_zeros(len(self.d2) * self.tile_size, per_group[0].numel())
+        return padded.index_copy_(0, self.place_of_group, per_group.flatten(1)).view(len(self.d2), -1, width)
+
+    def untiled(self, per_tile: Tensor) -> Tensor:
+        return per_tile.view(len(self.d2) * self.tile_size, -1).index_select(0, self.place_of_group)
+
+
+class _Contraction:
+    """The unique rows of one table, and their gradient."""
+
+    def __init__(self, cores: Sequence[Tensor], groups: _Groups) -> None:
+        r1, r2 = cores[1].shape[1], cores[2].shape[1]
+        self.groups = groups
+        self.a = groups.tiled(cores[0].index_select(0, groups.d1), r1)
+        self.b = cores[1].index_select(0, groups.d2).flatten(2)
+        self.c = groups.untiled(self.a @ self.b).index_select(0, groups.group_of_row).unflatten(1, (-1, r2))
+        self.d = cores[2].index_select(0, groups.d3).flatten(2)
+
+    def rows(self) -> Tensor:
+        return (self.c @ self.d).flatten(1)
+
+    def add_gradients(self, d_rows: Tensor, into: Sequence[Tensor]) -> None:
+        groups = self.groups
+        d_e = d_rows.unflatten(1, (-1, self.d.shape[2]))
+        d_c = d_e.new_zeros(len(groups.d1), *self.c.shape[1:]).index_add_(0, groups.group_of_row, d_e @ self.d.mT)
+        d_c = groups.tiled(d_c, self.b.shape[2])
+        into[0].flatten(1).index_add_(0, groups.d1, groups.untiled(d_c @ self.b.mT))
+        into[1].flatten(2).index_add_(0, groups.d2, self.a.mT @ d_c)
+        into[2].flatten(2).index_add_(0, groups.d3, self.c.mT @ d_e)
+
+
+@dataclass
+class _Bags:
+    """One feature's lookups."""
+
+    feature: PlacedFeature
+    positions: slice
+    offsets: Tensor
+    slots: Tensor
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.feature.columns.start, self.feature.columns.stop)
+
+    @property
+    def output(self) -> slice:
+        return slice(self.feature.output, self.feature.output + len(self.feature.columns))
+
+    def averaged(self, per_bag: Tensor) -> Tensor:
+        return per_bag / self.offsets.diff().clamp(min=1)[:, None] if self.feature.mean else per_bag
+
+    def per_lookup(self, grad: Tensor) -> Tensor:
+        return self.averaged(grad[:, self.output]).repeat_interleave(self.offsets.diff(), dim=0)
+
+
+_Grouping = list[tuple[int, _Groups, list[_Bags]]]
+
+
+class TorchBackend:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._features: list[list[PlacedFeature]] = [[] for _ in layout.shapes]
+        for feature in layout.features:
+            self._features[feature.table].append(feature)
+
+    @torch.autocast("cpu", enabled=False)
+    def forward(self, cores: Sequence[Tensor], batch: Batch) -> tuple[Tensor, _Grouping]:
+        out = cores[0].new_zeros(batch.size, self._layout.width)
+        grouping = list(self._group(batch))
+        for first, groups, features in grouping:
+            rows = _Contraction(cores[first : first + NUM_CORES], groups).rows()
+            for bags in features:
+                weights = None if batch.weights is None else batch.weights[bags.positions]
+                pooled = embedding_bag(bags.slots, rows, bags.offsets[:-1], mode="sum", per_sample_weights=weights)
+                out[:, bags.output] = bags.averaged(pooled[:, bags.columns])
+        return out, grouping
+
+    @torch.autocast("cpu", enabled=False)
+    def core_gradient(self, cores: Sequence[Tensor], batch: Batch, grad: Tensor, grouping: _Grouping | None) -> Tensor:
+        flat = grad.new_zeros(self._layout.gradient_size)
+        gradients = split_gradient(flat, cores)
+        for first, groups, features in grouping or self._group(batch):
+            contraction = _Contraction(cores[first : first + NUM_CORES], groups)
+            d_rows = grad.new_zeros(len(groups.d3), contraction.c.shape[1] * contraction.d.shape[2])
+            for bags in features:
+                d_lookups = bags.per_lookup(grad)
+                if batch.weights is not None:
+                    d_lookups *= batch.weights[bags.positions, None]
+                d_rows[:, bags.columns].index_add_(0, bags.slots, d_lookups)
+            contraction.add_gradients(d_rows, gradients[first : first + NUM_CORES])
+        return flat
+
+    @torch.autocast("cpu", enabled=False)
+    def weight_gradient(
+        self, cores: Sequence[Tensor], batch: Batch, grad: Tensor, grouping: _Grouping | None
+    ) -> Tensor:
+        d_weights = grad.new_zeros(len(batch.ids))
+        for first, groups, features in grouping or self._group(batch):
+            rows = _Contraction(cores[first : first + NUM_CORES], groups).rows()
+            for bags in features:
+                d_weights[bags.positions] += (bags.per_lookup(grad) * rows[bags.slots, bags.columns]).sum(1)
+        return d_weights
+
+    def check_ids(self) -> None:
+        """Nothing is pending: a bad id raises in the call that brings it."""
+
+    def _group(self, batch: Batch) -> Iterator[tuple[int, _Groups, list[_Bags]]]:
+        """For each table with lookups: the index of its first core, its prefix groups and its features' bags."""
+        for table, features in enumerate(self._features):
+            spans, rows = [], []
+            for feature in features:
+                first_bag = batch.keys[feature.key] * batch.size
+                offsets = batch.offsets[first_bag : first_bag + batch.size + 1].long()
+                positions = slice(int(offsets[0]), int(offsets[-1]))
+                if positions.stop > len(batch.ids):
+                    raise ValueError(f"the bag lengths add up to more than the batch's {len(batch.ids)} ids")
+                ids = batch.ids[positions].long()
+                if len(bad := ids[(ids < 0) | (ids >= len(feature.rows))]):
+                    raise IndexError(bad_id_message(self._layout, feature, int(bad[0])))
+                spans.append((feature, positions, offsets - offsets[0]))
+                rows.append(ids + feature.rows.start)
+            if any(counts := [len(part) for part in rows]):
+                groups = _Groups(torch.cat(rows), self._layout.shapes[table])
+                bags = [_Bags(*span, slots) for span, slots in zip(spans, groups.slots.split(counts), strict=True)]
+                yield NUM_CORES * table, groups, bags

@@ -1,0 +1,1 @@
+"""The mathematics of Tensor-Train tables; nothing here knows TorchRec."""
