@@ -1,0 +1,1 @@
+"""The sharder, the sharded collection and its optimizer, planner costs and checkpoints."""

@@ -1,0 +1,106 @@
+"""Rank processes that stay up between tests, since starting a process group costs more than most cases do."""
+
+import datetime
+import faulthandler
+import logging
+import multiprocessing
+import multiprocessing.connection
+import os
+import tempfile
+import time
+import traceback
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+START_SECONDS = 180
+CASE_SECONDS = 60
+# How long the other ranks get to finish once one has failed.
+GRACE_SECONDS = 3
+# Ranks form hosts of this size, so that four ranks give the table-row-wise and grid types two hosts.
+HOST_SIZE = 2
+
+
+def _serve(rank, size, device, store, pipe):
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(HOST_SIZE if size % HOST_SIZE == 0 else size))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    if device == "cuda":
+        # NCCL lets ranks share a GPU only if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(0)
+    timeout = datetime.timedelta(seconds=START_SECONDS)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
+    dist.barrier()
+    pipe.send((True, None))
+    while True:
+        function, args, kwargs = pipe.recv()
+        faulthandler.dump_traceback_later(CASE_SECONDS - 1)
+        try:
+            reply = (True, function(torch.device("cuda:0" if device == "cuda" else "cpu"), *args, **kwargs))
+        except BaseException:
+            reply = (False, traceback.format_exc())
+        faulthandler.cancel_dump_traceback_later()
+        pipe.send(reply)
+
+
+class Pool:
+    def __init__(self, size, device):
+        self._size, self._device = size, device
+        self._processes, self._pipes = [], []
+
+    def run(self, function, *args, **kwargs):
+        """Call `function(device, *args, **kwargs)` on every rank and return the results by rank."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send((function, args, kwargs))
+        return self._collect(CASE_SECONDS)
+
+    def _start(self):
+        # A fork server imports TorchRec once for all ranks, but CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn" if self._device == "cuda" else "forkserver")
+        context.set_forkserver_preload(["flowtt_torchrec", "torch._dynamo"])
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self._size):
+            ours, theirs = context.Pipe()
+            arguments = (rank, self._size, self._device, f"{self._folder.name}/store", theirs)
+            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+        self._collect(START_SECONDS)
+
+    def _collect(self, seconds):
+        deadline, replies, broken = time.monotonic() + seconds, {}, False
+        while waiting := [pipe for pipe in self._pipes if pipe not in replies]:
+            ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                replies.update(dict.fromkeys(waiting, (False, "no answer in time")))
+                broken = True
+            for pipe in ready:
+                try:
+                    replies[pipe] = pipe.recv()
+                except EOFError:
+                    replies[pipe], broken = (False, "the process died"), True
+                if not replies[pipe][0]:
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        results = [replies[pipe] for pipe in self._pipes]
+        if broken:
+            self.close()
+        if failures := [f"rank {rank}: {text}" for rank, (passed, text) in enumerate(results) if not passed]:
+            pytest.fail("\n".join(failures), pytrace=False)
+        return [value for _, value in results]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes, self._pipes = [], []
