@@ -5,6 +5,7 @@ from flowtt_torchrec.environment import check_environment as _check_environment
 # A mismatched FBGEMM fails inside TorchRec's import with a linker error, so this comes first.
 _check_environment()
 
+from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
 from flowtt_torchrec.distributed.sharder import TTEmbeddingBagCollectionSharder, get_default_sharders  # noqa: E402
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection  # noqa: E402
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig  # noqa: E402
@@ -14,4 +15,6 @@ __all__ = [
     "TTEmbeddingBagCollectionSharder",
     "TTEmbeddingBagConfig",
     "get_default_sharders",
+    "load_checkpoint",
+    "save_checkpoint",
 ]

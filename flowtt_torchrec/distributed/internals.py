@@ -15,6 +15,7 @@ from torchrec.distributed.sharding.rw_sharding import RwPooledEmbeddingDist
 from torchrec.distributed.sharding.twrw_sharding import TwRwPooledEmbeddingDist, TwRwPooledEmbeddingSharding
 from torchrec.distributed.types import Shard, ShardedTensor, ShardedTensorMetadata
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
+from torchrec.optim.keyed import KeyedOptimizerWrapper, OptimizerWrapper
 
 # From TorchRec 1.9 on, this attribute of a collection keeps its data-parallel dense tables out of DDP.
 _SKIP_GRAD_SYNC = "_torchrec_data_parallel_skip_grad_sync"
@@ -99,3 +100,7 @@ def sharded_tensor(
 ) -> ShardedTensor:
     """Made without communication."""
     return ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata, process_group=group)
+
+
+def wrapped_optimizer(wrapper: OptimizerWrapper | KeyedOptimizerWrapper) -> torch.optim.Optimizer:
+    return wrapper._optimizer

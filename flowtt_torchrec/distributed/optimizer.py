@@ -27,7 +27,8 @@ class FusedCoreOptimizer(FusedOptimizer):
             optimizers |= dict.fromkeys(keys, optimizer)
             groups += optimizer.param_groups
         self._core_optimizer = CoreOptimizer(list(cores.values()), [optimizers.get(key) for key in cores])
-        state = {cores[key]: optimizers[key].state[cores[key]] for key in chosen}
+        self.holders = {cores[key]: optimizer for key, optimizer in optimizers.items()}
+        state = {core: optimizer.state[core] for core, optimizer in self.holders.items()}
         super().__init__({key: cores[key] for key in chosen}, state, groups)
 
     def update(self, flat_gradient: Tensor) -> None:

@@ -31,7 +31,10 @@ class ShardedTTTable(TTTable):
             values = torch.empty(core.shape if is_local else 0, dtype=torch.float32, device=device)
             self.cores[k] = nn.Parameter(values, core.requires_grad)
         self.register_state_dict_post_hook(_wrap_owned_cores)
-        self.register_load_state_dict_pre_hook(_unwrap_cores)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        _unwrap_cores(self, state_dict, prefix)
 
 
 def _wrap_owned_cores(table: ShardedTTTable, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
@@ -44,7 +47,7 @@ def _wrap_owned_cores(table: ShardedTTTable, state: dict[str, Any], prefix: str,
         state[f"{prefix}cores.{k}"] = sharded_tensor(shards, metadata, table._group)
 
 
-def _unwrap_cores(table: ShardedTTTable, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _unwrap_cores(table: ShardedTTTable, state: dict[str, Any], prefix: str) -> None:
     for k, (core, size) in enumerate(zip(table.cores, table.shape.core_shapes, strict=True)):
         if (value := state.get(key := f"{prefix}cores.{k}")) is None:
             continue

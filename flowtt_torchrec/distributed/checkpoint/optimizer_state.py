@@ -1,0 +1,134 @@
+"""Optimizer state by parameter name, in one form whichever optimizer holds it.
+
+The same dense table is updated by FBGEMM under one plan and by `torch.optim` under another, and they name its state
+differently. A checkpoint uses FBGEMM's names.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
+
+from flowtt_torchrec.distributed.checkpoint.reader import Reader
+from flowtt_torchrec.distributed.internals import wrapped_optimizer
+from flowtt_torchrec.distributed.optimizer import FusedCoreOptimizer
+from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.modules.in_backward import in_backward_optimizers
+
+_FIRST_MOMENT = "momentum1"
+
+
+@dataclass
+class Slot:
+    """The state of one parameter in one optimizer."""
+
+    name: str
+    parameter: Any
+    optimizer: Optimizer
+
+    @property
+    def is_dense_table(self) -> bool:
+        return self.name.split(".")[-3::2] == ["embedding_bags", "weight"]
+
+    @property
+    def rule(self) -> str:
+        """The name of the optimizer's class. Dense tables have none, since the plan picks theirs."""
+        return "" if self.is_dense_table else type(self.optimizer).__name__
+
+    def values(self) -> dict[str, Any]:
+        """The state under its names in a checkpoint; the tensors share the optimizer's memory."""
+        values = {}
+        for kind, value in self.optimizer.state.get(self.parameter, {}).items():
+            if self.is_dense_table and kind in ("sum", "exp_avg"):
+                kind, value = _FIRST_MOMENT, value.squeeze(1)  # A row-wise sum is a column.
+            if value is not None:
+                values[kind.rpartition(".")[2]] = value  # FBGEMM puts the table's name first.
+        return values
+
+    def targets(self, reader: Reader, rule: str | None, saved: dict[str, str]) -> dict[str, Any]:
+        """What to read into, by key, given the checkpoint's `rule` and its key for each kind of state."""
+        values = self.values()
+        if not self.is_dense_table and rule != self.rule:
+            raise self._mismatch(rule or "no optimizer", self.rule)
+        if not values and not isinstance(self.optimizer, FusedOptimizer):
+            # Most optimizers make their state in the first step.
+            return {key: reader.empty(key, self._device_of(kind)) for kind, key in saved.items()}
+        # FBGEMM does not show its step count.
+        if self.is_dense_table and (values.keys() ^ saved.keys()) - {"step"}:
+            raise self._mismatch(f"the optimizer state {sorted(saved)}", str(sorted(values)))
+        return {saved[kind]: value for kind, value in values.items() if kind in saved}
+
+    def adopt(self, loaded: dict[str, Any]) -> None:
+        """Take those of the loaded values, by kind, that were not read in place."""
+        present = self.values()
+        new = {kind: value for kind, value in loaded.items() if present.get(kind) is not value}
+        if self.is_dense_table and present:
+            return
+        if self.is_dense_table and _FIRST_MOMENT in new:
+            new["exp_avg" if "exp_avg_sq" in new else "sum"] = new.pop(_FIRST_MOMENT)
+            new.setdefault("step", torch.zeros((), device=self._device_of("step")))
+        if new:
+            self.optimizer.state.setdefault(self.parameter, {}).update(new)
+
+    def _device_of(self, kind: str) -> torch.device:
+        on_device = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
+        return self.parameter.device if kind != "step" or on_device else torch.device("cpu")
+
+    def _mismatch(self, saved: str, current: str) -> InputError:
+        return InputError(
+            f"{self.name} was saved with {saved}, but now has {current}. "
+            "To load only the weights, pass optimizer_state=False."
+        )
+
+
+def find_slots(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Slot]:
+    """This rank's slots in the model's fused and in-backward optimizers, and in `optimizers`."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    slots: dict[int, Slot] = {}
+    tagged = [each for parameter in model.parameters() for each in in_backward_optimizers(parameter)]
+    others = [("", each) for each in (*tagged, *optimizers) if not isinstance(each, FusedOptimizer)]
+    for prefix, optimizer in (*_fused_optimizers(model, ""), *others):
+        for key, parameter, holder in _holders(optimizer, prefix):
+            is_placeholder = id(parameter) in names and parameter.numel() == 0
+            if id(parameter) in slots or is_placeholder:
+                continue
+            if not (name := names.get(id(parameter), key)):
+                raise ValueError(f"{type(holder).__name__} holds a parameter that is not in the model")
+            slots[id(parameter)] = Slot(name, parameter, holder)
+    return list(slots.values())
+
+
+def _fused_optimizers(module: nn.Module, path: str) -> Iterator[tuple[str, Optimizer]]:
+    if isinstance(module, FusedOptimizerModule):
+        yield path, module.fused_optimizer
+    else:
+        for name, child in module.named_children():
+            yield from _fused_optimizers(child, _join(path, name))
+
+
+def _holders(optimizer: Optimizer, prefix: str) -> Iterator[tuple[str, Any, Optimizer]]:
+    """Each parameter with its key, if it has one, and the optimizers that hold it, the innermost first."""
+    if isinstance(optimizer, CombinedOptimizer):
+        for key, part in optimizer.optimizers:
+            yield from _holders(part, _join(prefix, key))
+    elif isinstance(optimizer, KeyedOptimizer):
+        if isinstance(optimizer, OptimizerWrapper):
+            # A wrapper's own parameters, such as the warm-up counter, can show up among the wrapped one's.
+            held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+            yield from (each for each in _holders(wrapped_optimizer(optimizer), prefix) if id(each[1]) in held)
+        for key, parameter in optimizer.params.items():
+            holder = wrapped_optimizer(optimizer) if isinstance(optimizer, KeyedOptimizerWrapper) else optimizer
+            if isinstance(optimizer, FusedCoreOptimizer):
+                holder = optimizer.holders[parameter]
+            yield _join(prefix, key), parameter, holder
+    else:
+        yield from (("", parameter, optimizer) for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _join(prefix: str, name: str) -> str:
+    return ".".join(filter(None, (prefix, name)))

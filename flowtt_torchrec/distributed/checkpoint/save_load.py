@@ -1,0 +1,140 @@
+"""Saves and loads a model with its optimizers.
+
+The keys are `header`, `model.<state dict key>` and `optimizer.<parameter>.<kind of state>`.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.optim import Optimizer
+from torchrec.optim.keyed import KeyedOptimizer
+
+from flowtt_torchrec.distributed.checkpoint.optimizer_state import find_slots
+from flowtt_torchrec.distributed.checkpoint.reader import INDEX_FILE, Reader
+from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.modules.definition import check_definition
+
+FORMAT_VERSION = 1
+
+
+def save_checkpoint(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] = (),
+    *,
+    extra: Any = None,
+    process_group: dist.ProcessGroup | None = None,
+) -> None:
+    """Save `model`, the state of its in-backward optimizers and of `optimizer`, and the first rank's `extra` as JSON.
+
+    Every rank calls this. A folder that already holds a checkpoint is refused, so a failed save never damages one.
+    """
+    slots = find_slots(model, _listed(optimizer))
+    rules = _gather({slot.name: slot.rule for slot in slots}, process_group)
+    classes = {name: rule for each in rules for name, rule in each.items() if rule}
+    header = json.dumps({"version": FORMAT_VERSION, "optimizer_classes": classes, "extra": extra}).encode()
+    with _on_every_rank(process_group):
+        if Path(folder, INDEX_FILE).exists():
+            raise InputError(f"{folder} already holds a checkpoint; save to a new folder")
+    values = {f"model.{key}": value for key, value in model.state_dict().items()}
+    for slot in slots:
+        values |= {f"optimizer.{slot.name}.{kind}": value for kind, value in slot.values().items()}
+    if not dist.is_initialized() or dist.get_rank(process_group) == 0:
+        values["header"] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        dcp.save(values, storage_writer=dcp.FileSystemWriter(folder), process_group=process_group)
+
+
+def load_checkpoint(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] = (),
+    *,
+    optimizer_state: bool = True,
+    process_group: dist.ProcessGroup | None = None,
+) -> Any:
+    """Load what `save_checkpoint` wrote, at any world size and under any plan, and return its `extra`.
+
+    Every rank calls this. If the checkpoint does not fit, every rank raises a `ValueError` and nothing is changed.
+    """
+    optimizers = _listed(optimizer) if optimizer_state else []
+    slots = find_slots(model, optimizers) if optimizer_state else []
+    state = model.state_dict()
+    with _on_every_rank(process_group):
+        reader = Reader(Path(folder))
+        header = _read_header(reader)
+        values = {f"model.{key}": value for key, value in state.items()}
+        _check_model(reader, values)
+        saved: dict[str, dict[str, str]] = collections.defaultdict(dict)
+        for key in reader.entries:
+            name, _, kind = key.rpartition(".")
+            saved[name][kind] = key
+        for slot in slots:
+            values |= slot.targets(reader, header["optimizer_classes"].get(slot.name), saved[f"optimizer.{slot.name}"])
+        for key, value in values.items():
+            if isinstance(value, torch.Tensor) and reader.size(key) != tuple(value.size()):
+                raise InputError(f"{key} was saved with shape {reader.size(key)}, but has shape {tuple(value.size())}")
+    with _on_every_rank(process_group):
+        reader.read_into(values)
+    state.update({key: values[f"model.{key}"] for key in state})
+    model.load_state_dict(state)
+    for slot in slots:
+        slot.adopt({kind: values[key] for kind, key in saved[f"optimizer.{slot.name}"].items() if key in values})
+    for each in optimizers:
+        if isinstance(each, KeyedOptimizer):
+            each.post_load_state_dict()
+    return header["extra"]
+
+
+def _listed(optimizer: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
+    return [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
+
+
+def _read_header(reader: Reader) -> Any:
+    if "header" not in reader.entries:
+        raise InputError(f"{reader.path} was not written by save_checkpoint")
+    header = json.loads(reader.read_into({"header": reader.empty("header")})["header"].numpy().tobytes())
+    if header["version"] != FORMAT_VERSION:
+        raise InputError(f"{reader.path} has format version {header['version']}; this release reads {FORMAT_VERSION}")
+    return header
+
+
+def _check_model(reader: Reader, values: dict[str, Any]) -> None:
+    saved = {key for key in reader.entries if key.startswith("model.")}
+    definitions = [key for key in values if key in saved and key.split(".")[-3::2] == ["embedding_bags", "definition"]]
+    for key, definition in reader.read_into({key: reader.empty(key) for key in definitions}).items():
+        check_definition(key, definition, values[key])
+    for keys, problem in (values.keys() - saved, "the checkpoint lacks"), (saved - values.keys(), "the model lacks"):
+        if keys:
+            raise InputError(f"{problem} {', '.join(key.removeprefix('model.') for key in sorted(keys))}")
+
+
+@contextlib.contextmanager
+def _on_every_rank(group: dist.ProcessGroup | None) -> Iterator[None]:
+    """Turns one rank's `ValueError` into an error on all, which would otherwise wait for that rank for ever."""
+    cause = None
+    try:
+        yield
+    except ValueError as error:
+        cause = error
+    if message := next(filter(None, _gather(cause and str(cause), group)), None):
+        raise InputError(message) from cause
+
+
+def _gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
