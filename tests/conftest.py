@@ -2,6 +2,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from flowtt_torchrec.ops.cuda import runtime
+from tests.emulation.gpu import EmulatedGpu
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
@@ -18,7 +21,30 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Sends CPU tensors through the CUDA sources."""
+    gpu = EmulatedGpu()
+    monkeypatch.setattr(runtime, "gpu_of", lambda device: gpu if device.type == "cpu" else None)
+    return gpu
+
+
+def device_named(request):
+    if request.param == "emulated":
+        request.getfixturevalue("emulated")
+    return torch.device("cuda:0" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(params=["cpu", "emulated", CUDA])
 def device(request):
     """Runs a test on each backend."""
-    return torch.device(request.param)
+    return device_named(request)
+
+
+@pytest.fixture(params=["emulated", CUDA])
+def kernel_device(request):
+    """Runs a test through the kernels alone."""
+    return device_named(request)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.cuda import runtime
+from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.torch_backend import TorchBackend
 
@@ -26,6 +28,8 @@ class Backend(Protocol):
 
 
 def create(device: torch.device, layout: Layout, on_bad_id: str, workspace_bytes: int) -> Backend:
+    if gpu := runtime.gpu_of(device):
+        return CudaBackend(gpu, layout, on_bad_id, workspace_bytes)
     if device.type != "cpu":
         raise RuntimeError(f"TT tables run on CPU and CUDA devices, not on {device}")
     return TorchBackend(layout)
@@ -33,4 +37,5 @@ def create(device: torch.device, layout: Layout, on_bad_id: str, workspace_bytes
 
 def describe(device: torch.device) -> str:
     """One line on the backend that serves tensors on `device`."""
-    return "PyTorch operators (CPU)"
+    gpu = runtime.gpu_of(device)
+    return gpu.describe() if gpu else "PyTorch operators (CPU)"

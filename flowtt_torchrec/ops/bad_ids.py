@@ -1,6 +1,7 @@
 """Reports of ids that lie outside their table."""
 
 import warnings
+from collections.abc import Callable
 
 import torch
 
@@ -23,9 +24,9 @@ class BadIdReports:
     so that 0 means none.
     """
 
-    def __init__(self, layout: Layout, on_bad_id: str, pinned: bool) -> None:
+    def __init__(self, layout: Layout, on_bad_id: str, pin: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._layout, self._on_bad_id = layout, on_bad_id
-        self._tensor = torch.zeros(1 + len(layout.features), dtype=torch.int64, device="cpu", pin_memory=pinned)
+        self._tensor = pin(torch.zeros(1 + len(layout.features), dtype=torch.int64, device="cpu"))
         self._entries = self._tensor.numpy()
         self.address = self._tensor.data_ptr()
 

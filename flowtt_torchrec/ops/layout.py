@@ -44,10 +44,12 @@ class Layout:
         self.names = tuple(names)
         self.shapes = tuple(shapes)
         self.features: list[PlacedFeature] = []
+        self.features_of: list[list[int]] = [[] for _ in shapes]
         self.width = 0
         for feature in features:
             name, shape = names[feature.table], shapes[feature.table]
             rows, columns = _part(name, feature.rows, shape.rows), _part(name, feature.columns, shape.dim)
+            self.features_of[feature.table].append(len(self.features))
             self.features.append(PlacedFeature(feature.table, feature.key, feature.mean, rows, columns, self.width))
             self.width += len(columns)
         self.core_shapes = [core for shape in shapes for core in shape.core_shapes]

@@ -95,9 +95,6 @@ _Grouping = list[tuple[int, _Groups, list[_Bags]]]
 class TorchBackend:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._features: list[list[PlacedFeature]] = [[] for _ in layout.shapes]
-        for feature in layout.features:
-            self._features[feature.table].append(feature)
 
     @torch.autocast("cpu", enabled=False)
     def forward(self, cores: Sequence[Tensor], batch: Batch) -> tuple[Tensor, _Grouping]:
@@ -142,9 +139,9 @@ class TorchBackend:
 
     def _group(self, batch: Batch) -> Iterator[tuple[int, _Groups, list[_Bags]]]:
         """For each table with lookups: the index of its first core, its prefix groups and its features' bags."""
-        for table, features in enumerate(self._features):
+        for table, features in enumerate(self._layout.features_of):
             spans, rows = [], []
-            for feature in features:
+            for feature in (self._layout.features[index] for index in features):
                 first_bag = batch.keys[feature.key] * batch.size
                 offsets = batch.offsets[first_bag : first_bag + batch.size + 1].long()
                 positions = slice(int(offsets[0]), int(offsets[-1]))

@@ -1,0 +1,34 @@
+// The fused backward kernel. Persistent blocks go through three phases, once per round: clearing the row buffer,
+// summing each unique row's gradient into it (scatter.cuh), and adding the cores' gradients to Call::gradient
+// (gradients.cuh). The phases share their shared memory. The cores are only read.
+#include "gradients.cuh"
+#include "scatter.cuh"
+
+union BackwardMemory {
+  ScatterGradients scatter;
+  CoreGradients gradients;
+};
+static_assert(sizeof(BackwardMemory) <= BACKWARD_SHARED_BYTES, "ops/cuda/tiling.py must count every buffer");
+
+// Floats that one ticket clears: enough to hide the ticket's latency.
+constexpr int CLEAR_FLOATS = 32 * 1024;
+
+__device__ __forceinline__ void clear_rows(const Call& call, int round, Phases& phases) {
+  const i64 size = i64(least(total_rows(call) - round * call.round_rows, call.round_rows)) * ROW_STRIDE;
+  phases.run(int((size + CLEAR_FLOATS - 1) / CLEAR_FLOATS), false, [&](int ticket) {
+    const i64 first = i64(ticket) * CLEAR_FLOATS, end = least(first + CLEAR_FLOATS, size);
+    for (i64 i = first + 4 * threadIdx.x; i < end; i += 4 * THREADS) floats<4>(call.rows + i) = {};
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) backward(const __grid_constant__ Call call) {
+  BackwardMemory& memory = shared_memory<BackwardMemory>();
+  Phases phases(call);
+  const int last = last_round(call);
+  for (int round = 0; round <= last; ++round) {
+    clear_rows(call, round, phases);
+    run_tasks(call, round, phases, false, [&](const Task& task) { memory.scatter.run(call, task); });
+    const ChunkRange range(call, round);
+    phases.finish(run_chunks(call, range, phases, memory.gradients), range.size, round == last);
+  }
+}

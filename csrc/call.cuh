@@ -1,0 +1,134 @@
+// The argument of every lookup kernel, and the records that it points to. ops/cuda/structs.py mirrors them.
+//
+// A wave is a set of tables of one shape that is grouped together. Its unique rows are numbered in the order
+// (table, d2, d1, d3); a row's number is its slot. A slice is a pair (table, d2), and so names one matrix B.
+#pragma once
+
+#include "hardware.cuh"
+
+struct Table {
+  const float* core[3];
+  i64 gradient[3];  // where each core's gradient starts in Call::gradient
+  u32 p1, p2, p3;
+  u32 words;  // cells per prefix
+  u32 first_cell;
+  int first_slice;
+  int first_feature;
+  int unused;
+};
+
+struct Feature {
+  i64 first_row, rows;  // id i is valid below `rows`, and names row first_row + i
+  int table;
+  int key;    // the place of its bags in the batch
+  int layer;  // how many earlier features of the wave read the same key
+  int mean;
+  int first_column, width;
+  int output;  // its first column in Call::pooled
+  int report;  // its entry in Call::bad_ids
+};
+
+// 32 consecutive values of d3 in one prefix: which occur, and the slot of the first that does.
+struct alignas(8) Cell {
+  u32 bits;
+  int first_slot;
+};
+
+// The counts of one slice; after the scan, those of all slices before it.
+struct alignas(16) Counts {
+  int rows, groups, tiles, unused;
+};
+
+// The unique rows with one prefix. It ends where the next group starts.
+struct alignas(8) Group {
+  u32 d1;
+  int first_slot;
+};
+
+// Consecutive rows of one slice: the unit of work of a block. Its first and last group may reach beyond it.
+struct alignas(16) Chunk {
+  int table, d2, first_group, groups, first_slot, rows, unused[2];
+};
+
+// How a feature's bags are cut into tasks.
+struct alignas(8) Tasks {
+  int first, bags_each;
+};
+
+// The slots from round * Call::round_rows on, as many as the row buffer holds, and the features that read them.
+struct Round {
+  int first_chunk, first_feature, end_feature;
+};
+
+struct Call {
+  const Table* tables;  // one more than there are, to mark the ends
+  const Feature* features;
+  const int* table_of_slice;
+  i64* bad_ids;  // in host memory; null when this batch has been checked before
+
+  const void* ids;
+  const void* offsets;
+  const float* weights;
+  float* pooled;  // the output, or in backward its gradient
+  float* gradient;
+
+  Cell* cells;  // null when grouping by sorting
+  int* slots;   // when grouping by sorting: the slot of each lookup,
+  u16* digits;  // and the d3 of each slot
+  i64* keys;
+  const i64* order;
+  i64* heads;
+  Counts* counts;
+  Group* groups;
+  Chunk* chunks;
+  Tasks* tasks;
+  Round* rounds;
+
+  float* rows;  // the row buffer
+  int* tickets;
+
+  i64 pooled_stride;
+  int num_tables, num_features, num_slices;
+  int wide_ids, wide_offsets;
+  int batch_size, num_lookups;
+  int first_lookup, end_lookup;  // the positions that this launch sequence covers
+  int num_keys;
+  int round_rows;
+  int unused;
+};
+
+__device__ __forceinline__ i64 load_index(const void* values, bool wide, i64 at) {
+  return wide ? __ldg(static_cast<const i64*>(values) + at) : __ldg(static_cast<const int*>(values) + at);
+}
+
+__device__ __forceinline__ i64 id_at(const Call& call, int position) {
+  return load_index(call.ids, call.wide_ids, position);
+}
+
+// The position of a bag's first id. Wrong offsets never lead outside the ids.
+__device__ __forceinline__ int bag_start(const Call& call, const Feature& feature, int bag) {
+  const i64 offset = load_index(call.offsets, call.wide_offsets, i64(feature.key) * call.batch_size + bag);
+  return int(clamped<i64>(offset, 0, call.num_lookups));
+}
+
+__device__ __forceinline__ bool is_valid(const Feature& feature, i64 id) { return id >= 0 && id < feature.rows; }
+
+// A row's place in the bitmap. Tables that have one have fewer than 2^32 rows.
+struct Bit {
+  u32 cell, mask;
+};
+
+__device__ __forceinline__ u32 first_cell_of(const Table& table, u32 d1, u32 d2) {
+  return table.first_cell + (d2 * table.p1 + d1) * table.words;
+}
+
+__device__ __forceinline__ Bit bit_of(const Table& table, u32 row) {
+  const u32 prefix = row / table.p3, d3 = row - prefix * table.p3;
+  const u32 d1 = prefix / table.p2, d2 = prefix - d1 * table.p2;
+  return {first_cell_of(table, d1, d2) + d3 / 32, 1u << d3 % 32};
+}
+
+// A lookup's place among the sort keys: one layer of positions per feature that reads the same key.
+__device__ __forceinline__ int key_index(const Call& call, const Feature& feature, int position) {
+  return feature.layer * (call.end_lookup - call.first_lookup) + position - call.first_lookup;
+}

@@ -1,0 +1,48 @@
+// The first step of both groupings: visits every valid id, and reports the others to the host.
+//
+// The grid has the same number of blocks for each feature; they stride over its ids.
+#pragma once
+
+#include "call.cuh"
+
+// Independent loads per thread, to cover the latency of device memory.
+constexpr int IDS_IN_FLIGHT = 4;
+
+// Called by one thread. ops/bad_ids.py reads the report.
+__device__ __forceinline__ void report_bad_id(const Call& call, const Feature& feature, i64 id) {
+  if (!call.bad_ids) return;
+  constexpr i64 LARGEST = 0x7fffffffffffffff;
+  *static_cast<volatile i64*>(call.bad_ids + feature.report) = id < 0 || id == LARGEST ? id : id + 1;
+  __threadfence_system();
+  *static_cast<volatile i64*>(call.bad_ids) = 1;
+}
+
+// Calls visit(feature, table, position, row).
+template <typename Visit>
+__device__ __forceinline__ void for_each_lookup(const Call& call, Visit visit) {
+  const int blocks = gridDim.x / call.num_features, span = blockDim.x * IDS_IN_FLIGHT;
+  const Feature feature = call.features[blockIdx.x / blocks];
+  const Table table = call.tables[feature.table];
+  const int begin = most(bag_start(call, feature, 0), call.first_lookup);
+  const int end = least(bag_start(call, feature, call.batch_size), call.end_lookup);
+  bool found_bad = false;
+  i64 bad_id = 0;
+  for (i64 first = begin + i64(blockIdx.x % blocks) * span + threadIdx.x; first < end; first += i64(blocks) * span) {
+    i64 ids[IDS_IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IDS_IN_FLIGHT; ++i) ids[i] = id_at(call, least<int>(first + i * blockDim.x, end - 1));
+#pragma unroll
+    for (int i = 0; i < IDS_IN_FLIGHT; ++i) {
+      const int position = first + i * blockDim.x;
+      if (position >= end) break;
+      if (is_valid(feature, ids[i])) {
+        visit(feature, table, position, feature.first_row + ids[i]);
+      } else {
+        found_bad = true;
+        bad_id = ids[i];
+      }
+    }
+  }
+  // A write to the host is slow, so a warp sends one.
+  if (lane_id() + 1 == __ffs(__ballot_sync(ALL_LANES, found_bad))) report_bad_id(call, feature, bad_id);
+}

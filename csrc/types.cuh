@@ -1,0 +1,45 @@
+// Scalar and vector types, and integer helpers. NVRTC brings no standard headers.
+#pragma once
+
+using i64 = long long;
+using u16 = unsigned short;
+using u32 = unsigned;
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+// N floats that move in one instruction; N is 1, 2 or 4.
+template <int N>
+struct alignas(4 * N) Floats {
+  float at[N];
+};
+
+template <int N>
+__device__ __forceinline__ Floats<N>& floats(float* address) {
+  return *reinterpret_cast<Floats<N>*>(address);
+}
+
+template <int N>
+__device__ __forceinline__ Floats<N> floats(const float* address) {
+  return *reinterpret_cast<const Floats<N>*>(address);
+}
+
+template <typename T>
+__device__ constexpr T least(T a, T b) { return a < b ? a : b; }
+
+template <typename T>
+__device__ constexpr T most(T a, T b) { return a < b ? b : a; }
+
+template <typename T>
+__device__ constexpr T clamped(T value, T low, T high) { return least(most(value, low), high); }
+
+__device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+__device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// The widest vector that divides `count` floats.
+__device__ constexpr int vector_for(int count) { return count % 4 == 0 ? 4 : count % 2 == 0 ? 2 : 1; }
+
+__device__ __forceinline__ int lane_id() { return threadIdx.x % WARP; }
+
+__device__ __forceinline__ int warp_id() { return threadIdx.x / WARP; }

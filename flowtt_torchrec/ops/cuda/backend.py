@@ -1,0 +1,125 @@
+"""The lookup through the CUDA kernels. Nothing here waits for the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flowtt_torchrec.ops.bad_ids import BadIdReports
+from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.cuda import structs
+from flowtt_torchrec.ops.cuda.family import Family
+from flowtt_torchrec.ops.cuda.grouping import ALIGNMENT, Grouping
+from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
+from flowtt_torchrec.ops.cuda.tiling import THREADS, round_up
+from flowtt_torchrec.ops.layout import Layout
+from flowtt_torchrec.tt.shape import NUM_CORES
+
+# Two counters for each of a round's phases, of which there are at most three.
+TICKET_BYTES_PER_ROUND = 2 * 3 * 4
+
+
+class CudaBackend:
+    def __init__(self, gpu: Gpu, layout: Layout, on_bad_id: str, workspace_bytes: int) -> None:
+        self._gpu, self._layout = gpu, layout
+        members: dict[Any, list[int]] = {}
+        for table, shape in enumerate(layout.shapes):
+            if layout.features_of[table]:
+                members.setdefault((shape.q, shape.ranks), []).append(table)
+        self._families = [Family(gpu, layout, tables, workspace_bytes) for tables in members.values()]
+        self._reports = BadIdReports(layout, on_bad_id, gpu.pinned)
+        self._addresses: list[int] = []
+
+    def forward(self, cores: Sequence[Tensor], batch: Batch) -> tuple[Tensor, list[Grouping]]:
+        self._reports.poll()
+        groupings = self._plan(batch)
+        out = (cores[0].new_empty if groupings else cores[0].new_zeros)((batch.size, self._layout.width))
+        self._run("forward", cores, batch, groupings, out)
+        return out, groupings
+
+    def core_gradient(
+        self, cores: Sequence[Tensor], batch: Batch, grad: Tensor, grouping: list[Grouping] | None
+    ) -> Tensor:
+        flat = grad.new_zeros(self._layout.gradient_size)
+        self._run("backward", cores, batch, grouping or self._plan(batch), self._aligned(grad), flat)
+        return flat
+
+    def weight_gradient(
+        self, cores: Sequence[Tensor], batch: Batch, grad: Tensor, grouping: list[Grouping] | None
+    ) -> Tensor:
+        d_weights = grad.new_zeros(len(batch.ids))
+        self._run("weight_gradient", cores, batch, grouping or self._plan(batch), self._aligned(grad), d_weights)
+        return d_weights
+
+    def check_ids(self) -> None:
+        self._gpu.synchronize()
+        self._reports.poll()
+
+    def _plan(self, batch: Batch) -> list[Grouping]:
+        if not (lookups := batch.ids.numel()) or not batch.size:
+            return []
+        return [
+            Grouping(family, part, batch.keys)
+            for family in self._families
+            for part in family.parts(lookups, batch.keys)
+        ]
+
+    def _aligned(self, grad: Tensor) -> Tensor:
+        """`grad` with rows that are aligned as those of the output are."""
+        if grad.stride(1) == 1 and grad.data_ptr() % 16 == 0 and (grad.stride(0) - self._layout.width) % 4 == 0:
+            return grad
+        return grad.clone(memory_format=torch.contiguous_format)
+
+    def _locate(self, cores: Sequence[Tensor]) -> list[int]:
+        """The cores' addresses; the same list for as long as they stay."""
+        addresses = list(map(Tensor.data_ptr, cores))
+        if addresses != self._addresses:
+            for index, (core, shape) in enumerate(zip(cores, self._layout.core_shapes, strict=True)):
+                what = f"table {self._layout.names[index // NUM_CORES]!r}: core {index % NUM_CORES}"
+                check_operand(core, self._gpu, what)
+                if core.shape != shape:
+                    raise RuntimeError(f"{what} must have the shape {shape}, got {tuple(core.shape)}")
+            self._addresses = addresses
+        return self._addresses
+
+    def _run(
+        self,
+        kernel: str,
+        cores: Sequence[Tensor],
+        batch: Batch,
+        groupings: list[Grouping],
+        pooled: Tensor,
+        gradient: Tensor | None = None,
+    ) -> None:
+        addresses = self._locate(cores)
+        ids, offsets = batch.ids.contiguous(), batch.offsets.contiguous()
+        weights = None if batch.weights is None else batch.weights.contiguous()
+        call = structs.Call()
+        call.ids, call.wide_ids, call.num_lookups = ids.data_ptr(), ids.dtype == torch.int64, ids.numel()
+        call.offsets, call.wide_offsets, call.batch_size = offsets.data_ptr(), offsets.dtype == torch.int64, batch.size
+        call.weights = 0 if weights is None else weights.data_ptr()
+        call.pooled, call.pooled_stride = pooled.data_ptr(), pooled.stride(0)
+        if gradient is None:
+            call.bad_ids = self._reports.address
+        else:
+            call.gradient = gradient.data_ptr()
+        # Backward builds the groupings again unless they fit the workspace together.
+        keep = sum(grouping.size for grouping in groupings) <= self._families[0].grouping_bytes if groupings else False
+        with self._gpu.current_stream() as stream:
+            for grouping in groupings:
+                grouping.part.wave.describe(call, addresses, batch.keys)
+                grouping.prepare(call, stream)
+                self._launch_fused(kernel, grouping, call, stream)
+                if not keep:
+                    grouping.memory = None
+
+    def _launch_fused(self, kernel: str, grouping: Grouping, call: structs.Call, stream: Any) -> None:
+        gpu, family = self._gpu, grouping.family
+        ticket_bytes = round_up(grouping.max_rounds * TICKET_BYTES_PER_ROUND, ALIGNMENT)
+        memory = gpu.allocate(ticket_bytes + grouping.round_rows * family.row_bytes)
+        call.tickets = memory.data_ptr()
+        call.rows = call.tickets + ticket_bytes
+        gpu.clear(call.tickets, ticket_bytes, stream)
+        resident = family.tiling.backward_blocks if kernel == "backward" else family.tiling.forward_blocks
+        gpu.launch(family.kernels[kernel], resident * gpu.processors, THREADS, call, stream)

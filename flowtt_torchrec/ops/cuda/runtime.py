@@ -1,0 +1,106 @@
+"""Loads and launches kernels through the CUDA driver, on PyTorch's current stream."""
+
+import ctypes
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flowtt_torchrec.ops.cuda.compiler import SOURCES, checked, compile_cubin, nvrtc_version
+
+# Asynchronous copies and TF32 tensor cores start with Ampere.
+MIN_ARCHITECTURE = 80
+
+
+class Gpu:
+    """One device. Launches and clears need the stream that `current_stream` gives."""
+
+    def __init__(self, device: torch.device) -> None:
+        from cuda.bindings import driver
+
+        properties = torch.cuda.get_device_properties(device)
+        self.device, self.name = device, properties.name
+        self.architecture = 10 * properties.major + properties.minor
+        if self.architecture < MIN_ARCHITECTURE:
+            raise RuntimeError(f"TT tables need sm_{MIN_ARCHITECTURE} or newer; {self.name} is sm_{self.architecture}")
+        self.processors = properties.multi_processor_count
+        self.shared_bytes = properties.shared_memory_per_multiprocessor
+        self._driver = driver
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index))))
+        self._modules: dict[tuple[Any, ...], Any] = {}
+
+    def describe(self) -> str:
+        return f"CUDA kernels for sm_{self.architecture} ({self.name}), compiled by NVRTC {nvrtc_version()}"
+
+    @contextmanager
+    def current_stream(self) -> Iterator[Any]:
+        """Make the device current for the driver, which an autograd thread may not have done yet."""
+        checked(self._driver.cuCtxPushCurrent(self._context))
+        try:
+            yield self._driver.CUstream(torch._C._cuda_getCurrentRawStream(self.device.index))
+        finally:
+            self._driver.cuCtxPopCurrent()
+
+    def kernel(self, source: str | Path, name: str, constants: Mapping[str, int], shared_bytes: int = 0) -> Any:
+        driver, key = self._driver, (source, *constants.items())
+        with self.current_stream():
+            if key not in self._modules:
+                cubin = compile_cubin(SOURCES / source, constants, self.architecture)
+                self._modules[key] = checked(driver.cuModuleLoadData(cubin))
+            function = checked(driver.cuModuleGetFunction(self._modules[key], name.encode()))
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+        return function, shared_bytes
+
+    def launch(self, kernel: Any, blocks: int, threads: int, argument: ctypes.Structure, stream: Any) -> None:
+        function, shared_bytes = kernel
+        arguments = ctypes.c_void_p(ctypes.addressof(argument))
+        address = ctypes.addressof(arguments)
+        checked(self._driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, address, 0))
+
+    def clear(self, address: int, size: int, stream: Any) -> None:
+        checked(self._driver.cuMemsetD32Async(address, 0, size // 4, stream))
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """A copy of a host tensor that the device can reach without the host's help."""
+        return tensor.pin_memory()
+
+    def allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def upload(self, records: Any, into: Tensor | None = None) -> Tensor:
+        """Copy a buffer to the device without waiting. Reusing `into` keeps captured CUDA graphs valid."""
+        with torch.inference_mode(False):
+            host = self.pinned(torch.frombuffer(bytearray(records), dtype=torch.uint8))
+            if into is None or len(into) != len(host):
+                into = self.allocate(len(host))
+            return into.copy_(host, non_blocking=True)
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    """The GPU that serves `device`, or None if it is no CUDA device."""
+    if device.type != "cuda":
+        return None
+    if torch.version.hip:
+        raise RuntimeError("TT tables need an NVIDIA GPU; this build of torch is for ROCm")
+    return _gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _gpu(index: int) -> Gpu:
+    return Gpu(torch.device("cuda", index))
+
+
+def check_operand(tensor: Tensor, gpu: Gpu, what: str) -> None:
+    """Kernels take raw addresses, so what they assume about a tensor is checked here."""
+    if tensor.device != gpu.device or tensor.dtype != torch.float32:
+        raise RuntimeError(f"{what} must be float32 on {gpu.device}, got {tensor.dtype} on {tensor.device}")
+    if not tensor.is_contiguous() or tensor.data_ptr() % 16:
+        raise RuntimeError(f"{what} must be contiguous and aligned to 16 bytes")

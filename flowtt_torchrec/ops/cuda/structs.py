@@ -1,0 +1,51 @@
+"""The records that kernels take. csrc/call.cuh and csrc/optimizer.cu explain the fields."""
+
+import ctypes
+from ctypes import c_double, c_int, c_int64, c_uint, c_uint64
+from typing import Any
+
+# The sizes in bytes of the records that only kernels read and write.
+CELL, COUNTS, GROUP, CHUNK, TASKS, ROUND = 8, 16, 8, 32, 8, 12
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Table(ctypes.Structure):
+    _fields_ = (
+        ("core", c_uint64 * 3),
+        ("gradient", c_int64 * 3),
+        *_fields(c_uint, "p1 p2 p3 words first_cell"),
+        *_fields(c_int, "first_slice first_feature unused"),
+    )
+
+
+class Feature(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "first_row rows"),
+        *_fields(c_int, "table key layer mean first_column width output report"),
+    )
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_uint64, "tables features table_of_slice bad_ids ids offsets weights pooled gradient"),
+        *_fields(c_uint64, "cells slots digits keys order heads counts groups chunks tasks rounds rows tickets"),
+        ("pooled_stride", c_int64),
+        *_fields(c_int, "num_tables num_features num_slices wide_ids wide_offsets batch_size num_lookups"),
+        *_fields(c_int, "first_lookup end_lookup num_keys round_rows unused"),
+    )
+
+
+class Segment(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_uint64, "core first second step"),
+        *_fields(c_int64, "gradient size"),
+        *_fields(c_double, "lr weight_decay eps beta1 beta2"),
+        *_fields(c_int, "first_block rule maximize nesterov decoupled unused"),
+    )
+
+
+class Update(ctypes.Structure):
+    _fields_ = (*_fields(c_uint64, "segments segment_of_block gradient"), *_fields(c_int, "num_segments unused"))

@@ -1,0 +1,112 @@
+"""Updates many cores in one launch, from the hyperparameters and the state of their `torch.optim` optimizers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+
+from flowtt_torchrec.ops.cuda import structs
+from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
+from flowtt_torchrec.ops.cuda.tiling import THREADS
+
+# Four vectors per thread: enough to hide the loads of a block's descriptor.
+BLOCK_FLOATS = 4096
+CONSTANTS = {"BLOCK_FLOATS": BLOCK_FLOATS}
+# The kernel's `Rule` for each class. A subclass may have another `step`, so it does not count.
+_RULES: dict[type, int] = {SGD: 0, Adagrad: 1, Adam: 2, AdamW: 2}
+
+
+class Member(NamedTuple):
+    core: Tensor
+    optimizer: Optimizer
+    group: int  # the index of the core's entry in `optimizer.param_groups`
+    gradient: int  # where the core starts in the flat gradient
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.optimizer.param_groups[self.group]
+
+    @property
+    def has_kernel(self) -> bool:
+        options = self.options
+        numbers = [options["lr"], *options.get("betas", ())]
+        unusual = options.get("dampening") or options.get("amsgrad") or any(map(torch.is_tensor, numbers))
+        return type(self.optimizer) in _RULES and not unusual
+
+    def state(self) -> list[Tensor]:
+        """The optimizer's tensors for this core as the kernel orders them; made as `step` would, where absent."""
+        options, kind = self.options, type(self.optimizer)
+        if kind is SGD and not options["momentum"]:
+            return []
+        names = {SGD: ["momentum_buffer"], Adagrad: ["sum", "step"]}.get(kind, ["exp_avg", "exp_avg_sq", "step"])
+        state = self.optimizer.state[self.core]
+        for name in names:
+            if state.get(name) is None:
+                start = options["initial_accumulator_value"] if name == "sum" else 0.0
+                state[name] = torch.zeros((), device="cpu") if name == "step" else torch.full_like(self.core, start)
+        return [state[name] for name in names]
+
+
+class FusedUpdate:
+    def __init__(self, gpu: Gpu, members: Sequence[Member]) -> None:
+        self._gpu, self._members = gpu, members
+        blocks = np.array([-(-member.core.numel() // BLOCK_FLOATS) for member in members])
+        self._first_blocks = (blocks.cumsum() - blocks).tolist()
+        self._segment_of_block = gpu.upload(np.arange(len(members), dtype=np.int32).repeat(blocks))
+        self._blocks = int(blocks.sum())
+        self._kernels = [gpu.kernel("optimizer.cu", name, CONSTANTS) for name in ("count_steps", "update_cores")]
+        self._cores = [member.core for member in members]
+        self._optimizers = list(dict.fromkeys(member.optimizer for member in members))
+        self._segments: Tensor | None = None
+        self._described: Any = None
+        self._counts_steps = False
+
+    def step(self, flat_gradient: Tensor) -> None:
+        if self._segments is None or self._sources() != self._described:
+            self._segments = self._gpu.upload(self._describe(), self._segments)
+            groups, addresses = self._sources()
+            self._described = [dict(group) for group in groups], addresses
+        update = structs.Update(
+            self._segments.data_ptr(), self._segment_of_block.data_ptr(), flat_gradient.data_ptr(), len(self._members)
+        )
+        with self._gpu.current_stream() as stream:
+            if self._counts_steps:
+                self._gpu.launch(self._kernels[0], -(-len(self._members) // THREADS), THREADS, update, stream)
+            self._gpu.launch(self._kernels[1], self._blocks, THREADS, update, stream)
+        torch.autograd.graph.increment_version(self._cores)
+
+    def _sources(self) -> tuple[list[dict[str, Any]], list[int]]:
+        """All that the descriptors are made from, in a form that is quick to compare."""
+        optimizers = self._optimizers
+        state = [value for optimizer in optimizers for each in optimizer.state.values() for value in each.values()]
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        return groups, list(map(Tensor.data_ptr, self._cores + state))
+
+    def _describe(self) -> Any:
+        records = (structs.Segment * len(self._members))()
+        for record, member, first_block in zip(records, self._members, self._first_blocks, strict=True):
+            core, options = member.core, member.options
+            if not member.has_kernel:
+                raise RuntimeError("dampening, amsgrad and tensor learning rates must be set before the first step")
+            member.state()
+            state = member.optimizer.state.get(core, {})
+            # The step count lives on the device too, so that a CUDA graph can advance it.
+            state.update({name: value.to(core.device, non_blocking=True) for name, value in state.items()})
+            tensors = member.state()
+            for tensor in core, *tensors:
+                check_operand(tensor, self._gpu, "a core and its optimizer state")
+            if "step" in state:
+                record.step, self._counts_steps = tensors.pop().data_ptr(), True
+            if any(tensor.shape != core.shape for tensor in tensors):
+                raise RuntimeError(f"the optimizer state does not have its core's shape, {tuple(core.shape)}")
+            record.core, record.first, record.second = [*map(Tensor.data_ptr, (core, *tensors)), 0, 0][:3]
+            record.gradient, record.size, record.first_block = member.gradient, core.numel(), first_block
+            record.rule, record.lr = _RULES[type(member.optimizer)], options["lr"]
+            record.weight_decay, record.eps = options["weight_decay"], options.get("eps", 0.0)
+            record.beta1, record.beta2 = options.get("betas") or (options.get("momentum", options.get("lr_decay")), 0)
+            record.maximize, record.nesterov = options["maximize"], options.get("nesterov", False)
+            record.decoupled = options.get("decoupled_weight_decay", False)
+        return records

@@ -1,0 +1,71 @@
+"""Builds a lookup with a batch, and compares its output and gradients with the reference."""
+
+from dataclasses import dataclass
+
+import torch
+
+from flowtt_torchrec.ops.layout import Feature
+from flowtt_torchrec.ops.lookup import Lookup
+from tests.reference import assert_close, doubles, pool, rows_of
+
+
+def draw_ids(kind, rows, count):
+    if kind == "uniform":
+        return torch.randint(rows, (count,))
+    if kind == "equal":
+        return torch.full((count,), rows - 1)
+    popularity = (torch.rand(count, dtype=torch.float64) ** 6 * rows).long()
+    return (popularity * 7919 + 13) % rows
+
+
+@dataclass
+class Case:
+    lookup: Lookup
+    cores: list
+    ids: torch.Tensor
+    lengths: torch.Tensor  # [keys, batch]
+    weights: torch.Tensor | None
+
+    @classmethod
+    def draw(cls, device, shapes, features=None, size=24, longest=5, ids="skewed", weighted=False, **options):
+        features = features or [Feature(table, table, mean=table % 2 == 1) for table in range(len(shapes))]
+        lookup = Lookup([f"t{table}" for table in range(len(shapes))], shapes, features, **options)
+        lengths = torch.randint(longest + 1, (1 + max(feature.key for feature in features), size))
+        limits = [
+            min((len(feature.rows) for feature in lookup.layout.features if feature.key == key), default=1)
+            for key in range(len(lengths))
+        ]
+        values = torch.cat([draw_ids(ids, *pair) for pair in zip(limits, lengths.sum(1).tolist(), strict=True)])
+        cores = [torch.randn(shape).to(device).requires_grad_() for shape in lookup.layout.core_shapes]
+        weights = torch.randn(len(values)).to(device).requires_grad_() if weighted else None
+        return cls(lookup, cores, values.to(device), lengths.to(device), weights)
+
+    @property
+    def offsets(self):
+        return torch.nn.functional.pad(self.lengths.flatten().cumsum(0), (1, 0)).to(self.lengths.dtype)
+
+    def run(self):
+        return self.lookup(self.cores, self.ids, self.offsets, self.weights, self.lengths.shape[1])
+
+    def expected(self, cores, weights):
+        counts = self.lengths.sum(1).tolist()
+        blocks = []
+        for feature in self.lookup.layout.features:
+            ids = self.ids.split(counts)[feature.key].long()
+            valid = (ids >= 0) & (ids < len(feature.rows))
+            rows = rows_of(cores[3 * feature.table : 3 * feature.table + 3], ids * valid + feature.rows.start)
+            rows = rows[:, feature.columns.start : feature.columns.stop] * valid[:, None]
+            own = None if weights is None else weights.split(counts)[feature.key]
+            blocks.append(pool(rows, self.lengths[feature.key], own, feature.mean))
+        return torch.cat(blocks, dim=1)
+
+    def check(self):
+        inputs = self.cores if self.weights is None else [*self.cores, self.weights]
+        exact = doubles(inputs)
+        actual, expected = self.run(), self.expected(exact, None if self.weights is None else exact[-1])
+        assert_close(actual, expected)
+        grad = torch.randn_like(actual)
+        gradients = torch.autograd.grad(actual, inputs, grad)
+        wanted = torch.autograd.grad(expected, exact, grad.double(), allow_unused=True, materialize_grads=True)
+        for pair in zip(gradients, wanted, strict=True):
+            assert_close(*pair)

@@ -1,0 +1,71 @@
+"""The ways in which the kernels cut up a batch."""
+
+import pytest
+import torch
+
+from flowtt_torchrec.ops.cuda import family
+from flowtt_torchrec.ops.layout import Feature
+from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
+from flowtt_torchrec.tt.shape import TTShape
+from tests.ops.cases import Case
+
+
+@pytest.fixture(params=["bitmap", "sort"])
+def grouping(request, monkeypatch):
+    monkeypatch.setattr(family, "SORT_FIXED_CELLS", 2**62 if request.param == "bitmap" else -(2**62))
+    return request.param
+
+
+def shape(rows, p=None):
+    return TTShape.choose(rows, 32, 32, p)
+
+
+@pytest.mark.parametrize("ids", ["skewed", "uniform", "equal"])
+def test_both_groupings_with_shared_keys(kernel_device, grouping, ids):
+    features = [Feature(0, 0), Feature(1, 0, mean=True), Feature(0, 2), Feature(1, 2)]
+    Case.draw(kernel_device, [shape(4000), shape(900)], features, ids=ids, weighted=True).check()
+
+
+def test_slices_with_many_groups_and_groups_with_many_rows(kernel_device, grouping):
+    shapes = [shape(600, (300, 1, 2)), shape(6000, (2, 1, 3000))]
+    Case.draw(kernel_device, shapes, size=300, longest=30, ids="uniform").check()
+
+
+def test_bags_longer_than_a_window(kernel_device, grouping):
+    Case.draw(kernel_device, [shape(60), shape(60)], size=3, longest=6000, weighted=True).check()
+
+
+def test_more_rows_than_the_workspace_holds(kernel_device, grouping):
+    """The row buffer takes 1,024 rows of 512 bytes, and a sort 14,563 keys."""
+    shapes = [TTShape.choose(rows, 128, 32, (2, 2, rows // 4)) for rows in (300, 2400, 40, 600)]
+    options = {"ids": "uniform", "weighted": True, "workspace_bytes": MIN_WORKSPACE_BYTES}
+    Case.draw(kernel_device, shapes, size=100, longest=80, **options).check()
+
+
+@pytest.mark.parametrize("rows", [1023, 1024, 1025])
+def test_rows_that_end_at_the_edge_of_a_round(kernel_device, grouping, rows):
+    shapes = [TTShape.choose(1025, 128, 32, (2, 1, 513))] * 2
+    case = Case.draw(kernel_device, shapes, workspace_bytes=MIN_WORKSPACE_BYTES)
+    case.ids = torch.arange(rows, device=kernel_device)
+    case.lengths = torch.tensor([[rows - 1, 1], [0, 0]], device=kernel_device)
+    case.check()
+
+
+def test_more_bitmaps_than_the_workspace_holds(emulated):
+    case = Case.draw("cpu", [shape(900_000, (30, 2, 15000))] * 3, size=8, workspace_bytes=MIN_WORKSPACE_BYTES)
+    case.check()
+    assert emulated.launched.count("forward") == emulated.launched.count("backward") == 3
+
+
+def test_all_tables_take_one_launch_sequence_and_backward_reuses_it(emulated):
+    case = Case.draw("cpu", [shape(rows) for rows in range(10, 110, 10)], size=4, weighted=True)
+    case.weights = case.weights.detach()
+    case.run().sum().backward()
+    assert emulated.launched == ["mark_rows", "count_slices", "schedule", "rank_slices", "forward", "backward"]
+
+
+def test_offsets_beyond_the_ids_read_nothing(kernel_device, grouping):
+    case = Case.draw(kernel_device, [shape(900)])
+    expected = case.run()
+    case.lengths[0, -1] += 10_000
+    assert torch.equal(case.run(), expected)
