@@ -8,12 +8,14 @@ _check_environment()
 from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
 from flowtt_torchrec.distributed.sharder import TTEmbeddingBagCollectionSharder, get_default_sharders  # noqa: E402
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection  # noqa: E402
+from flowtt_torchrec.modules.compress import compress  # noqa: E402
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig  # noqa: E402
 
 __all__ = [
     "TTEmbeddingBagCollection",
     "TTEmbeddingBagCollectionSharder",
     "TTEmbeddingBagConfig",
+    "compress",
     "get_default_sharders",
     "load_checkpoint",
     "save_checkpoint",

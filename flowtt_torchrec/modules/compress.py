@@ -1,0 +1,155 @@
+"""Swaps the large tables of an existing model for TT tables."""
+
+import dataclasses
+import math
+import warnings
+from collections import Counter
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec.distributed.types import ShardedModule
+from torchrec.modules.embedding_configs import DATA_TYPE_NUM_BITS, DataType, EmbeddingBagConfig
+from torchrec.modules.embedding_modules import EmbeddingBagCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+
+from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.tt.shape import MAX_RANK
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# TorchRec shards each of these as a whole, and expects a stock collection inside.
+_WRAPPERS = (FeatureProcessedEmbeddingBagCollection, ITEPEmbeddingBagCollection, ManagedCollisionEmbeddingBagCollection)
+
+
+def compress(
+    model: Model,
+    *,
+    min_rows: int = 50_000,
+    tt_ranks: int | tuple[int, int] | None = None,
+    ratio: float | None = None,
+    max_bytes: int | None = None,
+) -> Model:
+    """Replace the large tables of every `EmbeddingBagCollection` in `model` with TT tables, and return the model.
+
+    Call it before sharding. The cores start from random values; the other tables keep their parameters.
+    `model` is changed in place, unless it is itself a collection. On an error it is left as it was.
+
+    Args:
+        min_rows: tables with fewer rows stay dense, as do those whose cores would not be smaller.
+        tt_ranks: the ranks of the new tables; 32 if neither `ratio` nor `max_bytes` is given.
+        ratio: take the highest rank that makes the model's tables, all together, this many times smaller.
+        max_bytes: take the highest rank that fits the model's tables, all together, in this many bytes.
+    """
+    collections = _find_collections(model)
+    tables = [table for collection in collections for table in collection.embedding_bag_configs()]
+    ranks = _choose_ranks(tables, min_rows, tt_ranks, ratio, max_bytes)
+    swapped = {}
+    for collection in collections:
+        configs = [_compressed(table, min_rows, ranks) for table in collection.embedding_bag_configs()]
+        if configs != collection.embedding_bag_configs():
+            _check_swappable(model, collection, configs)
+            swapped[collection] = _rebuild(collection, configs)
+    if not swapped:
+        warnings.warn(f"compress changed nothing: no dense table of {min_rows} rows or more would shrink", stacklevel=2)
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if path and module in swapped:
+            parent, _, name = path.rpartition(".")
+            setattr(model.get_submodule(parent), name, swapped[module])
+    return swapped.get(model, model)  # type: ignore[return-value]  # a TT collection is a collection
+
+
+def table_bytes(table: EmbeddingBagConfig) -> int:
+    return 4 * table.tt_shape.numel if isinstance(table, TTEmbeddingBagConfig) else dense_bytes(table)
+
+
+def dense_bytes(table: EmbeddingBagConfig) -> int:
+    return table.num_embeddings * table.embedding_dim * DATA_TYPE_NUM_BITS[table.data_type] // 8
+
+
+def _find_collections(model: nn.Module) -> list[EmbeddingBagCollection]:
+    if any(isinstance(module, ShardedModule) for module in model.modules()):
+        raise ValueError("the model is already sharded; call compress before DistributedModelParallel")
+    collections = [module for module in model.modules() if isinstance(module, EmbeddingBagCollection)]
+    if not collections:
+        raise ValueError(f"{type(model).__name__} holds no EmbeddingBagCollection")
+    return collections
+
+
+def _choose_ranks(
+    tables: list[EmbeddingBagConfig],
+    min_rows: int,
+    tt_ranks: int | tuple[int, int] | None,
+    ratio: float | None,
+    max_bytes: int | None,
+) -> int | tuple[int, int]:
+    if sum(size is not None for size in (tt_ranks, ratio, max_bytes)) > 1:
+        raise ValueError("give only one of tt_ranks, ratio and max_bytes")
+    dense = sum(map(dense_bytes, tables))
+    if ratio is not None:
+        if not 1 <= ratio < math.inf:
+            raise ValueError(f"ratio says how many times smaller the tables get, so it is 1 or more; got {ratio}")
+        max_bytes = int(dense / ratio)
+    if max_bytes is None:
+        return 32 if tt_ranks is None else tt_ranks
+    for rank in range(MAX_RANK, 0, -1):
+        size = sum(table_bytes(_compressed(table, min_rows, rank)) for table in tables)
+        if size <= max_bytes:
+            return rank
+    raise ValueError(
+        f"the tables cannot fit in {max_bytes} bytes: with min_rows={min_rows}, the least is {size} bytes, "
+        f"a ratio of {dense / size:.1f}"
+    )
+
+
+def _compressed(table: EmbeddingBagConfig, min_rows: int, ranks: int | tuple[int, int]) -> EmbeddingBagConfig:
+    """The TT config that replaces `table`, or `table` itself if it stays."""
+    if isinstance(table, TTEmbeddingBagConfig) or table.num_embeddings < min_rows:
+        return table
+    fields = {field.name: getattr(table, field.name) for field in dataclasses.fields(EmbeddingBagConfig)}
+    config = TTEmbeddingBagConfig(**{**fields, "data_type": DataType.FP32}, tt_ranks=ranks)
+    return config if table_bytes(config) < table_bytes(table) else table
+
+
+def _check_swappable(model: nn.Module, collection: EmbeddingBagCollection, configs: list[EmbeddingBagConfig]) -> None:
+    names = [new.name for old, new in zip(collection.embedding_bag_configs(), configs, strict=True) if new is not old]
+    if type(collection) not in (EmbeddingBagCollection, TTEmbeddingBagCollection):
+        raise ValueError(f"table {names[0]!r} is in a {type(collection).__name__}, whose own methods would be lost")
+    for module in model.modules():
+        if isinstance(module, _WRAPPERS) and collection in module.children():
+            raise ValueError(f"table {names[0]!r} is in a {type(module).__name__}, which cannot hold TT tables")
+    children = (child for module in model.modules() for child in module._modules.values() if child is not None)
+    uses = Counter(parameter for module in (model, *children) for parameter in module.parameters(recurse=False))
+    for name in names:
+        if uses[collection.embedding_bags[name].weight] > 1:
+            raise ValueError(f"table {name!r} shares its weight with another module, which TT cores cannot do")
+
+
+def _rebuild(collection: EmbeddingBagCollection, configs: list[EmbeddingBagConfig]) -> TTEmbeddingBagCollection:
+    options: dict[str, Any] = {}
+    if isinstance(collection, TTEmbeddingBagCollection):
+        options = {"on_bad_id": collection.on_bad_id, "workspace_bytes": collection.workspace_bytes}
+    rebuilt = TTEmbeddingBagCollection(configs, collection.is_weighted(), torch.device("meta"), **options)
+    for old, new in zip(collection.embedding_bag_configs(), configs, strict=True):
+        bag = collection.embedding_bags[old.name]
+        if new is not old and isinstance(new, TTEmbeddingBagConfig):
+            bag = _new_table(new, bag.weight)
+        rebuilt.embedding_bags[old.name] = bag
+    return rebuilt.train(collection.training)
+
+
+def _new_table(config: TTEmbeddingBagConfig, weight: nn.Parameter) -> TTTable:
+    """Fresh cores that take over the device of `weight`, whether it is frozen, and its in-backward optimizers."""
+    table = TTTable(config.tt_shape, weight.device)
+    if not weight.is_meta:
+        warnings.warn(f"table {config.name!r}: its cores start from random values, not from its weights", stacklevel=4)
+        config.init_cores(list(table.cores))
+    optimizers = zip(getattr(weight, "_optimizer_classes", ()), getattr(weight, "_optimizer_kwargs", ()), strict=True)
+    for optimizer_class, arguments in optimizers:
+        _apply_optimizer_in_backward(optimizer_class, table.parameters(), arguments)
+    return table.requires_grad_(weight.requires_grad)
