@@ -1,0 +1,99 @@
+"""Criteo's click-log schema, and the conversion of its columns into rows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flowtt_torchrec.errors import InputError
+
+DENSE_NAMES = tuple(f"I{number}" for number in range(1, 14))
+SPARSE_NAMES = tuple(f"C{number}" for number in range(1, 27))
+COLUMNS = ("label", *DENSE_NAMES, *SPARSE_NAMES)
+
+# The number of distinct values in each categorical column of the Kaggle training set.
+KAGGLE_TABLE_ROWS = (
+    1460, 583, 10_131_227, 2_202_608, 305, 24, 12_517, 633, 3, 93_145, 5683, 8_351_593, 3194,
+    27, 14_992, 5_461_306, 10, 5652, 2173, 4, 7_046_547, 18, 15, 286_181, 105, 142_572,
+)  # fmt: skip
+
+# Values stay as the log has them. A missing count is NaN and a missing category is 0.
+ROW = np.dtype([("label", "<f4"), ("dense", "<f4", len(DENSE_NAMES)), ("sparse", "<u4", len(SPARSE_NAMES))])
+
+Convert = Callable[[pa.Array], np.ndarray]
+
+
+def find_columns(names: Sequence[str], where: str) -> list[int]:
+    """The position of each of `COLUMNS` among a file's column names, whatever their case and order."""
+    given = [name.strip().lower() for name in names]
+    missing = [column for column in COLUMNS if column.lower() not in given]
+    if missing == ["label"]:
+        raise InputError(f"{where}: there is no label column, and training needs labels")
+    if missing:
+        raise InputError(f"{where}: the columns must include label, I1 to I13 and C1 to C26; missing: {missing}")
+    if repeated := [column for column in COLUMNS if given.count(column.lower()) > 1]:
+        raise InputError(f"{where}: column {repeated[0]} appears more than once")
+    return [given.index(column.lower()) for column in COLUMNS]
+
+
+def to_rows(columns: Sequence[pa.Array], locate: Callable[[int], str]) -> np.ndarray:
+    """Convert columns, in the order of `COLUMNS`. `locate` names the file and position of a row for errors."""
+    rows = np.empty(len(columns[0]), ROW)
+    targets = [rows["label"], *rows["dense"].T, *rows["sparse"].T]
+    kinds = [_LABEL] + [_COUNT] * len(DENSE_NAMES) + [_CATEGORY] * len(SPARSE_NAMES)
+    for name, column, target, (convert, expected) in zip(COLUMNS, columns, targets, kinds, strict=True):
+        try:
+            target[:] = convert(column)
+        except _BAD_VALUE:
+            index = _first_bad(column, convert)
+            raise InputError(f"{locate(index)}: {name} must be {expected}, not {column[index].as_py()!r:.60}") from None
+    return rows
+
+
+def _first_bad(column: pa.Array, convert: Convert) -> int:
+    low, high = 0, len(column)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            convert(column[low:middle])
+            low = middle
+        except _BAD_VALUE:
+            high = middle
+    return low
+
+
+def _text(column: pa.Array) -> pa.Array:
+    """The column as trimmed text, with empty values null."""
+    text = pc.utf8_trim_whitespace(column.cast(pa.string()))
+    return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def _counts(column: pa.Array) -> np.ndarray:
+    numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_boolean(column.type)
+    values = (column if numeric else _text(column)).cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    if np.isinf(values).any():
+        raise ValueError("infinite count")
+    return values
+
+
+def _labels(column: pa.Array) -> np.ndarray:
+    values = _counts(column)
+    if not ((values == 0) | (values == 1)).all():
+        raise ValueError("label is not 0 or 1")
+    return values
+
+
+def _categories(column: pa.Array) -> np.ndarray:
+    if pa.types.is_integer(column.type):
+        return column.fill_null(0).to_numpy().astype(np.uint32)
+    if pa.types.is_floating(column.type):
+        return _categories(column.cast(pa.int64()))
+    return pc.binary_join_element_wise("0x", _text(column).fill_null("0"), "").cast(pa.uint32()).to_numpy()
+
+
+_BAD_VALUE: tuple[Any, ...] = (ValueError, pa.ArrowNotImplementedError)
+_LABEL = (_labels, "0 or 1")
+_COUNT = (_counts, "a number or empty")
+_CATEGORY = (_categories, "up to 8 hexadecimal digits or empty")

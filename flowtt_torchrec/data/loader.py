@@ -1,0 +1,79 @@
+"""Cuts rows into global batches and gives each rank its share.
+
+A step sees the same rows, with the same weight each, on any number of ranks.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.streamable import Pipelineable
+
+from flowtt_torchrec.data.features import dense_features
+
+
+@dataclass
+class ClickBatch(Pipelineable):
+    dense: Tensor
+    sparse: KeyedJaggedTensor
+    labels: Tensor
+    # Each row's weight in this rank's loss; 0 for the padding that gives all ranks the same number of rows.
+    weights: Tensor
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "ClickBatch":
+        return ClickBatch(*(part.to(device, non_blocking=non_blocking) for part in vars(self).values()))
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for part in vars(self).values():
+            part.record_stream(stream)
+
+    def pin_memory(self) -> "ClickBatch":
+        return ClickBatch(*(part.pin_memory() for part in vars(self).values()))
+
+
+@dataclass
+class Loader:
+    rows: np.ndarray
+    sparse_features: Callable[[np.ndarray], KeyedJaggedTensor]
+    global_batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    limit: int | None = None
+    drop_last: bool = False
+    shuffle_seed: int | None = None
+
+    def __post_init__(self) -> None:
+        self._order: tuple[int, np.ndarray] | None = None
+
+    def __len__(self) -> int:
+        """The number of steps in an epoch."""
+        whole, rest = divmod(len(self.rows), self.global_batch_size)
+        steps = whole + (rest > 0 and not self.drop_last)
+        return steps if self.limit is None else min(steps, self.limit)
+
+    def rows_in(self, step: int) -> int:
+        return min(self.global_batch_size, len(self.rows) - step % len(self) * self.global_batch_size)
+
+    def batches(self, steps: range) -> Iterator[ClickBatch]:
+        """This rank's batches for `steps`, which count on through the epochs."""
+        for step in steps:
+            epoch, index = divmod(step, len(self))
+            count = self.rows_in(step)
+            share = -(-count // self.world_size)
+            places = np.arange(self.rank * share, (self.rank + 1) * share)
+            positions = index * self.global_batch_size + np.minimum(places, count - 1)
+            rows = self.rows[self._shuffled(positions, epoch)]
+            # Ranks average their gradients, so these weights give the mean over the global batch.
+            weights = torch.from_numpy(places < count) * (self.world_size / count)
+            labels = torch.from_numpy(rows["label"].copy())
+            yield ClickBatch(dense_features(rows), self.sparse_features(rows), labels, weights)
+
+    def _shuffled(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        if self.shuffle_seed is None:
+            return positions
+        if self._order is None or self._order[0] != epoch:
+            self._order = epoch, np.random.default_rng([self.shuffle_seed, epoch]).permutation(len(self.rows))
+        return self._order[1][positions]

@@ -1,0 +1,28 @@
+"""Small JSON files that carry a format version and are replaced atomically."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from flowtt_torchrec.errors import InputError
+
+
+def write_record(path: Path, version: int, fields: dict[str, Any]) -> None:
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(json.dumps({"format_version": version, **fields}, indent=2) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def read_record(path: Path, version: int) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path}: damaged: {error}") from error
+    found = fields.pop("format_version", None) if isinstance(fields, dict) else None
+    if found != version:
+        raise InputError(f"{path}: has format version {found}, and this release reads version {version}")
+    return fields

@@ -1,0 +1,130 @@
+import gzip
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from flowtt_torchrec.data import parquet
+from flowtt_torchrec.data import text as text_reader
+from flowtt_torchrec.data.prepare import prepare
+from flowtt_torchrec.errors import InputError
+from tests.data.logs import HEADER, assert_rows_are_those_of_fields, fields, text
+
+ROWS = fields(10)
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(text_reader, "BLOCK_LINES", 4)
+    monkeypatch.setattr(parquet, "BLOCK_ROWS", 4)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="train.txt"):
+        path = tmp_path / name
+        if isinstance(content, pa.Table):
+            pq.write_table(content, path)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return prepare(path, tmp_path / "prepared")
+
+    return read
+
+
+def table(rows):
+    return pa.table(dict(zip(HEADER, zip(*rows, strict=True), strict=True)))
+
+
+def changed(row, column, value):
+    rows = fields(10)
+    rows[row][HEADER.index(column)] = value
+    return rows
+
+
+FORMS = {
+    "plain": text(ROWS),
+    "no final newline": text(ROWS)[:-1],
+    "crlf": text(ROWS, newline="\r\n"),
+    "byte-order mark": "\ufeff" + text(ROWS),
+    "blank lines": "\n" + text(ROWS, newline="\n\n") + "\t" * 39 + "\n" * 9,
+    "commas and a header": text([HEADER, *ROWS], ","),
+    "semicolons and an upper-case header": text([[name.upper() for name in HEADER], *ROWS], ";"),
+    "an Id column": text([["Id", *HEADER], *[["1", *row] for row in ROWS]], ","),
+    "columns in another order": text([HEADER[::-1], *[row[::-1] for row in ROWS]]),
+    "quotes": text([[f'"{field}"' for field in row] for row in [HEADER, *ROWS]], ","),
+    "padded fields": text(ROWS, ", "),
+    "counts with a point": text(ROWS).replace("\t7", "\t7.0"),
+    "upper-case categories": text(ROWS).upper(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_text_reads_alike_however_it_was_saved(read, form):
+    assert_rows_are_those_of_fields(read(FORMS[form]), 10)
+
+
+def test_gzipped_text_is_read(read):
+    assert_rows_are_those_of_fields(read(gzip.compress(text(ROWS).encode()), "day_0.gz"), 10)
+
+
+def test_parquet_of_strings_is_read(read):
+    assert_rows_are_those_of_fields(read(table(ROWS), "part.parquet"), 10)
+
+
+def test_parquet_of_numbers_and_nulls_is_read(read):
+    numbers = [[int(field, 10 if at < 14 else 16) if field else None for at, field in enumerate(row)] for row in ROWS]
+    assert_rows_are_those_of_fields(read(table(numbers), "part.parquet"), 10)
+
+
+def test_a_folder_is_read_in_numeric_order_without_its_markers(tmp_path):
+    (tmp_path / "days").mkdir()
+    for name, content in {"day_10": text(ROWS[3:]), "day_2": text(ROWS[:3]), "_SUCCESS": "", ".crc": "x"}.items():
+        (tmp_path / "days" / name).write_text(content)
+    assert_rows_are_those_of_fields(prepare(tmp_path / "days", tmp_path / "prepared"), 10)
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [("label", "2"), ("label", ""), ("I3", "1,5"), ("I3", "inf"), ("C7", "zz"), ("C7", "123456789"), ("C7", "1.0E+05")],
+)
+def test_a_bad_value_is_reported_with_its_file_position_and_column(read, column, value):
+    with pytest.raises(InputError, match=f"train.txt, line 8: {column} must be") as error:
+        read("\n" + text(changed(6, column, value)))
+    assert repr(value) in str(error.value)
+    with pytest.raises(InputError, match=f"part.parquet, row 7: {column} must be"):
+        read(table(changed(6, column, value)), "part.parquet")
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        (text([*ROWS[:6], ROWS[6][:20], *ROWS[7:]]), "a.tsv", "line 7: expected 40 fields, found 20"),
+        (text(ROWS)[:-50], "a.tsv", "line 10: expected 40 fields"),
+        (text(changed(6, "C2", '"ab')), "a.tsv", "line 7: a quotation mark is not closed"),
+        (text(row[1:] for row in ROWS), "a.tsv", "without labels"),
+        (text(row[1:] for row in [HEADER, *ROWS]), "a.tsv", "no label column"),
+        (text(row[:-1] for row in [HEADER, *ROWS]), "a.tsv", "missing: .'C26'"),
+        ("", "a.tsv", "the file is empty"),
+        (text([HEADER]), "a.tsv", "there are no rows"),
+        (text(ROWS).encode("utf-16"), "a.tsv", "not UTF-8"),
+        (gzip.compress(text(ROWS).encode(), mtime=0), "a.tsv", "must end in .gz"),
+        (gzip.compress(text(ROWS).encode(), mtime=0)[:-20], "a.gz", "cut short"),
+        (b"PAR1", "a.parquet", "cut short"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 45 else "",
+)
+def test_an_unusable_file_is_reported_with_its_name_and_the_cause(read, content, name, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(content, name)
+
+
+def test_terabyte_rows_equal_those_of_torchrecs_own_reader(tmp_path, pytestconfig):
+    folder = pytestconfig.rootpath.parent / "shared" / "data" / "criteo"
+    if not folder.exists():
+        pytest.skip("needs the real data")
+    rows = prepare(folder / "terabyte_day_0_head.gz", tmp_path)
+    assert (len(rows), rows["label"].sum()) == (1000, 21)
+    (sparse,) = (folder / "npy").glob("*sparse.npy")
+    np.testing.assert_array_equal(rows["sparse"], np.load(sparse).astype(np.uint32))
