@@ -5,6 +5,7 @@ import platform
 import torch
 
 from flowtt_torchrec.environment import Installation, installed_version
+from flowtt_torchrec.ops.backend import describe
 
 
 def doctor() -> None:
@@ -19,6 +20,7 @@ def doctor() -> None:
         "torchrec": found.torchrec,
         "torchx": installed_version("torchx") or "not installed",
         "gpus": ", ".join(gpus) or "none",
+        "backend": describe(torch.device("cuda" if gpus else "cpu")),
     }
     for name, value in lines.items():
         print(f"{name:<16} {value}")

@@ -1,0 +1,1 @@
+"""The trainer behind `flowtt train`: TorchRec's DLRM on click logs."""

@@ -1,0 +1,64 @@
+"""TorchRec's DLRM variants, with their loss."""
+
+import torch
+from torch import Tensor, nn
+from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
+from torchrec.modules.embedding_configs import EmbeddingBagConfig
+from torchrec.modules.embedding_modules import EmbeddingBagCollection
+
+from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES
+from flowtt_torchrec.data.loader import ClickBatch
+from flowtt_torchrec.dlrm.options import Embedding, Interaction, Options
+from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.modules.compress import compress
+
+
+class ClickModel(nn.Module):
+    def __init__(self, dlrm: DLRM) -> None:
+        super().__init__()
+        self.dlrm = dlrm
+
+    @property
+    def collection(self) -> EmbeddingBagCollection:
+        return self.dlrm.sparse_arch.embedding_bag_collection
+
+    def forward(self, batch: ClickBatch) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """The loss, and what TorchRec's pipelines hand back: the loss again, the logits, labels and weights."""
+        logits = self.dlrm(batch.dense, batch.sparse).squeeze(-1)
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
+        return loss, (loss.detach(), logits.detach(), batch.labels, batch.weights)
+
+
+def build_model(options: Options) -> ClickModel:
+    """The MLPs are on the CPU, so that a seed starts them alike on any device; the tables are on the meta device."""
+    try:
+        model = ClickModel(_build_dlrm(options))
+        if options.embedding == Embedding.tt:
+            ranks = options.sizes("tt_ranks", (1, 2))
+            compress(model, min_rows=options.min_rows, tt_ranks=(ranks[0], ranks[-1]))
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    return model
+
+
+def _build_dlrm(options: Options) -> DLRM:
+    dim = options.embedding_dim
+    bottom = [64, dim] if options.dense_arch_layer_sizes is None else list(options.sizes("dense_arch_layer_sizes"))
+    top = list(options.sizes("over_arch_layer_sizes"))
+    if dim % 4:
+        raise ValueError(f"--embedding-dim must be a multiple of 4 for FBGEMM's dense tables, got {dim}")
+    if bottom[-1] != dim:
+        raise ValueError(f"--dense-arch-layer-sizes must end in --embedding-dim, {dim}, got {bottom[-1]}")
+    if len(top) < 2 or top[-1] != 1:
+        raise ValueError(f"--over-arch-layer-sizes needs two or more sizes and must end in 1, got {top}")
+    tables = [
+        EmbeddingBagConfig(name=name, num_embeddings=rows, embedding_dim=dim, feature_names=[name])
+        for name, rows in zip(SPARSE_NAMES, options.table_rows, strict=True)
+    ]
+    shared = (EmbeddingBagCollection(tables, device=torch.device("meta")), len(DENSE_NAMES), bottom, top)
+    if options.interaction_type == Interaction.dcn:
+        return DLRM_DCN(*shared, options.dcn_num_layers, options.dcn_low_rank_dim)
+    if options.interaction_type == Interaction.projection:
+        branches = [list(options.sizes(f"interaction_branch{number}_layer_sizes")) for number in (1, 2)]
+        return DLRM_Projection(*shared, *branches)
+    return DLRM(*shared)

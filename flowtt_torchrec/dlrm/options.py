@@ -1,0 +1,124 @@
+"""The flags of `flowtt train`. Those that `dlrm_main.py` of facebookresearch/dlrm also has keep its names."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from flowtt_torchrec.data.criteo import KAGGLE_TABLE_ROWS, SPARSE_NAMES
+from flowtt_torchrec.errors import InputError
+
+Dataset = Enum("Dataset", {"criteo": "criteo"}, type=str)
+Embedding = Enum("Embedding", {"tt": "tt", "dense": "dense"}, type=str)
+Interaction = Enum("Interaction", {"original": "original", "dcn": "dcn", "projection": "projection"}, type=str)
+Distribution = Enum("Distribution", {"uniform": "uniform", "pareto": "pareto"}, type=str)
+
+DEFAULT_GLOBAL_BATCH_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    output: Annotated[Path, Option(help="Folder for metrics.json and checkpoints.")] = Path("runs/dlrm")
+    resume: Annotated[bool, Option("--resume", help="Continue from the checkpoint in --output, if any.")] = False
+    overwrite: Annotated[bool, Option("--overwrite", help="Discard the checkpoint in --output.")] = False
+    checkpoint_every: Annotated[int, Option(min=0, help="Steps between saves; the last step too. 0: never.")] = 5000
+    seed: Annotated[int, Option(min=0, max=2**32, help="Seeds the weights and the shuffling.")] = 0
+
+    dataset: Annotated[Dataset, Option(help="The schema of --data.")] = Dataset.criteo
+    data: Annotated[Path | None, Option(help="TSV, CSV or Parquet file, or a folder. Default: synthetic.")] = None
+    cache: Annotated[Path | None, Option(help="Folder for the converted rows. Default: OUTPUT/data.")] = None
+    test_fraction: Annotated[float, Option(min=0, max=1, help="The share of rows, at the end, to test on.")] = 0.1
+    validation_fraction: Annotated[float | None, Option(min=0, max=1, help="The share before those.")] = None
+    shuffle_training_set: Annotated[bool, Option("--shuffle-training-set", help="A new order each epoch.")] = False
+    multi_hot_sizes: Annotated[str | None, Option(help="Ids per bag, for each of the 26 features.")] = None
+    multi_hot_distribution_type: Annotated[Distribution, Option(help="Of the added ids.")] = Distribution.uniform
+
+    embedding: Annotated[Embedding, Option(help="How large tables are stored.")] = Embedding.tt
+    tt_ranks: Annotated[str, Option(help="One rank, or two with a comma.")] = "32"
+    min_rows: Annotated[int, Option(min=1, help="Tables with fewer rows stay dense.")] = 50_000
+    embedding_dim: Annotated[int, Option(min=1, help="Columns of each table.")] = 16
+    num_embeddings: Annotated[int | None, Option(min=1, help="Rows of every table. Default: Kaggle's sizes.")] = None
+    num_embeddings_per_feature: Annotated[str | None, Option(help="Rows of each of the 26 tables.")] = None
+    dense_arch_layer_sizes: Annotated[str | None, Option(help="Bottom MLP. Default: 64,EMBEDDING_DIM.")] = None
+    over_arch_layer_sizes: Annotated[str, Option(help="Top MLP.")] = "256,128,1"
+    interaction_type: Annotated[Interaction, Option(help="Dot products, DCN-v2 or projections.")] = Interaction.original
+    dcn_num_layers: Annotated[int, Option(min=1, help="Cross layers of DCN-v2.")] = 3
+    dcn_low_rank_dim: Annotated[int, Option(min=1, help="Rank of each cross layer.")] = 512
+    interaction_branch1_layer_sizes: Annotated[str, Option(help="First projection MLP.")] = "2048,2048"
+    interaction_branch2_layer_sizes: Annotated[str, Option(help="Second projection MLP.")] = "2048,2048"
+
+    epochs: Annotated[int, Option(min=1, help="Passes over the training rows.")] = 1
+    global_batch_size: Annotated[int | None, Option(min=1, help="Rows a step, on all ranks. Default: 256.")] = None
+    batch_size: Annotated[int | None, Option(min=1, help="Rows a step, on each rank.")] = None
+    test_batch_size: Annotated[int | None, Option(min=1, help="The same, in validation and testing.")] = None
+    drop_last_training_batch: Annotated[bool, Option("--drop-last-training-batch", help="If short.")] = False
+    limit_train_batches: Annotated[int | None, Option(min=1, help="Most steps in an epoch.")] = None
+    limit_val_batches: Annotated[int | None, Option(min=1, help="Most batches in a validation.")] = None
+    limit_test_batches: Annotated[int | None, Option(min=1, help="Most batches in the test.")] = None
+    validation_freq_within_epoch: Annotated[int | None, Option(min=1, help="Steps between validations.")] = None
+
+    adagrad: Annotated[bool, Option("--adagrad/--sgd", help="The optimizer of all parameters.")] = True
+    learning_rate: Annotated[float, Option(min=0, help="Of the MLPs and dense tables.")] = 0.02
+    tt_learning_rate: Annotated[float | None, Option(min=0, help="Of the cores. Default: the same.")] = None
+    eps: Annotated[float, Option(min=0, help="Adagrad's epsilon.")] = 1e-8
+    lr_warmup_steps: Annotated[int, Option(min=0, help="Steps over which the rates rise from 0.")] = 30
+    lr_decay_start: Annotated[int, Option(min=0, help="The step at which the rates start to fall.")] = 0
+    lr_decay_steps: Annotated[int, Option(min=0, help="Steps over which they fall; 0: they do not.")] = 0
+    allow_tf32: Annotated[bool, Option("--allow-tf32", help="TF32 matrix products on the GPU.")] = False
+    print_lr: Annotated[bool, Option("--print-lr", help="Print each step's learning rate.")] = False
+    print_sharding_plan: Annotated[bool, Option("--print-sharding-plan", help="Print the whole plan.")] = False
+
+    # dlrm_main.py needs to be asked for these. Here the first two always hold, and the third changes no gradient.
+    pin_memory: Annotated[bool, Option("--pin-memory", hidden=True)] = False
+    mmap_mode: Annotated[bool, Option("--mmap-mode", hidden=True)] = False
+    shuffle_batches: Annotated[bool, Option("--shuffle-batches", hidden=True)] = False
+
+    def __post_init__(self) -> None:
+        for first, second in (("resume", "overwrite"), ("batch_size", "global_batch_size")):
+            if getattr(self, first) and getattr(self, second):
+                raise InputError(f"give {flag(first)} or {flag(second)}, not both")
+        for name, value in vars(self).items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise InputError(f"{flag(name)} must be a finite number, got {value}")
+        if self.adagrad and self.eps == 0:
+            raise InputError("--eps must be above 0")
+        if self.validation_fraction == 0 and self.validation_freq_within_epoch:
+            raise InputError("--validation-freq-within-epoch needs a --validation-fraction above 0")
+
+    def sizes(self, name: str, counts: tuple[int, ...] = ()) -> tuple[int, ...]:
+        """The numbers of the comma-separated option `name`; `counts` says how many it may have."""
+        text = getattr(self, name)
+        parts = [part.strip() for part in text.split(",")]
+        if not all(part.isdecimal() and 0 < int(part) < 2**63 for part in parts):
+            raise InputError(f"{flag(name)} takes positive integers with commas between them, got {text!r}")
+        if counts and len(parts) not in counts:
+            raise InputError(f"{flag(name)} takes {' or '.join(map(str, counts))} numbers, got {len(parts)}")
+        return tuple(map(int, parts))
+
+    @property
+    def table_rows(self) -> tuple[int, ...]:
+        if self.num_embeddings_per_feature is not None:
+            return self.sizes("num_embeddings_per_feature", (len(SPARSE_NAMES),))
+        return (self.num_embeddings,) * len(SPARSE_NAMES) if self.num_embeddings else KAGGLE_TABLE_ROWS
+
+    @property
+    def bag_sizes(self) -> tuple[int, ...]:
+        if self.multi_hot_sizes is None:
+            return (1,) * len(SPARSE_NAMES)
+        return self.sizes("multi_hot_sizes", (len(SPARSE_NAMES),))
+
+    @property
+    def validation_share(self) -> float:
+        if self.validation_fraction is not None:
+            return self.validation_fraction
+        return self.test_fraction if self.validation_freq_within_epoch else 0.0
+
+    def rows_per_step(self, world_size: int) -> int:
+        return self.batch_size * world_size if self.batch_size else self.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

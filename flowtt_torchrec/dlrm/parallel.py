@@ -1,0 +1,76 @@
+"""Plans and shards the model, and gives it its optimizer."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.comm import get_local_size
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.types import ShardingPlan
+from torchrec.modules.embedding_configs import EmbeddingBagConfig
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+from flowtt_torchrec.distributed.sharder import get_default_sharders
+from flowtt_torchrec.dlrm.model import ClickModel
+from flowtt_torchrec.dlrm.options import Options
+from flowtt_torchrec.dlrm.world import World
+from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+
+
+def shard(model: ClickModel, options: Options, world: World) -> tuple[DistributedModelParallel, CombinedOptimizer]:
+    optimizer_class = torch.optim.Adagrad if options.adagrad else torch.optim.SGD
+
+    def arguments(rate: float | None) -> dict[str, Any]:
+        return {"lr": options.learning_rate if rate is None else rate} | (
+            {"eps": options.eps} if options.adagrad else {}
+        )
+
+    for table in model.collection.embedding_bag_configs():
+        rate = options.tt_learning_rate if isinstance(table, TTEmbeddingBagConfig) else None
+        parameters = model.collection.embedding_bags[table.name].parameters()
+        # The sharded tables read these tags and do the update themselves, so they need no hooks.
+        _apply_optimizer_in_backward(optimizer_class, parameters, arguments(rate), register_hook=False)
+
+    plan = _plan(model, options, world)
+    for name, child in model.dlrm.named_children():
+        if name != "sparse_arch":
+            child.to(world.device)
+    sharded = DistributedModelParallel(model, device=world.device, plan=plan, sharders=get_default_sharders())
+    mlp_optimizer = KeyedOptimizerWrapper(
+        dict(in_backward_optimizer_filter(sharded.named_parameters())),
+        lambda parameters: optimizer_class(parameters, **arguments(None)),
+    )
+    return sharded, CombinedOptimizer([sharded.fused_optimizer, mlp_optimizer])
+
+
+def _plan(model: ClickModel, options: Options, world: World) -> ShardingPlan:
+    memory = {"ddr_cap": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // world.local_size}
+    if world.device.type == "cuda":
+        memory["hbm_cap"] = torch.cuda.get_device_properties(world.device).total_memory // world.ranks_per_gpu
+    constraints = {
+        table.name: ParameterConstraints(sharding_types=_sharding_types(table, world), pooling_factors=[bag_size])
+        for table, bag_size in zip(model.collection.embedding_bag_configs(), options.bag_sizes, strict=True)
+    }
+    planner = EmbeddingShardingPlanner(
+        topology=Topology(world.size, world.device.type, local_world_size=get_local_size(world.size), **memory),
+        batch_size=-(-options.rows_per_step(world.size) // world.size),
+        constraints=constraints,
+    )
+    try:
+        return planner.collective_plan(model, get_default_sharders(), dist.group.WORLD)
+    except PlannerError as error:
+        raise InputError(f"the tables cannot be placed: {error}") from error
+
+
+def _sharding_types(table: EmbeddingBagConfig, world: World) -> list[str] | None:
+    if world.size == 1:
+        return ["table_wise"]
+    # A data-parallel dense table is stepped by another optimizer, whose state has other keys in a checkpoint.
+    # Without that type, a checkpoint loads under any plan.
+    return None if isinstance(table, TTEmbeddingBagConfig) else ["table_wise", "row_wise", "column_wise"]

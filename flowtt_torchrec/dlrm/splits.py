@@ -1,0 +1,48 @@
+"""The training, validation and test rows, which follow one another in the log."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from flowtt_torchrec.data.features import SparseFeatures
+from flowtt_torchrec.data.loader import Loader
+from flowtt_torchrec.dlrm.options import Distribution, Options
+from flowtt_torchrec.dlrm.world import World
+from flowtt_torchrec.errors import InputError
+
+
+class Splits(NamedTuple):
+    train: Loader
+    validation: Loader
+    test: Loader
+
+
+def split(rows: np.ndarray, options: Options, world: World) -> Splits:
+    test_start = len(rows) - round(len(rows) * options.test_fraction)
+    validation_start = test_start - round(len(rows) * options.validation_share)
+    if not 0 < validation_start <= test_start < len(rows):
+        raise InputError(
+            f"{len(rows)} rows, with --test-fraction {options.test_fraction} and --validation-fraction "
+            f"{options.validation_share}, leave none to {'train' if validation_start <= 0 else 'test'} on"
+        )
+    pareto = options.multi_hot_distribution_type == Distribution.pareto
+    features = SparseFeatures(options.table_rows, options.bag_sizes, pareto)
+    batch = options.rows_per_step(world.size)
+    test_batch = options.test_batch_size * world.size if options.test_batch_size else batch
+    ranks = world.rank, world.size
+    train = Loader(
+        rows[:validation_start],
+        features,
+        batch,
+        *ranks,
+        limit=options.limit_train_batches,
+        drop_last=options.drop_last_training_batch,
+        shuffle_seed=options.seed if options.shuffle_training_set else None,
+    )
+    if not len(train):
+        raise InputError(f"--drop-last-training-batch leaves nothing: {validation_start} rows are under one batch")
+    return Splits(
+        train,
+        Loader(rows[validation_start:test_start], features, test_batch, *ranks, limit=options.limit_val_batches),
+        Loader(rows[test_start:], features, test_batch, *ranks, limit=options.limit_test_batches),
+    )

@@ -1,0 +1,75 @@
+"""Training and evaluation steps through TorchRec's pipeline."""
+
+import math
+import time
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.optim.keyed import CombinedOptimizer
+
+from flowtt_torchrec.data.loader import ClickBatch, Loader
+from flowtt_torchrec.dlrm.options import Options
+from flowtt_torchrec.dlrm.schedule import rate_factor
+from flowtt_torchrec.dlrm.scores import Scores
+from flowtt_torchrec.dlrm.world import World
+from flowtt_torchrec.errors import InputError
+
+
+class Stepper:
+    """Each call leaves the pipeline empty, so that a save or an evaluation can follow."""
+
+    def __init__(
+        self, model: DistributedModelParallel, optimizer: CombinedOptimizer, options: Options, world: World
+    ) -> None:
+        self.model, self.optimizer, self._options, self._world = model, optimizer, options, world
+        self._pipeline = TrainPipelineSparseDist(model, optimizer, world.device)
+        self._rates = [(group, group["lr"]) for group in optimizer.param_groups]
+        self._timings: list[tuple[int, float]] = []
+
+    @property
+    def samples_per_second(self) -> float | None:
+        """Over the calls to `train` but the first, which compiles kernels, unless that was the only one."""
+        timings = self._timings[1:] or self._timings
+        return sum(rows for rows, _ in timings) / sum(seconds for _, seconds in timings) if timings else None
+
+    def train(self, loader: Loader, steps: range) -> float:
+        """Take `steps` and return their mean loss."""
+        started = time.perf_counter()
+        self.model.train()
+        batches = self._batches(loader, steps)
+        total = torch.zeros((), device=self._world.device)
+        for step in steps:
+            factor = rate_factor(self._options, step + 1)
+            for group, rate in self._rates:
+                group["lr"] = rate * factor
+            if self._options.print_lr and self._world.rank == 0:
+                print(f"step {step + 1}: learning rate {self._options.learning_rate * factor:.6g}")
+            total += self._pipeline.progress(batches)[0]
+        dist.all_reduce(total)
+        loss = _finite(total.item() / (len(steps) * self._world.size))
+        self._timings.append((sum(map(loader.rows_in, steps)), time.perf_counter() - started))
+        return loss
+
+    @torch.no_grad()
+    def evaluate(self, loader: Loader) -> Scores:
+        self.model.eval()
+        batches = self._batches(loader, range(len(loader)))
+        own = torch.cat([torch.stack(self._pipeline.progress(batches)[1:]) for _ in range(len(loader))], dim=1)
+        parts = [torch.empty_like(own) for _ in range(self._world.size)]
+        dist.all_gather(parts, own)
+        logits, labels, weights = torch.cat([part.cpu() for part in parts], dim=1)
+        scores = Scores.of(logits[weights > 0], labels[weights > 0])
+        _finite(scores.logloss)
+        return scores
+
+    def _batches(self, loader: Loader, steps: range) -> Iterator[ClickBatch]:
+        batches = loader.batches(steps)
+        return map(ClickBatch.pin_memory, batches) if self._world.device.type == "cuda" else batches
+
+
+def _finite(loss: float) -> float:
+    if not math.isfinite(loss):
+        raise InputError(f"training diverged: the loss is {loss}. Lower --learning-rate or --tt-learning-rate")
+    return loss

@@ -1,0 +1,94 @@
+"""One training run, from the data to metrics.json."""
+
+import numpy as np
+import torch
+from rich.console import Console
+
+from flowtt_torchrec.data.prepare import prepare
+from flowtt_torchrec.data.synthetic import synthetic_clicks
+from flowtt_torchrec.dlrm.checkpoints import Checkpoints
+from flowtt_torchrec.dlrm.loop import train_and_test
+from flowtt_torchrec.dlrm.model import build_model
+from flowtt_torchrec.dlrm.options import Options
+from flowtt_torchrec.dlrm.parallel import shard
+from flowtt_torchrec.dlrm.report import compression_table, describe_tables
+from flowtt_torchrec.dlrm.splits import Splits, split
+from flowtt_torchrec.dlrm.steps import Stepper
+from flowtt_torchrec.dlrm.world import World, joined
+from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.ops.backend import describe
+from flowtt_torchrec.records import write_record
+
+METRICS_VERSION = 1
+
+
+def run(options: Options) -> None:
+    world = World.from_environment()
+    console = Console(quiet=world.rank > 0, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    torch.manual_seed(options.seed)
+    torch.set_float32_matmul_precision("high" if options.allow_tf32 else "highest")
+    model = build_model(options)
+    tables = model.collection.embedding_bag_configs()
+    # Before the ranks join, since converting a large log takes longer than a collective may wait.
+    rows = _load_rows(options, console)
+    splits = split(rows, options, world)
+    checkpoints = Checkpoints(options, world, rows)
+    if checkpoints.step > len(splits.train) * options.epochs:
+        raise InputError(f"the checkpoint, at step {checkpoints.step}, is past the end of --epochs {options.epochs}")
+
+    with joined(world):
+        compressed = any(isinstance(table, TTEmbeddingBagConfig) for table in tables)
+        backend = describe(world.device) if compressed else "FBGEMM"
+        _introduce(console, options, world, splits, backend)
+        # Otherwise tables of one size on different ranks would start out equal.
+        torch.manual_seed(options.seed * world.size + world.rank + 1)
+        sharded, optimizer = shard(model, options, world)
+        described = describe_tables(tables, sharded.plan)
+        console.print(compression_table(described))
+        if options.print_sharding_plan:
+            console.print(str(sharded.plan))
+
+        checkpoints.restore(sharded, optimizer)
+        if options.resume:
+            console.print(
+                f"Resuming after step {checkpoints.step:,}" if checkpoints.step else "No checkpoint to resume"
+            )
+        results = train_and_test(Stepper(sharded, optimizer, options, world), splits, checkpoints, options, console)
+        if world.rank == 0:
+            setting = {
+                "data": "synthetic" if options.data is None else str(options.data),
+                "seed": options.seed,
+                "backend": backend,
+                "device": world.device.type,
+                "process_group": torch.distributed.get_backend(),
+                "world_size": world.size,
+                "ranks_per_gpu": world.ranks_per_gpu if world.device.type == "cuda" else None,
+            }
+            write_record(options.output / "metrics.json", METRICS_VERSION, results | setting | described)
+            console.print(f"Wrote {options.output / 'metrics.json'}")
+
+
+def _load_rows(options: Options, console: Console) -> np.ndarray:
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+        if options.data is None:
+            console.print("No --data given: training on built-in synthetic clicks.")
+            return synthetic_clicks()
+        with console.status("Reading") as status:
+            folder = options.cache or options.output / "data"
+            return prepare(options.data, folder, lambda rows: status.update(f"Reading: {rows:,} rows"))
+    except OSError as error:
+        raise InputError(str(error)) from error
+
+
+def _introduce(console: Console, options: Options, world: World, splits: Splits, backend: str) -> None:
+    train, validation, test = (len(loader.rows) for loader in splits)
+    console.print(f"Rows: {train:,} to train on, {validation:,} to validate, {test:,} to test")
+    console.print(f"Ranks: {world.size} on {world.device.type}. Lookups: {backend}")
+    if world.ranks_per_gpu > 1:
+        console.print(
+            f"{world.ranks_per_gpu} ranks share a GPU: results hold, but the speed says nothing about scaling."
+        )
+    optimizer = "Adagrad" if options.adagrad else "SGD"
+    console.print(f"{optimizer} at {options.learning_rate}, {splits.train.global_batch_size:,} rows a step")
