@@ -6,6 +6,7 @@ from flowtt_torchrec.environment import check_environment as _check_environment
 _check_environment()
 
 from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
+from flowtt_torchrec.distributed.planner.planner import make_planner  # noqa: E402
 from flowtt_torchrec.distributed.sharder import TTEmbeddingBagCollectionSharder, get_default_sharders  # noqa: E402
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection  # noqa: E402
 from flowtt_torchrec.modules.compress import compress  # noqa: E402
@@ -18,5 +19,6 @@ __all__ = [
     "compress",
     "get_default_sharders",
     "load_checkpoint",
+    "make_planner",
     "save_checkpoint",
 ]

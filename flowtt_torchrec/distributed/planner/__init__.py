@@ -1,0 +1,1 @@
+"""A sharding planner that knows what TT tables cost."""

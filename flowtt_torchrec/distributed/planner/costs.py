@@ -1,0 +1,145 @@
+"""The memory and time of each way to shard a TT table, and of a whole plan on each rank."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torchrec.distributed.planner.types import ParameterConstraints, Perf, ShardingOption, Storage, Topology
+
+from flowtt_torchrec.distributed.optimizer_choice import Choice, choose_optimizer
+from flowtt_torchrec.distributed.placement import DATA_PARALLEL, is_replicated
+from flowtt_torchrec.distributed.planner.cost_model import CostModel, call_terms, lookup_terms, table_terms
+from flowtt_torchrec.distributed.planner.work import Work
+from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
+from flowtt_torchrec.tt.shape import TTShape
+
+FLOAT_BYTES, ID_BYTES = 4, 8
+
+
+@dataclass(frozen=True)
+class TableCost:
+    """What a TT table costs each rank that holds its cores, with or without a shard."""
+
+    shape: TTShape
+    core_bytes: int  # with their gradient and optimizer state
+    update_ms: float
+    all_reduce_ms: float
+    workspace_bytes: int
+
+    @classmethod
+    def of(
+        cls, name: str, collection: TTEmbeddingBagCollection, fused_params: Any, model: CostModel, topology: Topology
+    ) -> "TableCost":
+        table = collection.embedding_bags[name]
+        copies = 2 + _state_copies(choose_optimizer(name, table.cores[0], fused_params))
+        size = table.shape.numel * FLOAT_BYTES
+        update_ms = model.train_ms(table_terms(table.shape))
+        return cls(table.shape, copies * size, update_ms, _all_reduce_ms(size, topology), collection.workspace_bytes)
+
+
+@dataclass
+class RankLoad:
+    """One rank's predicted device memory and time for the embedding tables."""
+
+    bytes: int = 0
+    compute_ms: float = 0
+    communication_ms: float = 0
+
+    @property
+    def ms(self) -> float:
+        return self.compute_ms + self.communication_ms
+
+
+class Costs:
+    """`tables` has the TT tables of the model being planned, by `ShardingOption.fqn`."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        constraints: Mapping[str, ParameterConstraints],
+        model: CostModel,
+        zipf_exponent: float,
+    ) -> None:
+        self.topology, self.model = topology, model
+        self.tables: dict[str, TableCost] = {}
+        self._constraints, self._exponent = constraints, zipf_exponent
+        self._memory = "ddr" if topology.compute_device == "cpu" else "hbm"
+
+    def device_bytes(self, storage: Storage) -> int:
+        return int(getattr(storage, self._memory))
+
+    def estimate(self, option: ShardingOption) -> None:
+        """Correct the stock estimates of a TT table's option. Those of its all-to-alls stay."""
+        table, parallel = self.tables[option.fqn], option.sharding_type == DATA_PARALLEL
+        constraint = self._constraints.get(option.name) or ParameterConstraints()
+        sizes = constraint.batch_sizes or [option.batch_size] * option.num_inputs
+        sources = 1 if parallel else self.topology.world_size
+        bags = sources * sum(sizes)
+        lookups = sources * sum(size * length for size, length in zip(sizes, option.input_lengths, strict=True))
+        row_shards = 1 if parallel else sum(shard.offset[1] == 0 for shard in option.shards)
+        all_reduce_ms = table.all_reduce_ms if option.num_shards > 1 else 0
+        for width in {shard.size[1] for shard in option.shards}:
+            work = Work.expected(table.shape, bags, lookups, self._exponent, row_shards, width)
+            terms = lookup_terms(work)
+            forward, train = self.model.forward_ms(terms), self.model.train_ms(terms) + table.update_ms
+            size = table.core_bytes + round(work.lookups * ID_BYTES + work.bags * width * FLOAT_BYTES)
+            for shard in option.shards:
+                if shard.size[1] == width:
+                    to, back = (0, 0) if parallel else (shard.perf.fwd_comms, shard.perf.bwd_comms)
+                    ids = shard.perf.input_dist_comms
+                    shard.perf = Perf(min(forward, train), to, max(train - forward, 0), back + all_reduce_ms, ids)
+                    shard.storage = Storage(**{"hbm": 0, "ddr": 0, self._memory: size})
+
+    def spread(self, option: ShardingOption) -> tuple[float, float]:
+        """Before placement: the milliseconds that `option` adds to all ranks together, and to its busiest one."""
+        times = [shard.perf.total for shard in option.shards]
+        total, table = sum(times), self.tables.get(option.fqn)
+        if table and len(times) > 1:
+            total += max(self.topology.world_size - len(times), 0) * (table.update_ms + table.all_reduce_ms)
+        return total, max(times)
+
+    def rank_loads(self, plan: Sequence[ShardingOption]) -> list[RankLoad]:
+        loads = [RankLoad() for _ in range(self.topology.world_size)]
+        # A rank makes one call for each group of TT tables in which it has a shard.
+        calls: dict[tuple[Any, ...], list[TableCost]] = collections.defaultdict(list)
+        for option in plan:
+            for shard in option.shards:
+                load, perf = loads[shard.rank], shard.perf
+                load.bytes += self.device_bytes(shard.storage)
+                load.compute_ms += perf.fwd_compute + perf.bwd_compute + perf.prefetch_compute
+                load.communication_ms += perf.fwd_comms + perf.bwd_comms
+            if not (table := self.tables.get(option.fqn)):
+                continue
+            shards = collections.Counter(shard.rank for shard in option.shards)
+            replicated = is_replicated(option.sharding_type, list(shards))
+            # Each shard was charged for the cores, but a rank holds them once, even one that has no shard.
+            for rank in range(len(loads)) if replicated else shards:
+                if missing := 1 - shards[rank]:
+                    loads[rank].bytes += missing * table.core_bytes
+                    loads[rank].compute_ms += missing * table.update_ms
+                    loads[rank].communication_ms += (missing if replicated else missing - 1) * table.all_reduce_ms
+            for rank in shards:
+                calls[rank, option.path, option.sharding_type, replicated].append(table)
+        for (rank, *_), tables in calls.items():
+            loads[rank].compute_ms += self.model.train_ms(call_terms(table.shape for table in tables))
+            loads[rank].bytes += tables[0].workspace_bytes if self._memory == "hbm" else 0
+        return loads
+
+
+def _state_copies(choice: Choice | None) -> int:
+    """Tensors of a core's size in its optimizer's state. An unknown or outside optimizer counts as Adam."""
+    optimizer, options = choice or (None, {})
+    if optimizer is torch.optim.SGD:
+        return bool(options.get("momentum"))
+    return 1 if optimizer is torch.optim.Adagrad else 2 + bool(options.get("amsgrad"))
+
+
+def _all_reduce_ms(size: int, topology: Topology) -> float:
+    """A ring, in which the links between hosts work side by side."""
+    links, ranks = topology.comms_bandwidths, topology.world_size
+    bandwidth = links.intra_host_bw
+    if ranks > topology.local_world_size:
+        bandwidth = min(bandwidth, links.inter_host_bw * topology.local_world_size)
+    return float(2 * (ranks - 1) / ranks * size / bandwidth)

@@ -1,0 +1,50 @@
+"""The work that one table gives the kernels in one step."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowtt_torchrec.tt.shape import TTShape
+
+DEFAULT_ZIPF_EXPONENT = 1.05
+# Ids of nearly equal popularity are counted together; this many bands keep the error of that below one percent.
+_POPULARITY_BANDS = 128
+
+
+@dataclass(frozen=True)
+class Work:
+    """Lookups in a shard of `rows` rows and `width` columns of the table `shape`."""
+
+    shape: TTShape
+    rows: float
+    width: int
+    bags: float
+    lookups: float
+    unique_rows: float
+    prefixes: float
+
+    @classmethod
+    def expected(
+        cls, shape: TTShape, bags: float, lookups: float, exponent: float, row_shards: int = 1, width: int | None = None
+    ) -> "Work":
+        """For one of `row_shards` equal shards, when ids follow Zipf's law and the popular ones lie scattered."""
+        unique = _distinct_ids(shape.rows, lookups, exponent)
+        prefixes = math.ceil(shape.rows / shape.p[-1]) * (1 - (1 - unique / shape.rows) ** shape.p[-1])
+        counts = (count / row_shards for count in (lookups, unique, min(prefixes, unique)))
+        return cls(shape, shape.rows / row_shards, width or shape.dim, bags, *counts)
+
+
+def zipf_rank(quantile: np.ndarray, rows: int, exponent: float) -> np.ndarray:
+    """The popularity rank, from 0 to `rows`, below which `quantile` of all lookups fall. It takes tensors too."""
+    power = 1 - exponent or 1e-6
+    return ((float(rows + 1) ** power - 1) * quantile + 1) ** (1 / power) - 1
+
+
+@functools.lru_cache(maxsize=4096)
+def _distinct_ids(rows: int, lookups: float, exponent: float) -> float:
+    power = 1 - exponent or 1e-6
+    edges = np.unique(np.geomspace(1, rows + 1, _POPULARITY_BANDS).round())
+    shares, ids = np.diff(edges**power) / (edges[-1] ** power - 1), np.diff(edges)
+    return float(min(-(ids * np.expm1(-lookups * shares / ids)).sum(), lookups, rows))
