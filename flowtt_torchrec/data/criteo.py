@@ -1,7 +1,6 @@
 """Criteo's click-log schema, and the conversion of its columns into rows."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -73,8 +72,9 @@ def _text(column: pa.Array) -> pa.Array:
 def _counts(column: pa.Array) -> np.ndarray:
     numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_boolean(column.type)
     values = (column if numeric else _text(column)).cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
-    if np.isinf(values).any():
-        raise ValueError("infinite count")
+    # A fraction is either a thousands separator or a column that has been transformed already.
+    if np.isinf(values).any() or (np.floor(values) < values).any():
+        raise ValueError("not a count")
     return values
 
 
@@ -93,7 +93,7 @@ def _categories(column: pa.Array) -> np.ndarray:
     return pc.binary_join_element_wise("0x", _text(column).fill_null("0"), "").cast(pa.uint32()).to_numpy()
 
 
-_BAD_VALUE: tuple[Any, ...] = (ValueError, pa.ArrowNotImplementedError)
+_BAD_VALUE = (ValueError, pa.ArrowNotImplementedError)
 _LABEL = (_labels, "0 or 1")
-_COUNT = (_counts, "a number or empty")
+_COUNT = (_counts, "a whole number or empty")
 _CATEGORY = (_categories, "up to 8 hexadecimal digits or empty")

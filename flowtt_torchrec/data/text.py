@@ -64,7 +64,8 @@ def _read_layout(file: Iterator[str], path: Path) -> _Layout:
         return _Layout(delimiter, len(fields), find_columns(fields, where), header_lines=number)
     if len(fields) == len(COLUMNS) - 1:
         raise InputError(f"{_wrong_width(where, len(COLUMNS), line, delimiter)}. Is it a test set, without labels?")
-    return _Layout(delimiter, len(COLUMNS), list(range(len(COLUMNS))), header_lines=0)
+    ends_with_delimiter = fields[len(COLUMNS) :] == [""]
+    return _Layout(delimiter, len(COLUMNS) + ends_with_delimiter, list(range(len(COLUMNS))), header_lines=0)
 
 
 def _parse(lines: list[str], layout: _Layout, path: Path, first_line: int) -> np.ndarray:

@@ -47,6 +47,7 @@ FORMS = {
     "plain": text(ROWS),
     "no final newline": text(ROWS)[:-1],
     "crlf": text(ROWS, newline="\r\n"),
+    "a delimiter after the last field": text(ROWS, newline="\t\n"),
     "byte-order mark": "\ufeff" + text(ROWS),
     "blank lines": "\n" + text(ROWS, newline="\n\n") + "\t" * 39 + "\n" * 9,
     "commas and a header": text([HEADER, *ROWS], ","),
@@ -87,7 +88,16 @@ def test_a_folder_is_read_in_numeric_order_without_its_markers(tmp_path):
 
 @pytest.mark.parametrize(
     ("column", "value"),
-    [("label", "2"), ("label", ""), ("I3", "1,5"), ("I3", "inf"), ("C7", "zz"), ("C7", "123456789"), ("C7", "1.0E+05")],
+    [
+        ("label", "2"),
+        ("label", ""),
+        ("I3", "1,5"),
+        ("I3", "1.369"),
+        ("I3", "inf"),
+        ("C7", "zz"),
+        ("C7", "123456789"),
+        ("C7", "1.0E+05"),
+    ],
 )
 def test_a_bad_value_is_reported_with_its_file_position_and_column(read, column, value):
     with pytest.raises(InputError, match=f"train.txt, line 8: {column} must be") as error:
