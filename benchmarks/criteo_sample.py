@@ -85,7 +85,9 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("output", type=Path, help="folder for results.json and each run's log")
     parser.add_argument("flags", nargs="*", help="passed on to flowtt train")
-    parser.add_argument("--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) // 2), help="runs at a time")
+    parser.add_argument(
+        "--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) * 3 // 4), help="runs at a time"
+    )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 1])
     parser.add_argument("--timeout", type=float, default=150, help="seconds that one run may take")

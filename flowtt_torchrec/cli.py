@@ -11,10 +11,10 @@ from flowtt_torchrec.commands.train import train
 from flowtt_torchrec.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(context_settings={"token_normalize_func": lambda token: token.replace("_", "-")})(train)
 app.command()(plan)
 app.command()(calibrate)
 app.command()(doctor)
-app.command(context_settings={"token_normalize_func": lambda token: token.replace("_", "-")})(train)
 
 
 @app.callback()

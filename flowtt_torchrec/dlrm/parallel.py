@@ -8,13 +8,14 @@ import torch.distributed as dist
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.comm import get_local_size
-from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner import ParameterConstraints, Topology
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardingPlan
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
+from flowtt_torchrec.distributed.planner.planner import make_planner
 from flowtt_torchrec.distributed.sharder import get_default_sharders
 from flowtt_torchrec.dlrm.model import ClickModel
 from flowtt_torchrec.dlrm.options import Options
@@ -57,7 +58,7 @@ def _plan(model: ClickModel, options: Options, world: World) -> ShardingPlan:
         table.name: ParameterConstraints(sharding_types=_sharding_types(table, world), pooling_factors=[bag_size])
         for table, bag_size in zip(model.collection.embedding_bag_configs(), options.bag_sizes, strict=True)
     }
-    planner = EmbeddingShardingPlanner(
+    planner = make_planner(
         topology=Topology(world.size, world.device.type, local_world_size=get_local_size(world.size), **memory),
         batch_size=-(-options.rows_per_step(world.size) // world.size),
         constraints=constraints,
