@@ -1,0 +1,41 @@
+// Each phase of the fused kernels as a kernel of its own, for timing. Their results mean nothing.
+#include "backward.cu"
+#include "forward.cu"
+
+template <typename Phase>
+__device__ __forceinline__ void in_each_round(const Call& call, Phase phase) {
+  Phases phases(call);
+  for (int round = 0; round <= last_round(call); ++round) phase(round, phases);
+}
+
+template <typename Work>
+__device__ __forceinline__ void only_chunks(const Call& call) {
+  in_each_round(call, [&](int round, Phases& phases) {
+    const ChunkRange range(call, round);
+    phases.finish(run_chunks(call, range, phases, shared_memory<Work>()), range.size);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) only_rows(const __grid_constant__ Call call) {
+  only_chunks<RebuildRows>(call);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) only_pool(const __grid_constant__ Call call) {
+  in_each_round(call, [&](int round, Phases& phases) {
+    run_tasks(call, round, phases, false, [&](const Task& task) { pool(call, task, shared_memory<Bags>()); });
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_clear(const __grid_constant__ Call call) {
+  in_each_round(call, [&](int round, Phases& phases) { clear_rows(call, round, phases); });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_scatter(const __grid_constant__ Call call) {
+  in_each_round(call, [&](int round, Phases& phases) {
+    run_tasks(call, round, phases, false, [&](const Task& task) { shared_memory<ScatterGradients>().run(call, task); });
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_gradients(const __grid_constant__ Call call) {
+  only_chunks<CoreGradients>(call);
+}

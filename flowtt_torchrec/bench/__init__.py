@@ -1,0 +1,1 @@
+"""Times the public module beside dense FBGEMM."""

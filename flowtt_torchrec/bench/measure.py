@@ -1,0 +1,96 @@
+"""Measures the wall time and the peak memory of one subject on one workload."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from flowtt_torchrec.bench.subjects import DenseSubject, Inputs, Subject, TTSubject
+from flowtt_torchrec.bench.workloads import Workload
+
+ROTATED_BATCHES = 3
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Median times. Peaks count parameters, the output and its gradient, but no inputs; they are None on a CPU."""
+
+    forward_ms: float
+    train_ms: float
+    forward_peak_mb: float | None
+    train_peak_mb: float | None
+    relative_error: float
+    row_divisor: int
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    lookups: int
+    tt: Measurement
+    dense: Measurement | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    repeats: int = 30
+    optimizer: str = "sgd"
+    weighted: bool = False
+    dense: bool = True
+
+
+def median_ms(step: Callable[[Inputs], object], batches: Sequence[Inputs], repeats: int) -> float:
+    """The device is idle before and after each call, so host time counts in full. One round of batches warms up."""
+    synchronize = torch.cuda.synchronize if batches[0].ids.is_cuda else torch.cpu.synchronize
+    times = []
+    for index in range(len(batches) + repeats):
+        synchronize()
+        start = time.perf_counter()
+        step(batches[index % len(batches)])
+        synchronize()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times[len(batches) :])
+
+
+def compare(name: str, workload: Workload, settings: Settings) -> Result:
+    drawn = [workload.batch(seed, str(settings.device)) for seed in range(ROTATED_BATCHES)]
+    lookups = sum(len(ids) for batch in drawn for ids, _ in batch) // ROTATED_BATCHES
+
+    def measure(kind: type[TTSubject] | type[DenseSubject]) -> Measurement:
+        gc.collect()
+        torch.cuda.empty_cache()
+        before = _allocated(settings.device)
+        subject: Subject = kind(workload.tables, settings.device, settings.optimizer, settings.weighted)
+        size = _allocated(settings.device) - before
+        batches = [subject.adapt(batch) for batch in drawn]
+        return _measure(subject, size, batches, (workload.batch_size, sum(t.dim for t in workload.tables)), settings)
+
+    return Result(name, lookups, measure(TTSubject), measure(DenseSubject) if settings.dense else None)
+
+
+def _allocated(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+
+
+def _measure(
+    subject: Subject, size: int, batches: Sequence[Inputs], output: tuple[int, int], settings: Settings
+) -> Measurement:
+    device = settings.device
+    grad = torch.randn(output, device=device)
+    error = subject.check(batches[0], grad)
+
+    def timed(step: Callable[[Inputs], object], counted: int) -> tuple[float, float | None]:
+        if device.type != "cuda":
+            return median_ms(step, batches, settings.repeats), None
+        torch.cuda.reset_peak_memory_stats(device)
+        uncounted = _allocated(device) - counted
+        return median_ms(step, batches, settings.repeats), (torch.cuda.max_memory_allocated(device) - uncounted) / 1e6
+
+    with torch.no_grad():
+        forward_ms, forward_peak = timed(subject, size)
+    train_ms, train_peak = timed(lambda inputs: subject(inputs).backward(grad), size + grad.nbytes)
+    return Measurement(forward_ms, train_ms, forward_peak, train_peak, error, subject.row_divisor)

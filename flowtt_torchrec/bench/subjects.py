@@ -1,0 +1,143 @@
+"""The two things that are timed: the TT collection, and FBGEMM's table-batched embedding bags."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
+    EmbeddingLocation,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch import Tensor
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec import KeyedJaggedTensor
+
+from flowtt_torchrec.bench import reference
+from flowtt_torchrec.bench.workloads import Table
+from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+
+# Small enough that hundreds of steps on random gradients leave the weights finite.
+LEARNING_RATE = 1e-7
+OPTIMIZERS = {
+    "sgd": (torch.optim.SGD, EmbOptimType.EXACT_SGD),
+    "adagrad": (torch.optim.Adagrad, EmbOptimType.EXACT_ROWWISE_ADAGRAD),
+}
+# The part of the device's memory that dense tables may take.
+DENSE_SHARE = 0.7
+
+
+@dataclass
+class Inputs:
+    """One batch on the device, as a data loader would hand it over."""
+
+    ids: Tensor
+    lengths: Tensor
+    offsets: Tensor
+    weights: Tensor | None
+
+    @classmethod
+    def join(cls, per_table: Sequence[tuple[Tensor, Tensor]], weighted: bool) -> "Inputs":
+        ids, lengths = (torch.cat(parts) for parts in zip(*per_table, strict=True))
+        weights = torch.rand(len(ids), device=ids.device) if weighted else None
+        return cls(ids, lengths, torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), weights)
+
+    def of_table(self, index: int, batch_size: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        first, end = index * batch_size, (index + 1) * batch_size
+        span = slice(int(self.offsets[first]), int(self.offsets[end]))
+        return self.ids[span], self.lengths[first:end], None if self.weights is None else self.weights[span]
+
+
+class Subject(Protocol):
+    row_divisor: int
+
+    def adapt(self, per_table: Sequence[tuple[Tensor, Tensor]]) -> Inputs: ...
+
+    def __call__(self, inputs: Inputs) -> Tensor: ...
+
+    def check(self, inputs: Inputs, grad: Tensor) -> float:
+        """The largest relative error against the reference. From then on, backward updates the weights."""
+
+
+def _checked_tables(tables: Sequence[Table]) -> dict[int, slice]:
+    """The first, the last and the busiest table, with their output columns."""
+    busiest = max(range(len(tables)), key=lambda index: (tables[index].pooling, index))
+    starts = {index: sum(table.dim for table in tables[:index]) for index in (0, busiest, len(tables) - 1)}
+    return {index: slice(start, start + tables[index].dim) for index, start in starts.items()}
+
+
+class TTSubject:
+    row_divisor = 1
+
+    def __init__(self, tables: Sequence[Table], device: torch.device, optimizer: str, weighted: bool) -> None:
+        self._tables, self._optimizer, self._weighted = tables, optimizer, weighted
+        self._keys = [f"t{index}" for index in range(len(tables))]
+        configs = [
+            TTEmbeddingBagConfig(
+                table.rows, table.dim, key, tt_ranks=table.ranks, tt_p_shapes=table.p, tt_q_shapes=table.q
+            )
+            for key, table in zip(self._keys, tables, strict=True)
+        ]
+        self.module = TTEmbeddingBagCollection(configs, weighted, device)
+
+    def adapt(self, per_table: Sequence[tuple[Tensor, Tensor]]) -> Inputs:
+        return Inputs.join(per_table, self._weighted)
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        features = KeyedJaggedTensor(self._keys, inputs.ids, inputs.weights, inputs.lengths, inputs.offsets)
+        return self.module(features).values()  # type: ignore[no-any-return]
+
+    def check(self, inputs: Inputs, grad: Tensor) -> float:
+        out = self(inputs)
+        out.backward(grad)
+        errors = []
+        for index, columns in _checked_tables(self._tables).items():
+            cores = list(self.module.embedding_bags[self._keys[index]].cores)
+            expected, gradients = reference.tt_lookup(cores, *inputs.of_table(index, len(grad)), grad[:, columns])
+            errors.append(reference.check(f"the output of TT table {index}", out[:, columns], expected))
+            for core, gradient in zip(cores, gradients, strict=True):
+                errors.append(reference.check(f"a gradient of TT table {index}", core.grad, gradient))
+        self.module.zero_grad()
+        _apply_optimizer_in_backward(OPTIMIZERS[self._optimizer][0], self.module.parameters(), {"lr": LEARNING_RATE})
+        return max(errors)
+
+
+class DenseSubject:
+    """Where the tables do not fit the GPU, all are divided by `row_divisor` and ids wrap around."""
+
+    def __init__(self, tables: Sequence[Table], device: torch.device, optimizer: str, weighted: bool) -> None:
+        self._tables, self._weighted = tables, weighted
+        size, on_gpu = sum(4 * table.rows * table.dim for table in tables), device.type == "cuda"
+        room = DENSE_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else size
+        self.row_divisor = math.ceil(size / room)
+        self._rows = [-(-table.rows // self.row_divisor) for table in tables]
+        place = (EmbeddingLocation.DEVICE, ComputeDevice.CUDA) if on_gpu else (EmbeddingLocation.HOST, ComputeDevice.CPU)
+        self.module: Any = SplitTableBatchedEmbeddingBagsCodegen(
+            [(rows, table.dim, *place) for rows, table in zip(self._rows, tables, strict=True)],
+            optimizer=OPTIMIZERS[optimizer][1],
+            learning_rate=LEARNING_RATE,
+            device=device,
+        )
+
+    def adapt(self, per_table: Sequence[tuple[Tensor, Tensor]]) -> Inputs:
+        wrapped = [(ids % rows, lengths) for (ids, lengths), rows in zip(per_table, self._rows, strict=True)]
+        return Inputs.join(wrapped, self._weighted)
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return self.module(inputs.ids, inputs.offsets, inputs.weights)  # type: ignore[no-any-return]
+
+    @torch.no_grad()
+    def check(self, inputs: Inputs, grad: Tensor) -> float:
+        out, weights = self(inputs), self.module.split_embedding_weights()
+        return max(
+            reference.check(
+                f"the output of dense table {index}",
+                out[:, columns],
+                reference.pool(weights[index], *inputs.of_table(index, len(grad))),
+            )
+            for index, columns in _checked_tables(self._tables).items()
+        )
