@@ -57,6 +57,21 @@ def test_host_memory_kernels_are_refused_for_tt_tables_and_kept_for_dense_ones()
             plan_of(make_planner(topology, **options), model)
 
 
+@pytest.mark.parametrize("kind", models.TWO_RANK_TYPES + models.TWO_HOST_TYPES)
+def test_dense_tables_keep_the_stock_estimates(kind):
+    estimates = []
+
+    def record(plan):
+        estimates.append([(shard.size, shard.perf, shard.storage) for shard in plan[0].shards])
+        return plan
+
+    constraints = {"dense": ParameterConstraints([kind], min_partition=64, pooling_factors=[5])}
+    for make in EmbeddingShardingPlanner, make_planner:
+        planner = make(Topology(8, "cuda", local_world_size=4), constraints=constraints, callbacks=[record])
+        plan_of(planner, collection(EmbeddingBagConfig(1001, 128, "dense")))
+    assert estimates[0] == estimates[1]
+
+
 def test_a_forgotten_sharder_is_refused():
     with pytest.raises(PlannerError, match="no sharder takes the TTEmbeddingBagCollection at 'bags'"):
         make_planner(Topology(2, "cuda")).plan(collection(table()), sharding_plan.get_default_sharders())

@@ -1,17 +1,21 @@
 """The search space: TorchRec's, with true costs for TT tables and without kernels that they cannot use."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.shard_estimators import EmbeddingPerfEstimator, EmbeddingStorageEstimator
 from torchrec.distributed.planner.types import (
     Enumerator,
     ParameterConstraints,
     PlannerError,
     PlannerErrorType,
+    ShardEstimator,
     ShardingOption,
+    Topology,
 )
 from torchrec.distributed.types import ModuleSharder, ShardingType
 
@@ -46,7 +50,8 @@ class TTEnumerator(Enumerator):
                     cost = TableCost.of(config.name, collection, sharder.fused_params, costs.model, costs.topology)
                     costs.tables[f"{path}.{config.name}"] = cost
                     constraints[config.name] = _on_device(config, self._constraints.get(config.name))
-        self._stock = self._given or EmbeddingEnumerator(costs.topology, self._batch_size, constraints)
+        estimators = [_PerfBySize(costs.topology, constraints), EmbeddingStorageEstimator(costs.topology, constraints)]
+        self._stock = self._given or EmbeddingEnumerator(costs.topology, self._batch_size, constraints, estimators)
         options = [
             option
             for option in self._stock.enumerate(module, sharders)
@@ -67,6 +72,23 @@ class TTEnumerator(Enumerator):
         for option in options:
             if option.fqn in self._costs.tables:
                 self._costs.estimate(option)
+
+
+class _PerfBySize(ShardEstimator):
+    """The stock time estimates, made once for all equal shards of an option, since they are slow."""
+
+    def __init__(self, topology: Topology, constraints: dict[str, ParameterConstraints] | None = None) -> None:
+        self._stock = EmbeddingPerfEstimator(topology, constraints)
+
+    def estimate(self, sharding_options: list[ShardingOption], *args: Any, **kwargs: Any) -> None:
+        samples = [copy.copy(option) for option in sharding_options]
+        for sample in samples:
+            sample.shards = list({tuple(shard.size): shard for shard in sample.shards}.values())
+        self._stock.estimate(samples, *args, **kwargs)
+        for option, sample in zip(sharding_options, samples, strict=True):
+            perfs = {tuple(shard.size): shard.perf for shard in sample.shards}
+            for shard in option.shards:
+                shard.perf = copy.copy(perfs[tuple(shard.size)])
 
 
 def _distinct(options: list[ShardingOption], world_size: int) -> list[ShardingOption]:
