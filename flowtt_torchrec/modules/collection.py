@@ -12,6 +12,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 from flowtt_torchrec.modules.in_backward import InBackwardUpdate
 from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.modules.unsharded import warn_if_left_unsharded
 from flowtt_torchrec.ops.batch import pad_batches
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, Lookup
@@ -82,6 +83,8 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         features = maybe_td_to_kjt(features, None)
+        if not torch.compiler.is_compiling():
+            warn_if_left_unsharded(self.embedding_bags)
         if len(self._tt_names) == len(self.embedding_bags) and not features.variable_stride_per_key():
             values = self._pool_compressed(features, features.offsets(), features.stride())
         else:
