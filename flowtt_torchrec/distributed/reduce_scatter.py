@@ -22,15 +22,20 @@ class PaddedReduceScatter(nn.Module):
         batch_size_per_rank_per_feature: list[list[int]] | None = None,
         embedding_dims: list[int] | None = None,
     ) -> Awaitable[Tensor]:
-        if batch_size_per_rank_per_feature and embedding_dims:
-            input_splits = [
-                sum(size * dim for size, dim in zip(sizes, embedding_dims, strict=True))
-                for sizes in batch_size_per_rank_per_feature
-            ]
-        if not input_splits or len(set(input_splits)) == 1:
-            return self._equal(pooled)
-        own = input_splits[self._rank]
-        padded = torch.nn.utils.rnn.pad_sequence(list(pooled.split(input_splits)), batch_first=True)
-        result = self._equal(padded.flatten(0, 1))
+        if embedding_dims is None:
+            return self._scatter(pooled, input_splits)
+        splits = [
+            sum(size * dim for size, dim in zip(sizes, embedding_dims, strict=True))
+            for sizes in batch_size_per_rank_per_feature or ()
+        ]
+        result = self._scatter(pooled[:, None], splits)
+        result.callbacks.append(torch.flatten)
+        return result
+
+    def _scatter(self, rows: Tensor, splits: list[int] | None) -> Awaitable[Tensor]:
+        if not splits or len(set(splits)) == 1:
+            return self._equal(rows)
+        own = splits[self._rank]
+        result = self._equal(nn.utils.rnn.pad_sequence(list(rows.split(splits)), batch_first=True).flatten(0, 1))
         result.callbacks.append(lambda part: part[:own])
         return result

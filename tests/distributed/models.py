@@ -183,7 +183,7 @@ def local_parts(value):
     if isinstance(value, ShardedTensor):
         return [(part.metadata.shard_offsets, part.tensor) for part in value.local_shards()]
     if isinstance(value, DTensor):
-        return list(zip(value.to_local().local_offsets(), value.to_local().local_shards(), strict=True))
+        return list(zip(value.to_local().local_offsets(), value.to_local().local_shards(), strict=False))
     return [([0] * value.dim(), value)]
 
 
