@@ -110,8 +110,7 @@ class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
         stock = super().create_embedding_bag_sharding(infos, *args, **kwargs)
         if infos[0].embedding_config.name not in self._tt_configs:
             return stock
-        plan = {info.embedding_config.name: info.param_sharding for info in infos}
-        self._tt_lookups.append(self._make_lookup(plan, internals.local_shards(stock)))
+        self._tt_lookups.append(self._make_lookup(infos, internals.local_shards(stock)))
         return TTSharding(stock, infos, self._tt_lookups[-1])
 
     def register_tables(self) -> None:

@@ -1,15 +1,18 @@
 """This rank's part of the lookup for one group of TT tables, with the update of their cores."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import SparseType
 from torch import Tensor
 from torchrec.distributed.comm_ops import get_gradient_division
 from torchrec.distributed.embedding_lookup import CommOpGradientScaling, GroupedPooledEmbeddingsLookup
+from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.distributed.embedding_types import ShardedEmbeddingTable
-from torchrec.distributed.types import ParameterSharding, ShardingEnv, ShardingEnv2D
+from torchrec.distributed.types import ShardingEnv, ShardingEnv2D
 from torchrec.modules.embedding_configs import PoolingType
 from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizerModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
@@ -31,14 +34,14 @@ class TTPooledLookup(GroupedPooledEmbeddingsLookup, FusedOptimizerModule):
 
     Args:
         source: the unsharded collection.
-        plan: the group's tables. They have one sharding type, and are all replicated or all owned.
+        infos: the group's tables. They have one sharding type, and are all replicated or all owned.
         shards: this rank's shards, in the order of its input's keys.
     """
 
     def __init__(
         self,
         source: TTEmbeddingBagCollection,
-        plan: Mapping[str, ParameterSharding],
+        infos: Sequence[EmbeddingShardingInfo],
         shards: Sequence[ShardedEmbeddingTable],
         env: ShardingEnv,
         device: torch.device,
@@ -46,7 +49,8 @@ class TTPooledLookup(GroupedPooledEmbeddingsLookup, FusedOptimizerModule):
     ) -> None:
         group: dist.ProcessGroup = env.sharding_pg if isinstance(env, ShardingEnv2D) else env.process_group
         super().__init__([], device, group)
-        first = next(iter(plan.values()))
+        plan = {info.embedding_config.name: info.param_sharding for info in infos}
+        first = infos[0].param_sharding
         kind, replicated = first.sharding_type, is_replicated(first.sharding_type, first.ranks)
         with_shards = {shard.name for shard in shards}
         self.tables: dict[str, ShardedTTTable] = {}
@@ -77,6 +81,8 @@ class TTPooledLookup(GroupedPooledEmbeddingsLookup, FusedOptimizerModule):
         self.lookup = Lookup(list(local), shapes, features, source.on_bad_id, source.workspace_bytes)
         self._is_weighted = source.is_weighted()
         self._device = device
+        dtypes = (info.fused_params.get("output_dtype", SparseType.FP32).as_dtype() for info in infos)
+        self._dtype = functools.reduce(torch.promote_types, dtypes)
         # Weights come from replicated modules, whose gradients DDP averages after TorchRec has already divided them.
         self._weight_scale = env.world_size if kind != DATA_PARALLEL and get_gradient_division() else 1
 
@@ -92,14 +98,14 @@ class TTPooledLookup(GroupedPooledEmbeddingsLookup, FusedOptimizerModule):
         if not self.lookup.layout.features:
             # Backward must reach this output, or the rank would miss the collectives that the others enter.
             anchor = self._sink.leaf[:0] if self._sink else torch.zeros(0, device=self._device, requires_grad=True)
-            return anchor if variable else anchor.view(features.stride(), 0)
+            return (anchor if variable else anchor.view(features.stride(), 0)).to(self._dtype)
         weights = features.weights() if self._is_weighted else None
         if weights is not None and weights.requires_grad:
             weights = CommOpGradientScaling.apply(weights, self._weight_scale)
         offsets, size = features.offsets(), features.stride()
         if variable:
             offsets, size = pad_batches(offsets, features.stride_per_key()), max(features.stride_per_key())
-        pooled = self.lookup(self.cores, features.values(), offsets, weights, size, self._sink)
+        pooled = self.lookup(self.cores, features.values(), offsets, weights, size, self._sink).to(self._dtype)
         if not variable:
             return pooled
         widths = [len(feature.columns) for feature in self.lookup.layout.features]
