@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 START_SECONDS = 180
-CASE_SECONDS = 60
+CASE_SECONDS = 45
 # How long the other ranks get to finish once one has failed.
 GRACE_SECONDS = 3
 # Ranks form hosts of this size, so that four ranks give the table-row-wise and grid types two hosts.
@@ -52,17 +52,22 @@ def _serve(rank, size, device, store, pipe):
 class Pool:
     def __init__(self, size, device):
         self._size, self._device = size, device
-        self._processes, self._pipes = [], []
+        self._processes, self._pipes, self._ready = [], [], False
 
     def run(self, function, *args, **kwargs):
         """Call `function(device, *args, **kwargs)` on every rank and return the results by rank."""
-        if not self._processes:
-            self._start()
+        self.start()
+        if not self._ready:
+            self._collect(START_SECONDS)
+            self._ready = True
         for pipe in self._pipes:
             pipe.send((function, args, kwargs))
         return self._collect(CASE_SECONDS)
 
-    def _start(self):
+    def start(self):
+        """Returns at once, so that several pools can start side by side."""
+        if self._processes:
+            return
         # A fork server imports TorchRec once for all ranks, but CUDA does not survive a fork.
         context = multiprocessing.get_context("spawn" if self._device == "cuda" else "forkserver")
         context.set_forkserver_preload(["flowtt_torchrec", "torch._dynamo"])
@@ -74,7 +79,6 @@ class Pool:
             self._processes[-1].start()
             self._pipes.append(ours)
             theirs.close()
-        self._collect(START_SECONDS)
 
     def _collect(self, seconds):
         deadline, replies, broken = time.monotonic() + seconds, {}, False
@@ -91,7 +95,10 @@ class Pool:
                 if not replies[pipe][0]:
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         results = [replies[pipe] for pipe in self._pipes]
-        if broken:
+        # A failed assertion leaves the ranks in step, as does one error on all of them that spares the GPU.
+        endings = {text.rstrip().splitlines()[-1] if not passed else "" for passed, text in results}
+        crashes = [text for passed, text in results if not passed and "\nAssertionError" not in text]
+        if broken or (crashes and (len(endings) > 1 or "CUDA" in crashes[0])):
             self.close()
         if failures := [f"rank {rank}: {text}" for rank, (passed, text) in enumerate(results) if not passed]:
             pytest.fail("\n".join(failures), pytrace=False)
@@ -103,4 +110,4 @@ class Pool:
             process.join()
         if self._processes:
             self._folder.cleanup()
-        self._processes, self._pipes = [], []
+        self._processes, self._pipes, self._ready = [], [], False

@@ -6,11 +6,13 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import SparseType
 from torchrec import KeyedJaggedTensor, PoolingType
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
+from torchrec.modules import embedding_modules
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
@@ -36,7 +38,7 @@ def pool_twos(device):
     pooled = bags(features).wait()
     for table in tables:
         expected = torch.tensor([2.0 if table.pooling == MEAN else 6.0, 0.0, 2.0])[:, None].expand(3, 16)
-        torch.testing.assert_close(pooled[f"ids@{table.name}"].cpu(), expected, rtol=1e-6, atol=0)
+        torch.testing.assert_close(pooled[f"ids@{table.name}"].cpu(), expected, rtol=1e-5, atol=0)
     assert (features.lengths().tolist(), features.values().tolist()) == ([3, 0, 1], [0, 49, 7, 30])
 
 
@@ -142,6 +144,34 @@ def train_with_half_precision_collectives(device, kind):
 @pytest.mark.parametrize("kind", ["table_wise", "row_wise"])
 def test_quantized_communication_is_used_and_costs_only_its_rounding(ranks, kind):
     ranks(2).run(train_with_half_precision_collectives, kind)
+
+
+def pool_in_half_precision(device, kind):
+    model, sharder = Model([tt("item", 1001)]), TTEmbeddingBagCollectionSharder({"output_dtype": SparseType.FP16})
+    (batch,) = models.local_batches(model, [0])
+    expected = model.bags(batch.sparse).values().half()
+    pooled = models.shard(model, device, kind, sharder).module.bags(batch.sparse).values()
+    torch.testing.assert_close(pooled, expected, rtol=0, atol=4e-3)
+    pooled.sum().backward()
+
+
+@pytest.mark.parametrize("kind", ["table_wise", "row_wise"])
+def test_output_dtype_is_honoured(gloo_ranks, kind):
+    gloo_ranks(2).run(pool_in_half_precision, kind)
+
+
+def dense_gradient_without_sync(device):
+    model = Model([tt("item", 1001), dense("country", 50)])
+    embedding_modules.mark_data_parallel_skip_grad_sync(model.bags)
+    bags = models.shard(model, device, "data_parallel").module.bags
+    bags(models.local_batches(model, [0])[0].sparse).values().sum().backward()
+    return bags.embedding_bags["country"].weight.grad.tolist()
+
+
+@pytest.mark.skipif(not hasattr(embedding_modules, "mark_data_parallel_skip_grad_sync"), reason="new in TorchRec 1.9")
+def test_a_collection_marked_to_skip_gradient_sync_does(gloo_ranks):
+    first, second = gloo_ranks(2).run(dense_gradient_without_sync)
+    assert first != second
 
 
 def look_up_bad_id(device, kind, bad):

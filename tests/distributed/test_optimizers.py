@@ -1,7 +1,6 @@
 """Sharded cores follow `torch.optim`, however their optimizer is given."""
 
 import pytest
-import torch
 import torchrec.optim
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
@@ -151,7 +150,10 @@ def gradients(device):
     expected = dict(reference.named_parameters())
     held = {name: core for name, core in sharded.named_parameters() if ".cores." in name and core.numel()}
     for name, core in held.items():
-        torch.testing.assert_close(core.grad, expected[name].grad, rtol=1e-5, atol=1e-7, check_device=False)
+        if (gradient := expected[name].grad) is None:
+            assert core.grad is None
+        else:
+            assert (core.grad.cpu() - gradient).abs().max() <= models.TOLERANCE * gradient.abs().max(), name
     models.assert_same_weights(sharded, reference, tolerance=0)
     return len(held)
 
