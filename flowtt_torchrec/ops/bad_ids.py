@@ -11,10 +11,10 @@ ON_BAD_ID = ("warn", "raise")
 
 
 def bad_id_message(layout: Layout, feature: PlacedFeature, value: int) -> str:
-    return (
-        f"table {layout.names[feature.table]!r}: id {value + feature.rows.start} is out of range; "
-        f"valid ids are 0 to {layout.shapes[feature.table].rows - 1}"
-    )
+    rows = layout.shapes[feature.table].rows
+    # A row shard sees a bad id only after TorchRec has turned it into another number.
+    which = f"id {value}" if len(feature.rows) == rows else "an id"
+    return f"table {layout.names[feature.table]!r}: {which} is out of range; valid ids are 0 to {rows - 1}"
 
 
 class BadIdReports:
