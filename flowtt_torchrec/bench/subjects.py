@@ -115,7 +115,9 @@ class DenseSubject:
         room = DENSE_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else size
         self.row_divisor = math.ceil(size / room)
         self._rows = [-(-table.rows // self.row_divisor) for table in tables]
-        place = (EmbeddingLocation.DEVICE, ComputeDevice.CUDA) if on_gpu else (EmbeddingLocation.HOST, ComputeDevice.CPU)
+        place = (
+            (EmbeddingLocation.DEVICE, ComputeDevice.CUDA) if on_gpu else (EmbeddingLocation.HOST, ComputeDevice.CPU)
+        )
         self.module: Any = SplitTableBatchedEmbeddingBagsCodegen(
             [(rows, table.dim, *place) for rows, table in zip(self._rows, tables, strict=True)],
             optimizer=OPTIMIZERS[optimizer][1],

@@ -7,8 +7,12 @@ from typing import Annotated
 import torch
 from typer import Option
 
+from flowtt_torchrec.bench.workloads import WORKLOADS
 from flowtt_torchrec.distributed.planner import calibration
 from flowtt_torchrec.errors import InputError
+
+# Reported as a second check. They need no kernels beyond those that the fit compiles.
+BENCHMARKS = ("kaggle", "mlperf", "meta-40")
 
 
 def calibrate(
@@ -26,7 +30,8 @@ def calibrate(
         raise InputError(f"--output {output} must be a file in a folder that exists")
     device = torch.device("cpu" if cpu else "cuda")
     samples = list(calibration.measure(device, seconds, max_lookups or (20_000 if cpu else 20_000_000)))
-    summary = calibration.summarize(samples, "CPU" if cpu else torch.cuda.get_device_name(device))
+    benchmarks = {name: calibration.measure_benchmark(WORKLOADS[name], device) for name in (() if cpu else BENCHMARKS)}
+    summary = calibration.summarize(samples, benchmarks, "CPU" if cpu else torch.cuda.get_device_name(device))
     output.write_text(json.dumps(summary) + "\n")
     errors = summary["held_out_median_error"]
     print(f"Fitted to {summary['fitted_workloads']} workloads on {summary['device']} and written to {output}.")
@@ -34,3 +39,5 @@ def calibrate(
         f"Median error on {summary['held_out_workloads']} other workloads: "
         f"{errors['forward']:.1%} forward, {errors['train']:.1%} training."
     )
+    for name, errors in summary["benchmark_errors"].items():
+        print(f"Error on {name}: {errors['forward']:+.1%} forward, {errors['train']:+.1%} training.")

@@ -6,6 +6,7 @@ import torch
 from typer.testing import CliRunner
 
 from flowtt_torchrec import TTEmbeddingBagConfig
+from flowtt_torchrec.bench.workloads import Table, Workload, zipf_ids
 from flowtt_torchrec.cli import app
 from flowtt_torchrec.distributed.planner import calibration
 from flowtt_torchrec.distributed.planner.cost_model import SHIPPED, CostModel, all_terms, fit
@@ -37,9 +38,19 @@ def test_fitting_noisy_times_predicts_other_workloads():
     for works in (random_works(rng) for _ in range(90)):
         times = (predict(all_terms(works)) * rng.uniform(0.95, 1.05) for predict in (truth.forward_ms, truth.train_ms))
         samples.append(calibration.Sample(works, works, *times))
-    summary = calibration.summarize(samples, "made up")
+    summary = calibration.summarize(samples, {}, "made up")
     assert (summary["fitted_workloads"], summary["held_out_workloads"]) == (60, 30)
     assert all(0.01 < error < 0.05 for error in summary["held_out_median_error"].values())
+
+
+def test_a_benchmark_workload_is_timed_and_counted(device):
+    sample = calibration.measure_benchmark(Workload((Table(5000, 3, (2, 2, 4), (8, 8)),), 50, zipf_ids), device)
+    (work,) = sample.counted
+    assert work.lookups == 150 > work.unique_rows > work.prefixes > 0
+    model = CostModel.load()
+    assert (1 + sample.errors(model)["train"]) * sample.train_ms == pytest.approx(
+        model.train_ms(all_terms(sample.expected))
+    )
 
 
 def test_no_coefficient_is_negative():

@@ -5,7 +5,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,14 @@ from torch import Tensor
 from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from flowtt_torchrec.bench.workloads import Workload
 from flowtt_torchrec.distributed.planner.cost_model import CostModel, all_terms, fit
-from flowtt_torchrec.distributed.planner.work import Work, zipf_rank
+from flowtt_torchrec.distributed.planner.work import DEFAULT_ZIPF_EXPONENT, Work, zipf_rank
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+
+# The ids and the bag lengths of each table.
+Batch = Sequence[tuple[Tensor, Tensor]]
 
 # (dimension, rank). A GPU compiles kernels for each, so there are few.
 CLASSES = ((16, 32), (32, 32), (128, 32), (64, 16), (32, 64))
@@ -38,6 +42,13 @@ class Sample:
     forward_ms: float
     train_ms: float
 
+    def errors(self, model: CostModel) -> dict[str, float]:
+        terms = all_terms(self.expected)
+        return {
+            "forward": model.forward_ms(terms) / self.forward_ms - 1,
+            "train": model.train_ms(terms) / self.train_ms - 1,
+        }
+
 
 def measure(device: torch.device, seconds: float, max_lookups: int) -> Iterator[Sample]:
     """Samples for `seconds`, not counting the first call of each workload, which may compile."""
@@ -45,66 +56,72 @@ def measure(device: torch.device, seconds: float, max_lookups: int) -> Iterator[
     generator = torch.Generator(device).manual_seed(0)
     count, deadline = 0, time.monotonic() + seconds
     while count < MIN_WORKLOADS or time.monotonic() < deadline:
-        configs, features, counted, expected = _draw(rng, generator, max_lookups)
-        collection = TTEmbeddingBagCollection(configs, device=device)
-        apply_optimizer_in_backward(torch.optim.SGD, collection.parameters(), {"lr": 1e-9})
-        forward_ms, train_ms, first_call_seconds = time_collection(collection, features)
-        count, deadline = count + 1, deadline + first_call_seconds
-        yield Sample(counted, expected, forward_ms, train_ms)
+        sample, first_step_seconds = _time(*_draw(rng, generator, max_lookups))
+        count, deadline = count + 1, deadline + first_step_seconds
+        yield sample
 
 
-def summarize(samples: Sequence[Sample], device: str) -> dict[str, Any]:
-    """The cost model's file: the coefficients, their median relative errors on held-out workloads, and the samples."""
+def measure_benchmark(workload: Workload, device: torch.device) -> Sample:
+    """One of `flowtt bench`'s workloads, whose ids are drawn otherwise. A planner would assume the default skew."""
+    configs = [
+        TTEmbeddingBagConfig(t.rows, t.dim, f"table{place}", tt_ranks=t.ranks, tt_p_shapes=t.p, tt_q_shapes=t.q)
+        for place, t in enumerate(workload.tables)
+    ]
+    return _time(configs, workload.batch(0, str(device)), DEFAULT_ZIPF_EXPONENT)[0]
+
+
+def summarize(samples: Sequence[Sample], benchmarks: Mapping[str, Sample], device: str) -> dict[str, Any]:
+    """The cost model's file: the coefficients, their relative errors on what they were not fitted to, and the samples.
+
+    The errors are those that a planner makes, which has to estimate the unique rows and prefixes.
+    """
     held_out = samples[::HELD_OUT_EVERY]
     fitted = [sample for place, sample in enumerate(samples) if place % HELD_OUT_EVERY]
     terms = [all_terms(sample.counted) for sample in fitted]
     model = CostModel(device, fit(terms, [s.forward_ms for s in fitted]), fit(terms, [s.train_ms for s in fitted]))
+    errors = [sample.errors(model) for sample in held_out]
     return model.to_json() | {
         "fitted_workloads": len(fitted),
         "held_out_workloads": len(held_out),
-        # The errors are those that a planner makes, which has to estimate the unique rows and prefixes.
-        "held_out_median_error": {
-            "forward": statistics.median(
-                abs(model.forward_ms(all_terms(s.expected)) / s.forward_ms - 1) for s in held_out
-            ),
-            "train": statistics.median(abs(model.train_ms(all_terms(s.expected)) / s.train_ms - 1) for s in held_out),
-        },
+        "held_out_median_error": {mode: statistics.median(abs(each[mode]) for each in errors) for mode in errors[0]},
+        "benchmark_errors": {name: sample.errors(model) for name, sample in benchmarks.items()},
         "samples": [dataclasses.asdict(sample) for sample in samples],
+        "benchmark_samples": {name: dataclasses.asdict(sample) for name, sample in benchmarks.items()},
     }
-
-
-def time_collection(collection: TTEmbeddingBagCollection, features: KeyedJaggedTensor) -> tuple[float, float, float]:
-    """The median milliseconds of a forward call and of a training step, and the seconds that the first step took."""
-    device = collection.device
-
-    def timed(step: Callable[[], Any]) -> float:
-        _synchronize(device)
-        start = time.perf_counter()
-        step()
-        _synchronize(device)
-        return time.perf_counter() - start
-
-    def train() -> None:
-        collection(features).values().backward(gradient)
-
-    width = sum(table.embedding_dim * table.num_features() for table in collection.embedding_bag_configs())
-    gradient = torch.full((features.stride(), width), 1e-6, device=device)
-    first = timed(train)
-    with torch.no_grad():
-        forward = statistics.median(timed(lambda: collection(features)) for _ in range(_REPEATS))
-    return 1000 * forward, 1000 * statistics.median(timed(train) for _ in range(_REPEATS)), first
 
 
 def count_work(config: TTEmbeddingBagConfig, ids: Tensor, bags: int) -> Work:
     shape, rows = config.tt_shape, ids.unique()
-    return Work(
-        shape, shape.rows, shape.dim, bags, len(ids), len(rows), len((rows // shape.p[-1]).unique_consecutive())
+    return Work(shape, shape.dim, bags, len(ids), len(rows), len((rows // shape.p[-1]).unique_consecutive()))
+
+
+def _time(configs: list[TTEmbeddingBagConfig], batch: Batch, exponent: float) -> tuple[Sample, float]:
+    """Also returns the seconds that the first step took."""
+    ids, lengths = (torch.cat(parts) for parts in zip(*batch, strict=True))
+    device, bags = ids.device, len(batch[0][1])
+    features = KeyedJaggedTensor([config.name for config in configs], ids, lengths=lengths)
+    collection = TTEmbeddingBagCollection(configs, device=device)
+    apply_optimizer_in_backward(torch.optim.SGD, collection.parameters(), {"lr": 1e-9})
+    gradient = torch.full((bags, sum(config.embedding_dim for config in configs)), 1e-6, device=device)
+    synchronize = torch.cuda.synchronize if ids.is_cuda else torch.cpu.synchronize
+
+    def milliseconds(trains: bool) -> float:
+        synchronize()
+        start = time.perf_counter()
+        with torch.set_grad_enabled(trains):
+            pooled = collection(features).values()
+        if trains:
+            pooled.backward(gradient)
+        synchronize()
+        return 1000 * (time.perf_counter() - start)
+
+    first_step_ms = milliseconds(trains=True)
+    forward_ms, train_ms = (
+        statistics.median(milliseconds(trains) for _ in range(_REPEATS)) for trains in (False, True)
     )
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    counted = [count_work(config, table_ids, bags) for config, (table_ids, _) in zip(configs, batch, strict=True)]
+    expected = [Work.expected(work.shape, bags, work.lookups, exponent) for work in counted]
+    return Sample(counted, expected, forward_ms, train_ms), first_step_ms / 1000
 
 
 def _log_uniform(rng: random.Random, low: float, high: float) -> float:
@@ -113,7 +130,7 @@ def _log_uniform(rng: random.Random, low: float, high: float) -> float:
 
 def _draw(
     rng: random.Random, generator: torch.Generator, max_lookups: int
-) -> tuple[list[TTEmbeddingBagConfig], KeyedJaggedTensor, list[Work], list[Work]]:
+) -> tuple[list[TTEmbeddingBagConfig], Batch, float]:
     device = generator.device
     classes, exponent = rng.sample(CLASSES, rng.choice((1, 1, 1, 2, 3))), rng.choice(EXPONENTS)
     # Pooling factors below one are what row-wise shards see.
@@ -121,17 +138,14 @@ def _draw(
     total = _log_uniform(rng, max_lookups / 500, max_lookups)
     bags = max(1, round(total / sum(max(pooling, 1) for pooling in poolings)))
     bags = min(bags, _MAX_OUTPUT_ELEMENTS // (len(poolings) * max(dim for dim, _ in classes)))
-    configs, ids, lengths, counted, expected = [], [], [], [], []
+    configs, batch = [], []
     for place, pooling in enumerate(poolings):
         rows, (dim, rank) = round(_log_uniform(rng, max_lookups / 200, max_lookups * 5)), classes[place % len(classes)]
         configs.append(TTEmbeddingBagConfig(rows, dim, f"table{place}", tt_ranks=rank))
-        lengths.append(torch.poisson(torch.full((bags,), pooling, device=device), generator).long())
-        quantiles: Any = torch.rand(int(lengths[-1].sum()), generator=generator, device=device, dtype=torch.float64)
-        ids.append(_scatter(torch.as_tensor(zipf_rank(quantiles, rows, exponent)).long(), rows))
-        counted.append(count_work(configs[-1], ids[-1], bags))
-        expected.append(Work.expected(configs[-1].tt_shape, bags, bags * pooling, exponent))
-    features = KeyedJaggedTensor([config.name for config in configs], torch.cat(ids), lengths=torch.cat(lengths))
-    return configs, features, counted, expected
+        lengths = torch.poisson(torch.full((bags,), pooling, device=device), generator).long()
+        quantiles: Any = torch.rand(int(lengths.sum()), generator=generator, device=device, dtype=torch.float64)
+        batch.append((_scatter(torch.as_tensor(zipf_rank(quantiles, rows, exponent)).long(), rows), lengths))
+    return configs, batch, exponent
 
 
 def _scatter(ranks: Tensor, rows: int) -> Tensor:

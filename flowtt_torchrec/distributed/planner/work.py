@@ -15,10 +15,9 @@ _POPULARITY_BANDS = 128
 
 @dataclass(frozen=True)
 class Work:
-    """Lookups in a shard of `rows` rows and `width` columns of the table `shape`."""
+    """Lookups in `width` columns of the table `shape`."""
 
     shape: TTShape
-    rows: float
     width: int
     bags: float
     lookups: float
@@ -33,7 +32,7 @@ class Work:
         unique = _distinct_ids(shape.rows, lookups, exponent)
         prefixes = math.ceil(shape.rows / shape.p[-1]) * (1 - (1 - unique / shape.rows) ** shape.p[-1])
         counts = (count / row_shards for count in (lookups, unique, min(prefixes, unique)))
-        return cls(shape, shape.rows / row_shards, width or shape.dim, bags, *counts)
+        return cls(shape, width or shape.dim, bags, *counts)
 
 
 def zipf_rank(quantile: np.ndarray, rows: int, exponent: float) -> np.ndarray:
