@@ -11,9 +11,9 @@ def pools():
         pool.close()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def ranks(request, pools):
-    """`ranks(n).run(function)` on gloo, and on NCCL ranks that share one GPU."""
+    """`ranks(n).run(function)` on gloo with each backend, and on NCCL ranks that share one GPU."""
     if request.param == "cuda":
         for size in 2, 4:
             pools(size, "cuda").start()

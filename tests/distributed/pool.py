@@ -15,6 +15,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from flowtt_torchrec.ops.cuda import runtime
+from tests.emulation.gpu import EmulatedGpu
+
 START_SECONDS = 180
 CASE_SECONDS = 45
 # How long the other ranks get to finish once one has failed.
@@ -33,6 +36,9 @@ def _serve(rank, size, device, store, pipe):
         # NCCL lets ranks share a GPU only if it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         torch.cuda.set_device(0)
+    if device == "emulated":
+        gpu = EmulatedGpu()
+        runtime.gpu_of = lambda _: gpu
     timeout = datetime.timedelta(seconds=START_SECONDS)
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)

@@ -17,6 +17,7 @@ from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 from flowtt_torchrec import TTEmbeddingBagCollectionSharder
+from flowtt_torchrec.ops.cuda import runtime
 from tests.distributed import models
 from tests.distributed.models import Model, dense, tt
 
@@ -177,8 +178,9 @@ def test_a_collection_marked_to_skip_gradient_sync_does(gloo_ranks):
 def look_up_bad_id(device, kind, bad):
     sharded = models.shard(models.tag(Model([tt("item", 998)])), device, kind)
     features = KeyedJaggedTensor(["item"], torch.tensor([bad]), lengths=torch.tensor([1])).to(device)
-    message = "'item'.*out of range" if device.type == "cuda" else f"'item': id {bad} is out of range"
-    if device.type == "cpu":
+    quoted = "an id" if (kind, device.type) == ("row_wise", "cuda") else f"id {bad}"
+    message = f"'item': {quoted} is out of range"
+    if device.type == "cpu" and (kind == "row_wise" or not runtime.gpu_of(device)):
         with pytest.raises(IndexError, match=message):
             sharded.module.bags(features)
         return True
