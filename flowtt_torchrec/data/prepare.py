@@ -40,6 +40,8 @@ def prepare(data: Path, folder: Path, on_progress: Callable[[int], None] = lambd
     Any number of processes may call this at once; one converts while the others wait.
     """
     files = list_files(data)
+    if folder.resolve() == data.resolve():
+        raise InputError(f"{data} is the data itself, so it cannot also hold the converted rows")
     sources: list[list[str | int]] = [[str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns] for f in files]
     folder.mkdir(parents=True, exist_ok=True)
     manifest_path, rows_path = folder / "manifest.json", folder / "rows.bin"

@@ -29,12 +29,12 @@ class Options:
 
     dataset: Annotated[Dataset, Option(help="The schema of --data.")] = Dataset.criteo
     data: Annotated[Path | None, Option(help="TSV, CSV or Parquet file, or a folder. Default: synthetic.")] = None
-    cache: Annotated[Path | None, Option(help="Folder for the converted rows. Default: OUTPUT/data.")] = None
-    test_fraction: Annotated[float, Option(min=0, max=1, help="The share of rows, at the end, to test on.")] = 0.1
-    validation_fraction: Annotated[float | None, Option(min=0, max=1, help="The share before those.")] = None
+    cache: Annotated[Path | None, Option(help="For the converted rows. Default: OUTPUT/prepared.")] = None
+    test_fraction: Annotated[float, Option(min=0, max=1, help="Share of rows, at the end, to test on.")] = 0.1
+    validation_fraction: Annotated[float | None, Option(min=0, max=1, help="Share of rows to validate on.")] = None
     shuffle_training_set: Annotated[bool, Option("--shuffle-training-set", help="A new order each epoch.")] = False
     multi_hot_sizes: Annotated[str | None, Option(help="Ids per bag, for each of the 26 features.")] = None
-    multi_hot_distribution_type: Annotated[Distribution, Option(help="Of the added ids.")] = Distribution.uniform
+    multi_hot_distribution_type: Annotated[Distribution, Option(help="How added ids are drawn.")] = Distribution.uniform
 
     embedding: Annotated[Embedding, Option(help="How large tables are stored.")] = Embedding.tt
     tt_ranks: Annotated[str, Option(help="One rank, or two with a comma.")] = "32"
@@ -53,16 +53,16 @@ class Options:
     epochs: Annotated[int, Option(min=1, help="Passes over the training rows.")] = 1
     global_batch_size: Annotated[int | None, Option(min=1, help="Rows a step, on all ranks. Default: 256.")] = None
     batch_size: Annotated[int | None, Option(min=1, help="Rows a step, on each rank.")] = None
-    test_batch_size: Annotated[int | None, Option(min=1, help="The same, in validation and testing.")] = None
-    drop_last_training_batch: Annotated[bool, Option("--drop-last-training-batch", help="If short.")] = False
+    test_batch_size: Annotated[int | None, Option(min=1, help="Rows a batch, on each rank, in tests.")] = None
+    drop_last_training_batch: Annotated[bool, Option("--drop-last-training-batch", help="Skip it if short.")] = False
     limit_train_batches: Annotated[int | None, Option(min=1, help="Most steps in an epoch.")] = None
     limit_val_batches: Annotated[int | None, Option(min=1, help="Most batches in a validation.")] = None
     limit_test_batches: Annotated[int | None, Option(min=1, help="Most batches in the test.")] = None
     validation_freq_within_epoch: Annotated[int | None, Option(min=1, help="Steps between validations.")] = None
 
     adagrad: Annotated[bool, Option("--adagrad/--sgd", help="The optimizer of all parameters.")] = True
-    learning_rate: Annotated[float, Option(min=0, help="Of the MLPs and dense tables.")] = 0.02
-    tt_learning_rate: Annotated[float | None, Option(min=0, help="Of the cores. Default: the same.")] = None
+    learning_rate: Annotated[float, Option(min=0, help="The rate of the MLPs and dense tables.")] = 0.02
+    tt_learning_rate: Annotated[float | None, Option(min=0, help="The cores' rate, if it differs.")] = None
     eps: Annotated[float, Option(min=0, help="Adagrad's epsilon.")] = 1e-8
     lr_warmup_steps: Annotated[int, Option(min=0, help="Steps over which the rates rise from 0.")] = 30
     lr_decay_start: Annotated[int, Option(min=0, help="The step at which the rates start to fall.")] = 0

@@ -76,7 +76,7 @@ def _load_rows(options: Options, console: Console) -> np.ndarray:
             console.print("No --data given: training on built-in synthetic clicks.")
             return synthetic_clicks()
         with console.status("Reading") as status:
-            folder = options.cache or options.output / "data"
+            folder = options.cache or options.output / "prepared"
             return prepare(options.data, folder, lambda rows: status.update(f"Reading: {rows:,} rows"))
     except OSError as error:
         raise InputError(str(error)) from error

@@ -68,3 +68,9 @@ def test_a_prepared_folder_of_another_version_is_refused(log, tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(InputError, match="format version 99"):
         prepare(log, tmp_path)
+
+
+def test_the_data_folder_is_never_written_to(log):
+    with pytest.raises(InputError, match="is the data itself"):
+        prepare(log, log)
+    assert sorted(path.name for path in log.iterdir()) == ["0.gz", "1.parquet"]
