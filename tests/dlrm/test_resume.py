@@ -19,7 +19,7 @@ FLAGS = [
     *SMALL,
     *("--epochs", "2", "--limit-train-batches", "5", "--shuffle-training-set", "--global-batch-size", "51"),
     *("--limit-test-batches", "3", "--checkpoint-every", "4", "--lr-warmup-steps", "7"),
-    # Adagrad divides by the gradient's size, which turns the rounding of a near-zero one into a whole step.
+    # Adagrad divides by the gradient's size, which can turn the rounding of a near-zero one into a whole step.
     *("--eps", "1e-4"),
 ]
 
@@ -31,7 +31,8 @@ def job(ranks, *arguments):
 
 
 def kill(moment, output, ranks=1):
-    result = job(ranks, Path(__file__).with_name("doomed_job.py"), moment, "train", "--output", output, *FLAGS)
+    script = Path(__file__).with_name("doomed_job.py")
+    result = job(ranks, script, moment, "train", "--output", output, *FLAGS, "--resume")
     assert result.returncode == -9 or "SIGKILL" in result.stderr, result.stderr
     assert not (output / "metrics.json").exists()
 
@@ -60,28 +61,38 @@ def uninterrupted(tmp_path_factory):
     return output
 
 
-def test_a_job_killed_during_training_resumes_on_one_rank_or_on_two(tmp_path, uninterrupted, capsys):
-    one, two = tmp_path / "one", tmp_path / "two"
-    kill("step-6", one)
-    shutil.copytree(one, two)
+@pytest.fixture(scope="module")
+def killed_in_step_6(tmp_path_factory):
+    output = tmp_path_factory.mktemp("killed")
+    kill("step-6", output)
+    return output
 
-    train(one, *FLAGS, "--resume")
+
+@pytest.fixture
+def killed(killed_in_step_6, tmp_path):
+    return shutil.copytree(killed_in_step_6, tmp_path / "run")
+
+
+def test_a_job_killed_during_training_resumes(killed, uninterrupted, capsys):
+    train(killed, *FLAGS, "--resume")
     assert "Resuming after step 4" in capsys.readouterr().out
-    assert_same_run(one, uninterrupted)
+    assert_same_run(killed, uninterrupted)
 
-    result = job(2, "-m", "flowtt_torchrec", "train", "--output", two, *FLAGS, "--resume")
+
+def test_a_job_resumes_on_more_ranks(killed, uninterrupted):
+    result = job(2, "-m", "flowtt_torchrec", "train", "--output", killed, *FLAGS, "--resume")
     assert "Resuming after step 4" in result.stdout, result.stderr
-    assert metrics(two)["world_size"] == 2
-    assert_same_run(two, uninterrupted)
+    assert metrics(killed)["world_size"] == 2
+    assert_same_run(killed, uninterrupted)
 
 
-def test_a_job_killed_during_a_save_resumes_from_the_save_before(tmp_path, uninterrupted, capsys):
-    kill("second-save", tmp_path)
-    assert saved(tmp_path) == ["step-4", "step-8"]
-    train(tmp_path, *FLAGS, "--resume")
-    assert "Resuming after step 4" in capsys.readouterr().out
-    assert_same_run(tmp_path, uninterrupted)
-    assert saved(tmp_path) == ["step-10"]
+def test_two_ranks_killed_during_a_save_resume_on_one_from_the_save_before(killed, uninterrupted, capsys):
+    kill("second-save", killed, ranks=2)
+    assert saved(killed) == ["step-10", "step-8"]
+    train(killed, *FLAGS, "--resume")
+    assert "Resuming after step 8" in capsys.readouterr().out
+    assert_same_run(killed, uninterrupted)
+    assert saved(killed) == ["step-10"]
 
 
 def test_a_finished_run_goes_on_for_more_epochs(tmp_path, uninterrupted):
