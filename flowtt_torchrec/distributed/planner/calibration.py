@@ -140,15 +140,11 @@ def _draw(
     bags = min(bags, _MAX_OUTPUT_ELEMENTS // (len(poolings) * max(dim for dim, _ in classes)))
     configs, batch = [], []
     for place, pooling in enumerate(poolings):
-        rows, (dim, rank) = round(_log_uniform(rng, max_lookups / 200, max_lookups * 5)), classes[place % len(classes)]
+        rows, (dim, rank) = round(_log_uniform(rng, max_lookups / 200, max_lookups * 3)), classes[place % len(classes)]
         configs.append(TTEmbeddingBagConfig(rows, dim, f"table{place}", tt_ranks=rank))
         lengths = torch.poisson(torch.full((bags,), pooling, device=device), generator).long()
         quantiles: Any = torch.rand(int(lengths.sum()), generator=generator, device=device, dtype=torch.float64)
-        batch.append((_scatter(torch.as_tensor(zipf_rank(quantiles, rows, exponent)).long(), rows), lengths))
+        popularity = torch.as_tensor(zipf_rank(quantiles, rows, exponent)).long().clamp(max=rows - 1)
+        shuffled = torch.randperm(rows, generator=generator, device=device, dtype=torch.int32)
+        batch.append((shuffled[popularity].long(), lengths))
     return configs, batch, exponent
-
-
-def _scatter(ranks: Tensor, rows: int) -> Tensor:
-    """Spreads popularity ranks over the table, as hashing does, but one to one."""
-    step = next(step for step in range(int(rows * 0.618), rows + 1) if math.gcd(step, rows) == 1)
-    return ranks * step % rows
