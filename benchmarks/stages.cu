@@ -11,8 +11,7 @@ __device__ __forceinline__ void in_each_round(const Call& call, Phase phase) {
 template <typename Work>
 __device__ __forceinline__ void only_chunks(const Call& call) {
   in_each_round(call, [&](int round, Phases& phases) {
-    const ChunkRange range(call, round);
-    phases.finish(run_chunks(call, range, phases, shared_memory<Work>()), range.size);
+    run_chunk_phase(call, round, phases, false, shared_memory<Work>());
   });
 }
 
@@ -22,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) only_rows(
 
 extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) only_pool(const __grid_constant__ Call call) {
   in_each_round(call, [&](int round, Phases& phases) {
-    run_tasks(call, round, phases, false, [&](const Task& task) { pool(call, task, shared_memory<Bags>()); });
+    run_task_phase(call, round, phases, false, [&](const Task& task) { pool(call, task, shared_memory<Bags>()); });
   });
 }
 
@@ -32,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_clea
 
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_scatter(const __grid_constant__ Call call) {
   in_each_round(call, [&](int round, Phases& phases) {
-    run_tasks(call, round, phases, false, [&](const Task& task) { shared_memory<ScatterGradients>().run(call, task); });
+    run_task_phase(call, round, phases, false, [&](const Task& task) { shared_memory<ScatterGradients>().run(call, task); });
   });
 }
 

@@ -27,8 +27,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) backward(
   const int last = last_round(call);
   for (int round = 0; round <= last; ++round) {
     clear_rows(call, round, phases);
-    run_tasks(call, round, phases, false, [&](const Task& task) { memory.scatter.run(call, task); });
-    const ChunkRange range(call, round);
-    phases.finish(run_chunks(call, range, phases, memory.gradients), range.size, round == last);
+    run_task_phase(call, round, phases, false, [&](const Task& task) { memory.scatter.run(call, task); });
+    run_chunk_phase(call, round, phases, round == last, memory.gradients);
   }
 }

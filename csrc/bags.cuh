@@ -1,21 +1,36 @@
 // Brings a task's bags on chip: the part that pooling and its gradients share.
 //
 // A block owns a task, a run of bags of one feature, and takes its lookups a window at a time. A team of lanes owns
-// a bag or a lookup, and each lane VECTOR neighbouring columns. Shared memory holds the bags' offsets and, for each
-// lookup of the window, its row in the row buffer and its weight.
+// an equal run of the window, whatever the bags' lengths, and each lane VECTOR neighbouring columns. Shared memory
+// holds the bags' offsets; each lookup's row, weight and bag; and the output buffer, with a line per bag.
 #pragma once
 
 #include "phase.cuh"
 #include "shape.cuh"
 
 constexpr int TEAM_LANES = THREADS / TEAMS;
+// The columns that a team covers at once; wider features take several sweeps.
+constexpr int TEAM_COLUMNS = TEAM_LANES * VECTOR;
 constexpr int LOOKUPS_PER_THREAD = WINDOW / THREADS;
 
 __device__ __forceinline__ int team_id() { return threadIdx.x / TEAM_LANES; }
 
-__device__ __forceinline__ int first_team_column() { return threadIdx.x % TEAM_LANES * VECTOR; }
+__device__ __forceinline__ int team_column() { return threadIdx.x % TEAM_LANES * VECTOR; }
 
-constexpr int TEAM_COLUMNS = TEAM_LANES * VECTOR;
+// The place in the window of this thread's i-th lookup.
+__device__ __forceinline__ int own_lookup(int i) { return i * THREADS + threadIdx.x; }
+
+// The length of each team's run: a whole number of batches.
+template <int BATCH>
+__device__ __forceinline__ int run_length(int size) {
+  static_assert(WINDOW % (TEAMS * BATCH) == 0, "a run stays inside the window");
+  return round_up(ceil_div(most(size, 1), TEAMS), BATCH);
+}
+
+__device__ __forceinline__ void add_scaled(Floats<VECTOR>& sum, float factor, const Floats<VECTOR>& values) {
+#pragma unroll
+  for (int v = 0; v < VECTOR; ++v) sum.at[v] += factor * values.at[v];
+}
 
 struct Task {
   Feature feature;
@@ -28,90 +43,124 @@ struct Task {
   }
 };
 
+struct Window {
+  int first, size;
+};
+
 struct alignas(16) Bags {
-  int row[WINDOW];  // -1 for a bad id, and for a row of another round
+  // The bag of the places beyond a window's end.
+  static constexpr int NO_BAG = TASK_BAGS;
+
+  int row[WINDOW];  // in the row buffer; -1 for a bad id, and for a row of another round
   float weight[WINDOW];
+  u16 bag[WINDOW];
+  float output_buffer[(TASK_BAGS + 1 + TEAMS) * TEAM_COLUMNS];  // a line per bag, for NO_BAG, and per team
   int start[TASK_BAGS + 1];
 
+  __device__ __forceinline__ float* line(int index) { return output_buffer + index * TEAM_COLUMNS + team_column(); }
+
   // The factor of the mean.
-  __device__ __forceinline__ float scale(const Task& task, int bag) const {
-    return task.feature.mean ? 1.f / most(start[bag + 1] - start[bag], 1) : 1.f;
+  __device__ __forceinline__ float scale(const Task& task, int index) const {
+    return task.feature.mean ? 1.f / most(start[index + 1] - start[index], 1) : 1.f;
   }
 
-  // Calls visit(window's first position, its size) for each window, and once for a task without lookups.
+  // Where a bag starts in the window.
+  __device__ __forceinline__ int offset(int index, const Window& window) const {
+    return clamped(start[index] - window.first, 0, window.size);
+  }
+
+  // Calls visit(window) for each window, and once for a task without lookups.
   template <typename Visit>
   __device__ __forceinline__ void for_each_window(const Call& call, const Task& task, Visit visit) {
-    int first = most(bag_start(call, task.feature, task.first_bag), call.first_lookup);
-    const int end = least(bag_start(call, task.feature, task.first_bag + task.bags), call.end_lookup);
-    for (int bag = threadIdx.x; bag <= task.bags; bag += THREADS) {
-      start[bag] = bag_start(call, task.feature, task.first_bag + bag);
-    }
-    for (;; first += WINDOW) {
-      const int size = clamped(end - first, 0, WINDOW);
-      find_rows(call, task, first, size);
+    const Table table = call.tables[task.feature.table];
+    for (int i = threadIdx.x; i <= task.bags; i += THREADS) start[i] = bag_start(call, task.feature, task.first_bag + i);
+    __syncthreads();
+    const int end = least(start[task.bags], call.end_lookup);
+    for (int first = most(start[0], call.first_lookup);; first += WINDOW) {
+      const Window window = {first, clamped(end - first, 0, WINDOW)};
+      if (window.size) stage(call, task, table, window);
       __syncthreads();
-      visit(first, size);
+      visit(window);
       if (first + WINDOW >= end) return;
       __syncthreads();
     }
   }
 
-  // The part of a bag that lies in the window, counted from the window's start.
-  __device__ __forceinline__ int offset(int bag, int first, int size) const { return clamped(start[bag] - first, 0, size); }
-
  private:
-  __device__ __forceinline__ void find_rows(const Call& call, const Task& task, int first, int size) {
+  __device__ __forceinline__ void stage(const Call& call, const Task& task, const Table& table, const Window& window) {
+    const Feature& feature = task.feature;
+    const int last = window.first + window.size - 1;
+    const auto position = [&](int i) { return least(window.first + own_lookup(i), last); };
     int slots[LOOKUPS_PER_THREAD];
-    const auto index = [](int i) { return i * THREADS + int(threadIdx.x); };
     if (call.cells) {
-      const Table table = call.tables[task.feature.table];
       i64 ids[LOOKUPS_PER_THREAD];
-#pragma unroll
-      for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) ids[i] = index(i) < size ? id_at(call, first + index(i)) : -1;
+      load_ids(call, window.first + threadIdx.x, THREADS, last, ids);
+      label_bags(task, window);
       Cell cells[LOOKUPS_PER_THREAD];
       u32 masks[LOOKUPS_PER_THREAD];
 #pragma unroll
       for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) {
-        const Bit bit = bit_of(table, u32(task.feature.first_row + ids[i]));
-        cells[i] = is_valid(task.feature, ids[i]) ? call.cells[bit.cell] : Cell{0, -1};
-        masks[i] = bit.mask;
+        const bool valid = is_valid(feature, ids[i]);
+        const Bit bit = bit_of(table, valid ? u32(feature.first_row + ids[i]) : 0);
+        cells[i] = call.cells[bit.cell];
+        masks[i] = valid ? bit.mask : 0;
       }
-#pragma unroll
-      for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) slots[i] = cells[i].first_slot + __popc(cells[i].bits & (masks[i] - 1));
-    } else {
 #pragma unroll
       for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) {
-        slots[i] = index(i) < size ? call.slots[key_index(call, task.feature, first + index(i))] : -1;
+        slots[i] = cells[i].bits & masks[i] ? cells[i].first_slot + __popc(cells[i].bits & (masks[i] - 1)) : -1;
       }
+    } else {
+#pragma unroll
+      for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) slots[i] = call.slots[key_index(call, feature, position(i))];
+      label_bags(task, window);
+    }
+    if (call.weights) {
+#pragma unroll
+      for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) copy_async<1>(weight + own_lookup(i), call.weights + position(i));
+      await_copies();
     }
 #pragma unroll
     for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) {
+      const bool inside = own_lookup(i) < window.size;
       const int own = slots[i] - task.first_slot;
-      row[index(i)] = own >= 0 && own < call.round_rows ? own : -1;
-      if (call.weights && index(i) < size) weight[index(i)] = __ldg(call.weights + first + index(i));
+      row[own_lookup(i)] = inside && u32(own) < u32(call.round_rows) ? own : -1;
+      if (!inside) bag[own_lookup(i)] = NO_BAG;
+    }
+  }
+
+  __device__ __forceinline__ void label_bags(const Task& task, const Window& window) {
+    for (int index = team_id(); index < task.bags; index += TEAMS) {
+      const int end = offset(index + 1, window);
+      for (int i = offset(index, window) + threadIdx.x % TEAM_LANES; i < end; i += TEAM_LANES) bag[i] = index;
     }
   }
 };
 
+// The last feature of `round` whose first task is not after `task`. A warp tries 32 features at a time.
+__device__ __forceinline__ int feature_of_task(const Call& call, const Round& round, int task) {
+  int low = round.first_feature;
+  for (int span = round.end_feature - low; span > 1;) {
+    span = ceil_div(span, WARP);
+    const int tried = low + lane_id() * span;
+    low += span * (__popc(__ballot_sync(ALL_LANES, tried < round.end_feature && call.tasks[tried].first <= task)) - 1);
+  }
+  return low;
+}
+
 // The phase in which each task of `round` goes to work(task).
 template <typename Work>
-__device__ __forceinline__ void run_tasks(const Call& call, int round, Phases& phases, bool last, Work work) {
+__device__ __forceinline__ void run_task_phase(const Call& call, int round, Phases& phases, bool last, Work work) {
   const Round range = call.rounds[round];
   const int first_task = call.tasks[range.first_feature].first;
   phases.run(call.tasks[range.end_feature].first - first_task, last, [&](int ticket) {
-    int low = range.first_feature, high = range.end_feature;
-    while (high - low > 1) {
-      const int middle = (low + high) / 2;
-      (call.tasks[middle].first <= first_task + ticket ? low : high) = middle;
-    }
-    const Tasks tasks = call.tasks[low];
+    const int feature = feature_of_task(call, range, first_task + ticket);
+    const Tasks tasks = call.tasks[feature];
     Task task;
-    task.feature = call.features[low];
+    task.feature = call.features[feature];
     task.first_bag = (first_task + ticket - tasks.first) * tasks.bags_each;
     task.bags = least(tasks.bags_each, call.batch_size - task.first_bag);
     task.first_slot = round * call.round_rows;
-    const int table_start = call.counts[call.tables[task.feature.table].first_slice].rows;
-    task.first_visit = call.first_lookup == 0 && table_start >= task.first_slot;
+    task.first_visit = call.first_lookup == 0 && tasks.first_slot >= task.first_slot;
     work(task);
   });
 }

@@ -6,7 +6,7 @@
 
 #include "hardware.cuh"
 
-struct Table {
+struct alignas(16) Table {
   const float* core[3];
   i64 gradient[3];  // where each core's gradient starts in Call::gradient
   u32 p1, p2, p3;
@@ -17,7 +17,7 @@ struct Table {
   int unused;
 };
 
-struct Feature {
+struct alignas(16) Feature {
   i64 first_row, rows;  // id i is valid below `rows`, and names row first_row + i
   int table;
   int key;    // the place of its bags in the batch
@@ -51,8 +51,10 @@ struct alignas(16) Chunk {
 };
 
 // How a feature's bags are cut into tasks.
-struct alignas(8) Tasks {
+struct alignas(16) Tasks {
   int first, bags_each;
+  int first_slot;  // of the feature's table
+  int unused;
 };
 
 // The slots from round * Call::round_rows on, as many as the row buffer holds, and the features that read them.
@@ -101,8 +103,15 @@ __device__ __forceinline__ i64 load_index(const void* values, bool wide, i64 at)
   return wide ? __ldg(static_cast<const i64*>(values) + at) : __ldg(static_cast<const int*>(values) + at);
 }
 
-__device__ __forceinline__ i64 id_at(const Call& call, int position) {
-  return load_index(call.ids, call.wide_ids, position);
+// The ids at `first`, `first + step`, ...; the one at `last` stands in for those beyond it. No branch separates the
+// loads, so all are in flight at once.
+template <int N>
+__device__ __forceinline__ void load_ids(const Call& call, int first, int step, int last, i64 (&ids)[N]) {
+  const auto load = [&](const auto* values) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) ids[i] = __ldg(values + least(first + i * step, last));
+  };
+  call.wide_ids ? load(static_cast<const i64*>(call.ids)) : load(static_cast<const int*>(call.ids));
 }
 
 // The position of a bag's first id. Wrong offsets never lead outside the ids.

@@ -15,9 +15,8 @@ __device__ __forceinline__ void rebuild_and_consume(const Call& call, Consume co
   Phases phases(call);
   const int last = last_round(call);
   for (int round = 0; round <= last; ++round) {
-    const ChunkRange range(call, round);
-    phases.finish(run_chunks(call, range, phases, memory.rows), range.size);
-    run_tasks(call, round, phases, round == last, [&](const Task& task) { consume(call, task, memory.bags); });
+    run_chunk_phase(call, round, phases, false, memory.rows);
+    run_task_phase(call, round, phases, round == last, [&](const Task& task) { consume(call, task, memory.bags); });
   }
 }
 

@@ -24,26 +24,34 @@ __device__ __forceinline__ Floats<N> load_constant(const float* address) {
   }
 }
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool VECTOR_ATOMICS = true;
+#else
+constexpr bool VECTOR_ATOMICS = false;
+#endif
+
 // Adds to global memory atomically: one instruction from sm_90 on, one per float before.
 template <int N>
 __device__ __forceinline__ void add_atomically(float* address, const Floats<N>& v) {
-#if __CUDA_ARCH__ >= 900
-  if constexpr (N == 4) {
+  if constexpr (N == 4 && VECTOR_ATOMICS) {
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(v.at[0]), "f"(v.at[1]),
                  "f"(v.at[2]), "f"(v.at[3]));
-    return;
-  } else if constexpr (N == 2) {
+  } else if constexpr (N == 2 && VECTOR_ATOMICS) {
     asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(v.at[0]), "f"(v.at[1]));
-    return;
-  }
-#endif
+  } else {
 #pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address + i), "f"(v.at[i]));
+    for (int i = 0; i < N; ++i) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address + i), "f"(v.at[i]));
+  }
 }
 
-// Starts a copy of N floats from global to shared memory.
+// Brings the 128-byte line at `address` into L2.
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Starts a copy of N four-byte words from global to shared memory.
 template <int N>
-__device__ __forceinline__ void copy_async(float* to, const float* from) {
+__device__ __forceinline__ void copy_async(void* to, const void* from) {
   const u32 shared = static_cast<u32>(__cvta_generic_to_shared(to));
   if constexpr (N == 4) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(from) : "memory");
@@ -52,11 +60,8 @@ __device__ __forceinline__ void copy_async(float* to, const float* from) {
   }
 }
 
-// Closes this thread's batch of copies, then waits until at most PENDING batches are unfinished.
-template <int PENDING>
-__device__ __forceinline__ void await_copies() {
-  asm volatile("cp.async.commit_group;\n\tcp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
+// Waits for this thread's copies.
+__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // sum += a b for a 16 x 8 matrix a and an 8 x 8 matrix b in TF32. With g = lane / 4 and t = lane % 4, a lane holds
 // a[g][t], a[g+8][t], a[g][t+4], a[g+8][t+4];  b[t][g], b[t+4][g];  sum[g][2t], [g][2t+1], [g+8][2t], [g+8][2t+1].

@@ -29,8 +29,7 @@ __device__ __forceinline__ void for_each_lookup(const Call& call, Visit visit) {
   i64 bad_id = 0;
   for (i64 first = begin + i64(blockIdx.x % blocks) * span + threadIdx.x; first < end; first += i64(blocks) * span) {
     i64 ids[IDS_IN_FLIGHT];
-#pragma unroll
-    for (int i = 0; i < IDS_IN_FLIGHT; ++i) ids[i] = id_at(call, least<int>(first + i * blockDim.x, end - 1));
+    load_ids(call, first, blockDim.x, end - 1, ids);
 #pragma unroll
     for (int i = 0; i < IDS_IN_FLIGHT; ++i) {
       const int position = first + i * blockDim.x;

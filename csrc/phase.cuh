@@ -27,17 +27,21 @@ class Phases {
     counters_ += 2;
   }
 
-  // A whole phase in which a block calls work(ticket).
+  // A whole phase in which a block calls work(ticket). The next ticket is under way meanwhile.
   template <typename Work>
   __device__ __forceinline__ void run(int size, bool last, Work work) {
-    __shared__ int ticket;
+    __shared__ int tickets[2];
+    int next = threadIdx.x == 0 ? take_ticket() : 0;
     for (int finished = 0;; ++finished) {
-      if (threadIdx.x == 0) ticket = take_ticket();
+      if (threadIdx.x == 0) tickets[finished % 2] = next;
       __syncthreads();
-      const int own = ticket;
-      if (own < size) work(own);
-      __syncthreads();
-      if (own >= size) return finish(finished, size, last);
+      const int ticket = tickets[finished % 2];
+      if (ticket >= size) return finish(finished, size, last);
+      // Near the end, a ticket taken early could keep work from an idle block.
+      const bool early = ticket + int(gridDim.x) * 2 < size;
+      if (threadIdx.x == 0 && early) next = take_ticket();
+      work(ticket);
+      if (threadIdx.x == 0 && !early) next = take_ticket();
     }
   }
 

@@ -3,35 +3,46 @@
 
 #include "hardware.cuh"
 
-// A lane's part of one factor, laid out as mma_tf32 says.
+// A lane's part of one factor, laid out as mma_tf32 says. The tensor core drops all but 10 mantissa bits.
 template <int N>
 struct Fragment {
   u32 high[N], low[N];
-
-  __device__ __forceinline__ void set(int i, float value) {
-    // Rounds to 10 mantissa bits. The remainder is exact, and the tensor core keeps its leading 10.
-    high[i] = (__float_as_uint(value) + 0x1000u) & 0xffffe000u;
-    low[i] = __float_as_uint(value - __uint_as_float(high[i]));
-  }
 };
 
+constexpr u32 TF32_BITS = 0xffffe000u;
+
+// The left factor is split by truncation, which is cheapest.
 __device__ __forceinline__ Fragment<4> left_factor(float a0, float a1, float a2, float a3) {
+  const float values[4] = {a0, a1, a2, a3};
   Fragment<4> fragment;
-  fragment.set(0, a0);
-  fragment.set(1, a1);
-  fragment.set(2, a2);
-  fragment.set(3, a3);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    fragment.high[i] = __float_as_uint(values[i]) & TF32_BITS;
+    fragment.low[i] = __float_as_uint(values[i] - __uint_as_float(fragment.high[i]));
+  }
   return fragment;
 }
 
+// The right factor is split by rounding, so that the omitted product of the two low parts has no preferred sign.
 __device__ __forceinline__ Fragment<2> right_factor(float b0, float b1) {
+  const float values[2] = {b0, b1};
   Fragment<2> fragment;
-  fragment.set(0, b0);
-  fragment.set(1, b1);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    fragment.high[i] = (__float_as_uint(values[i]) + (~TF32_BITS + 1) / 2 * ROUNDS) & TF32_BITS;
+    fragment.low[i] = __float_as_uint(values[i] - __uint_as_float(fragment.high[i]));
+  }
   return fragment;
 }
 
-// A 16 x 8 sum of products. The corrections are summed apart, where the large terms neither round them away nor
+// sum += a b, for a sum of one or two such products. The tensor core rounds towards zero, which longer sums would show.
+__device__ __forceinline__ void add_product(float (&sum)[4], const Fragment<4>& a, const Fragment<2>& b) {
+  mma_tf32(sum, a.low, b.high);
+  mma_tf32(sum, a.high, b.low);
+  mma_tf32(sum, a.high, b.high);
+}
+
+// A 16 x 8 sum of many products. The corrections are summed apart, where the large terms neither round them away nor
 // make them wait.
 struct Product {
   float large[4] = {}, small[4] = {};
@@ -49,3 +60,16 @@ struct Product {
 __device__ __forceinline__ int lane_g() { return lane_id() / 4; }
 
 __device__ __forceinline__ int lane_t() { return lane_id() % 4; }
+
+  // Adds the part of `values`, for indices `at` onward, that lies below SIZE.
+  template <int SIZE, int N>
+  __device__ __forceinline__ void add_within(float* to, int at, const Floats<N>& values) {
+    if constexpr (SIZE % N == 0) {
+      if (at < SIZE) add_atomically(to + at, values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (at + i < SIZE) add_atomically<1>(to + at + i, {values.at[i]});
+      }
+    }
+  }

@@ -8,11 +8,19 @@ using u32 = unsigned;
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 
-// N floats that move in one instruction; N is 1, 2 or 4.
-template <int N>
-struct alignas(4 * N) Floats {
-  float at[N];
+// N values that move together, 16 bytes to an instruction; N is a power of two.
+template <typename T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T at[N];
 };
+
+template <int N>
+using Floats = Vector<float, N>;
+
+template <int N, typename T>
+__device__ __forceinline__ Vector<T, N> load_vector(const T* address) {
+  return *reinterpret_cast<const Vector<T, N>*>(address);
+}
 
 template <int N>
 __device__ __forceinline__ Floats<N>& floats(float* address) {
@@ -21,7 +29,7 @@ __device__ __forceinline__ Floats<N>& floats(float* address) {
 
 template <int N>
 __device__ __forceinline__ Floats<N> floats(const float* address) {
-  return *reinterpret_cast<const Floats<N>*>(address);
+  return load_vector<N>(address);
 }
 
 template <typename T>

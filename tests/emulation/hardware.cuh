@@ -11,7 +11,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
 #include <vector>
 
 #define __device__
@@ -33,9 +32,9 @@ namespace emulation {
 constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 * 1024;
 
 struct Copy {
-  float* to;
-  const float* from;
-  int floats, batch;
+  void* to;
+  const void* from;
+  int bytes;
 };
 
 struct Fiber {
@@ -44,8 +43,7 @@ struct Fiber {
   bool done;
   const unsigned* awaited;  // runs again once this differs from `awaited_value`
   unsigned awaited_value;
-  int batch;
-  std::deque<Copy> copies;
+  std::vector<Copy> copies;
 };
 
 struct Meeting {
@@ -235,22 +233,20 @@ void add_atomically(float* address, const Floats<N>& values) {
   for (int i = 0; i < N; ++i) address[i] += values.at[i];
 }
 
+inline void prefetch_line(const void*) {}
+
 template <int N>
-void copy_async(float* to, const float* from) {
+void copy_async(void* to, const void* from) {
   emulation::check_alignment<N>(to);
   emulation::check_alignment<N>(from);
-  emulation::Fiber& self = emulation::fibers[threadIdx.x];
   memset(to, 0xff, 4 * N);
-  self.copies.push_back({to, from, N, self.batch});
+  emulation::fibers[threadIdx.x].copies.push_back({to, from, 4 * N});
 }
 
-template <int PENDING>
-void await_copies() {
-  emulation::Fiber& self = emulation::fibers[threadIdx.x];
-  for (++self.batch; !self.copies.empty() && self.copies.front().batch < self.batch - PENDING; self.copies.pop_front()) {
-    const emulation::Copy& copy = self.copies.front();
-    memcpy(copy.to, copy.from, 4 * copy.floats);
-  }
+inline void await_copies() {
+  std::vector<emulation::Copy>& copies = emulation::fibers[threadIdx.x].copies;
+  for (const emulation::Copy& copy : copies) memcpy(copy.to, copy.from, copy.bytes);
+  copies.clear();
 }
 
 inline void mma_tf32(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2]) {

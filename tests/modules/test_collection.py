@@ -103,12 +103,12 @@ def test_autocast_keeps_full_precision(device):
 
 
 def test_deepcopy_is_independent_and_moves_between_devices(device):
-    original, features = TTEmbeddingBagCollection(mixed_tables(), device=device), random_features(device)
-    expected = original(features).values()
+    original, features = TTEmbeddingBagCollection(mixed_tables(), device=device), random_features("cpu")
+    expected = original(features.to(device)).values()
     duplicate = copy.deepcopy(original)
     original.reset_parameters()
-    assert torch.equal(duplicate(features).values(), expected)
-    assert_close(duplicate.to("cpu")(features.to("cpu")).values(), expected)
+    assert torch.equal(duplicate(features.to(device)).values(), expected)
+    assert_close(duplicate.to("cpu")(features).values(), expected)
 
 
 def test_inference_mode_then_training(device):

@@ -92,7 +92,7 @@ class CudaBackend:
         pooled: Tensor,
         gradient: Tensor | None = None,
     ) -> None:
-        addresses = self._locate(cores)
+        addresses = None
         ids, offsets = batch.ids.contiguous(), batch.offsets.contiguous()
         weights = None if batch.weights is None else batch.weights.contiguous()
         call = structs.Call()
@@ -108,8 +108,11 @@ class CudaBackend:
         keep = sum(grouping.size for grouping in groupings) <= self._families[0].grouping_bytes if groupings else False
         with self._gpu.current_stream() as stream:
             for grouping in groupings:
-                grouping.part.wave.describe(call, addresses, batch.keys)
+                grouping.part.wave.describe(call, batch.keys)
                 grouping.prepare(call, stream)
+                # Grouping does not read the cores, so the device has work while the host goes over them.
+                addresses = addresses or self._locate(cores)
+                grouping.part.wave.locate(addresses)
                 self._launch_fused(kernel, grouping, call, stream)
                 if not keep:
                     grouping.memory = None

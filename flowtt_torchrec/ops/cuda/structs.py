@@ -5,7 +5,7 @@ from ctypes import c_double, c_int, c_int64, c_uint, c_uint64
 from typing import Any
 
 # The sizes in bytes of the records that only kernels read and write.
-CELL, COUNTS, GROUP, CHUNK, TASKS, ROUND = 8, 16, 8, 32, 8, 12
+CELL, COUNTS, GROUP, CHUNK, TASKS, ROUND = 8, 16, 8, 32, 16, 12
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:

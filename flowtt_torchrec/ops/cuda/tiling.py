@@ -16,7 +16,7 @@ CHUNK_FLOATS, TASK_FLOATS = 128 * 1024, 64 * 1024
 # The floats of the output buffer, which holds the gradients of a task's bags.
 OUTPUT_BUFFER_FLOATS = 8 * 1024
 # The driver's own shared memory per block, and the kernels' few static variables.
-RESERVED_SHARED_BYTES = 1024 + 64
+RESERVED_SHARED_BYTES = 1024 + 256
 
 
 def round_up(value: int, step: int) -> int:
@@ -40,7 +40,12 @@ class Tiling:
     task_bags: int
     task_lookups: int
     window: int = 2048
-    backward_buffers: int = 1
+    backward_buffers: int = 2
+    rows_in_flight: int = 8
+    forward_ring_floats: int = 16
+    backward_ring_floats: int = 24
+    rounds: int = 1
+    mark_always: int = 0
     forward_blocks: int = 2
     backward_blocks: int = 2
 
@@ -53,15 +58,14 @@ class Tiling:
         """Of the forward and the backward kernel; each asserts that its buffers fit."""
         r1, r2 = round_up(self.r1, 16), round_up(self.r2, 8)
         height, width = round_up(self.chunk_groups * self.q1, 16), round_up(self.pass_q2 * r2, 16)
-        headers = 2 * (320 + round_up(2 * self.chunk_rows, 16))
+        segments = -(-width // r2)
+        headers = 3 * round_up(376 + 2 * self.chunk_rows, 16)
         slices = 4 * (height * (r1 + 8) + r1 * (width + 8))
-        bags = 8 * self.window + round_up(4 * self.task_bags + 4, 16)
-        rows = headers + slices + 4 * height * -(-width // r2) * (r2 + 4)
-        row_gradients = 4 * 2 * (THREADS // WARP - 1) * min(max(16 // self.q3, 1), 4)
-        row_gradients *= round_up(self.q1 * self.pass_q2 * self.q3, 4)
-        gradients = headers + self.backward_buffers * slices + 4 * height * (width + 8) + row_gradients
-        scatter = bags + 4 * self.task_bags * self.row_stride + 10 * self.window
-        return max(rows, bags), max(gradients, scatter)
+        rows = headers + slices + 4 * height * segments * (r2 + 4)
+        gradients = headers + self.backward_buffers * slices + 4 * height * (segments * (r2 + 8) | 8)
+        output_buffer = 4 * (self.task_bags + 1 + self.teams) * THREADS // self.teams * self.vector
+        bags = round_up(10 * self.window + output_buffer + 4 * (self.task_bags + 1), 16)
+        return max(rows, bags), max(gradients, bags + 4 * self.window)
 
     @property
     def constants(self) -> dict[str, int]:
@@ -72,7 +76,7 @@ class Tiling:
     @property
     def schedule_constants(self) -> dict[str, int]:
         """What grouping depends on, so that shapes share its compiled kernels."""
-        names = ("CHUNK_GROUPS", "CHUNK_ROWS", "TEAMS", "TASK_BAGS", "TASK_LOOKUPS")
+        names = ("CHUNK_GROUPS", "CHUNK_ROWS", "MARK_ALWAYS", "TASK_BAGS", "TASK_LOOKUPS")
         return {name: self.constants[name] for name in names}
 
 
@@ -80,20 +84,22 @@ def choose(q: tuple[int, ...], ranks: tuple[int, ...], vector: int, shared_bytes
     """The widest pass and then the tallest chunk with which two blocks, or else one, fit in `shared_bytes`."""
     (q1, q2, q3), (r1, r2) = q, ranks
     row = round_up(math.prod(q), 4)
-    lanes = min(WARP, 1 << (row // vector - 1).bit_length())
+    lanes = min(WARP, max(1 << (row // vector - 1).bit_length(), 2))
     candidates = [
         Tiling(
             *(q1, q2, q3, r1, r2, vector, pass_q2),
             chunk_groups=min(WARP, height // q1),
             chunk_rows=min(1024, CHUNK_FLOATS // row),
             teams=THREADS // lanes,
-            task_bags=min(256, OUTPUT_BUFFER_FLOATS // row),
-            task_lookups=min(2048, TASK_FLOATS // row),
+            task_bags=min(256, OUTPUT_BUFFER_FLOATS // (lanes * vector)),
+            task_lookups=min(1792, TASK_FLOATS // row),
+            backward_buffers=buffers,
         )
         for heights in ((MAX_HEIGHT, MAX_HEIGHT // 2), (MAX_HEIGHT // 4,))
         for pass_q2 in range(min(q2, MAX_PAIRS // q1), 0, -1)
         if q2 % pass_q2 == 0
         for height in heights
+        for buffers in (1,)
     ]
     for blocks in 2, 1:
         for tiling in candidates:

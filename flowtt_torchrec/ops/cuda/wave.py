@@ -38,15 +38,19 @@ class Wave:
         records["first_slice"][1:] = p[:, 1].cumsum()
         records["first_feature"][1:] = np.cumsum([len(layout.features_of[table]) for table in tables])
         self._table_of_slice = gpu.upload(np.arange(len(tables), dtype=np.int32).repeat(p[:, 1]))
-        self._tables: Tensor | None = None
+        self._tables = gpu.upload(records.tobytes())
         self._addresses: list[int] | None = None
         self._by_keys: dict[tuple[int, ...], tuple[Tensor, int]] = {}
 
-    def describe(self, call: structs.Call, addresses: list[int], keys: tuple[int, ...]) -> None:
-        """Point `call` at this wave, for cores at `addresses` and a batch with `keys`."""
-        if addresses is not self._addresses or self._tables is None:
+    def locate(self, addresses: list[int]) -> None:
+        """Tell the device where the cores of the layout are."""
+        if addresses is not self._addresses:
             self._records["core"][:-1] = np.array(addresses, np.uint64)[self._cores]
-            self._tables, self._addresses = self._gpu.upload(self._records.tobytes(), self._tables), addresses
+            self._gpu.upload(self._records.tobytes(), self._tables)
+            self._addresses = addresses
+
+    def describe(self, call: structs.Call, keys: tuple[int, ...]) -> None:
+        """Point `call` at this wave, for a batch with `keys`."""
         call.tables, call.num_tables = self._tables.data_ptr(), len(self._cores)
         call.features, call.num_features = self._describe_features(keys)[0].data_ptr(), self.num_features
         call.table_of_slice, call.num_slices = self._table_of_slice.data_ptr(), self.slices
