@@ -66,8 +66,9 @@ class Loader:
             places = np.arange(self.rank * share, (self.rank + 1) * share)
             positions = index * self.global_batch_size + np.minimum(places, count - 1)
             rows = self.rows[self._shuffled(positions, epoch)]
-            # Ranks average their gradients, so these weights give the mean over the global batch.
-            weights = torch.from_numpy(places < count) * (self.world_size / count)
+            # Ranks average their gradients, so these weights give the mean over a full global batch. Rows of a short
+            # batch weigh no more, or an epoch's last few rows would make its noisiest step.
+            weights = torch.from_numpy(places < count) * (self.world_size / self.global_batch_size)
             labels = torch.from_numpy(rows["label"].copy())
             yield ClickBatch(dense_features(rows), self.sparse_features(rows), labels, weights)
 

@@ -48,8 +48,9 @@ class Stepper:
                 print(f"step {step + 1}: learning rate {self._options.learning_rate * factor:.6g}")
             total += self._pipeline.progress(batches)[0]
         dist.all_reduce(total)
-        loss = _finite(total.item() / (len(steps) * self._world.size))
-        self._timings.append((sum(map(loader.rows_in, steps)), time.perf_counter() - started))
+        rows = sum(map(loader.rows_in, steps))
+        loss = _finite(total.item() / self._world.size * loader.global_batch_size / rows)
+        self._timings.append((rows, time.perf_counter() - started))
         return loss
 
     @torch.no_grad()

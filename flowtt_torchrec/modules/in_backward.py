@@ -47,6 +47,8 @@ class InBackwardUpdate:
             optimizers = [in_backward_optimizers(core) for core in cores]
             fused = all(tag[0] and tag[1] and len(tag) == 3 for tag in tags)
             fused = fused and all(core in param_to_optim_hook_handle_map for core in cores)
-            self._sink = GradientSink(cores, CoreOptimizer(cores, [each[0] for each in optimizers]).step) if fused else None
+            self._sink = (
+                GradientSink(cores, CoreOptimizer(cores, [each[0] for each in optimizers]).step) if fused else None
+            )
             self._key = key
         return self._sink

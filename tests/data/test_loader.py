@@ -30,7 +30,7 @@ def step_rows(step, world_size, **options):
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_a_step_has_the_same_rows_and_weights_on_any_number_of_ranks(world_size):
     assert step_rows(1, world_size) == (list(range(10, 20)), pytest.approx([0.1] * 10))
-    assert step_rows(2, world_size) == ([20], pytest.approx([1.0]))
+    assert step_rows(2, world_size) == ([20], pytest.approx([0.1]))
     assert step_rows(3, world_size)[0] == list(range(10))
 
 
