@@ -6,7 +6,6 @@ Exits with status 1 if a run fails or a target is missed. The targets are for th
 """
 
 import argparse
-import itertools
 import json
 import os
 import shlex
@@ -89,18 +88,21 @@ def main() -> None:
         "--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) * 3 // 4), help="runs at a time"
     )
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 1])
-    parser.add_argument("--timeout", type=float, default=150, help="seconds that one run may take")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--timeout", type=float, default=240, help="seconds that one run may take")
     arguments = parser.parse_intermixed_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
 
-    runs = list(itertools.starmap(Run, itertools.product(range(arguments.seeds), arguments.ranks, EMBEDDINGS)))
+    results: dict[Run, Metrics | None] = {}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as pool:
         # TorchX calls whichever torchrun is on PATH; this one is sure to be this interpreter's.
         torchrun = Path(scratch, "torchrun")
         torchrun.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m torch.distributed.run "$@"\n')
         torchrun.chmod(0o755)
-        results = dict(zip(runs, pool.map(lambda run: train(run, arguments, Path(scratch)), runs), strict=True))
+        # One world size at a time: ranks that share a GPU spin on it while they wait, which slows all other runs.
+        for ranks in arguments.ranks:
+            runs = [Run(seed, ranks, embedding) for seed in range(arguments.seeds) for embedding in EMBEDDINGS]
+            results.update(zip(runs, pool.map(lambda run: train(run, arguments, Path(scratch)), runs), strict=True))
     (arguments.output / "results.json").write_text(json.dumps({str(run): m for run, m in results.items()}, indent=2))
 
     groups: dict[tuple[int, str], list[Metrics]] = {}
