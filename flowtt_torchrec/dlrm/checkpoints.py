@@ -37,6 +37,7 @@ class Checkpoints:
         self._folder, self._rank = options.output / "checkpoints", world.rank
         self._latest = self._folder / "latest.json"
         self._settings = _settings(options, world, rows)
+        self._gpus = [world.device.index] if world.device.type == "cuda" else None
         self.step = 0
         if not self._latest.exists() or options.overwrite:
             return
@@ -60,7 +61,7 @@ class Checkpoints:
         elif self._rank == 0:
             self._latest.unlink(missing_ok=True)
         self._remove_others()
-        dist.barrier()
+        dist.barrier(device_ids=self._gpus)
 
     def save(self, step: int, model: nn.Module, optimizer: Optimizer) -> None:
         record = {"step": step, "settings": self._settings}

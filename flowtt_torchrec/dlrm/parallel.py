@@ -1,7 +1,6 @@
 """Plans and shards the model, and gives it its optimizer."""
 
 import os
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,17 +25,14 @@ from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 
 def shard(model: ClickModel, options: Options, world: World) -> tuple[DistributedModelParallel, CombinedOptimizer]:
     optimizer_class = torch.optim.Adagrad if options.adagrad else torch.optim.SGD
-
-    def arguments(rate: float | None) -> dict[str, Any]:
-        return {"lr": options.learning_rate if rate is None else rate} | (
-            {"eps": options.eps} if options.adagrad else {}
-        )
+    arguments = {"lr": options.learning_rate} | ({"eps": options.eps} if options.adagrad else {})
+    tt_arguments = arguments | ({} if options.tt_learning_rate is None else {"lr": options.tt_learning_rate})
 
     for table in model.collection.embedding_bag_configs():
-        rate = options.tt_learning_rate if isinstance(table, TTEmbeddingBagConfig) else None
+        own = dict(tt_arguments if isinstance(table, TTEmbeddingBagConfig) else arguments)
         parameters = model.collection.embedding_bags[table.name].parameters()
         # The sharded tables read these tags and do the update themselves, so they need no hooks.
-        _apply_optimizer_in_backward(optimizer_class, parameters, arguments(rate), register_hook=False)
+        _apply_optimizer_in_backward(optimizer_class, parameters, own, register_hook=False)
 
     plan = _plan(model, options, world)
     for name, child in model.dlrm.named_children():
@@ -45,7 +41,7 @@ def shard(model: ClickModel, options: Options, world: World) -> tuple[Distribute
     sharded = DistributedModelParallel(model, device=world.device, plan=plan, sharders=get_default_sharders())
     mlp_optimizer = KeyedOptimizerWrapper(
         dict(in_backward_optimizer_filter(sharded.named_parameters())),
-        lambda parameters: optimizer_class(parameters, **arguments(None)),
+        lambda parameters: optimizer_class(parameters, **arguments),
     )
     return sharded, CombinedOptimizer([sharded.fused_optimizer, mlp_optimizer])
 
@@ -72,6 +68,5 @@ def _plan(model: ClickModel, options: Options, world: World) -> ShardingPlan:
 def _sharding_types(table: EmbeddingBagConfig, world: World) -> list[str] | None:
     if world.size == 1:
         return ["table_wise"]
-    # A data-parallel dense table is stepped by another optimizer, whose state has other keys in a checkpoint.
-    # Without that type, a checkpoint loads under any plan.
+    # A data-parallel dense table would all-reduce a gradient of its full size in every step.
     return None if isinstance(table, TTEmbeddingBagConfig) else ["table_wise", "row_wise", "column_wise"]

@@ -105,3 +105,12 @@ def test_scores_equal_scikit_learns_even_with_ties():
     scores = Scores.of(logits, labels)
     assert scores.auc == pytest.approx(roc_auc_score(labels, logits))
     assert scores.logloss == pytest.approx(log_loss(labels, logits.double().sigmoid()))
+
+
+def test_the_cores_have_a_rate_of_their_own(tmp_path):
+    def loss(name, *flags):
+        return train(tmp_path / name, *BRIEF, "--learning-rate", 0, *flags)["test_logloss"]
+
+    untrained = loss("untrained")
+    assert loss("longer", "--epochs", 2) == pytest.approx(untrained, abs=1e-7)
+    assert loss("cores", "--tt-learning-rate", 5) != pytest.approx(untrained, abs=1e-5)
