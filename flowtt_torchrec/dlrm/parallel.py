@@ -1,6 +1,7 @@
 """Plans and shards the model, and gives it its optimizer."""
 
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +26,7 @@ from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 
 def shard(model: ClickModel, options: Options, world: World) -> tuple[DistributedModelParallel, CombinedOptimizer]:
     optimizer_class = torch.optim.Adagrad if options.adagrad else torch.optim.SGD
-    arguments = {"lr": options.learning_rate} | ({"eps": options.eps} if options.adagrad else {})
+    arguments: dict[str, Any] = {"lr": options.learning_rate} | ({"eps": options.eps} if options.adagrad else {})
     tt_arguments = arguments | ({} if options.tt_learning_rate is None else {"lr": options.tt_learning_rate})
 
     for table in model.collection.embedding_bag_configs():
