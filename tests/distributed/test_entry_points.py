@@ -1,5 +1,7 @@
 """TorchRec's other ways to shard and to run a model."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -90,4 +92,6 @@ def train_in_a_subgroup(device):
 
 
 def test_a_subgroup_trains_while_other_ranks_do_not(gloo_ranks):
-    gloo_ranks(4).run(train_in_a_subgroup)
+    # TorchRec makes a group on the members alone, after which the ranks would number new groups differently.
+    with contextlib.closing(gloo_ranks(4)) as pool:
+        pool.run(train_in_a_subgroup)
