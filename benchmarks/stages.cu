@@ -8,15 +8,10 @@ __device__ __forceinline__ void in_each_round(const Call& call, Phase phase) {
   for (int round = 0; round <= last_round(call); ++round) phase(round, phases);
 }
 
-template <typename Work>
-__device__ __forceinline__ void only_chunks(const Call& call) {
-  in_each_round(call, [&](int round, Phases& phases) {
-    run_chunk_phase(call, round, phases, false, shared_memory<Work>());
-  });
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) only_rows(const __grid_constant__ Call call) {
-  only_chunks<RebuildRows>(call);
+  in_each_round(call, [&](int round, Phases& phases) {
+    rebuild_rows(call, round, phases, shared_memory<ForwardMemory>().rows[warp_id()]);
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) only_pool(const __grid_constant__ Call call) {
@@ -36,5 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_scat
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_gradients(const __grid_constant__ Call call) {
-  only_chunks<CoreGradients>(call);
+  in_each_round(call, [&](int round, Phases& phases) {
+    shared_memory<CoreGradients>().run_phase(call, round, phases, false);
+  });
 }

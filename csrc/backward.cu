@@ -15,9 +15,9 @@ constexpr int CLEAR_FLOATS = 32 * 1024;
 
 __device__ __forceinline__ void clear_rows(const Call& call, int round, Phases& phases) {
   const i64 size = i64(least(total_rows(call) - round * call.round_rows, call.round_rows)) * ROW_STRIDE;
-  phases.run(int((size + CLEAR_FLOATS - 1) / CLEAR_FLOATS), false, [&](int ticket) {
+  phases.run_by_block(int((size + CLEAR_FLOATS - 1) / CLEAR_FLOATS), false, [&](int ticket) {
     const i64 first = i64(ticket) * CLEAR_FLOATS, end = least(first + CLEAR_FLOATS, size);
-    for (i64 i = first + 4 * threadIdx.x; i < end; i += 4 * THREADS) floats<4>(call.rows + i) = {};
+    for (i64 i = first + 4 * thread_id(); i < end; i += 4 * THREADS) floats<4>(call.rows + i) = {};
   });
 }
 
@@ -28,6 +28,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) backward(
   for (int round = 0; round <= last; ++round) {
     clear_rows(call, round, phases);
     run_task_phase(call, round, phases, false, [&](const Task& task) { memory.scatter.run(call, task); });
-    run_chunk_phase(call, round, phases, round == last, memory.gradients);
+    memory.gradients.run_phase(call, round, phases, round == last);
   }
 }

@@ -13,12 +13,12 @@ constexpr int TEAM_LANES = THREADS / TEAMS;
 constexpr int TEAM_COLUMNS = TEAM_LANES * VECTOR;
 constexpr int LOOKUPS_PER_THREAD = WINDOW / THREADS;
 
-__device__ __forceinline__ int team_id() { return threadIdx.x / TEAM_LANES; }
+__device__ __forceinline__ int team_id() { return thread_id() / TEAM_LANES; }
 
-__device__ __forceinline__ int team_column() { return threadIdx.x % TEAM_LANES * VECTOR; }
+__device__ __forceinline__ int team_column() { return thread_id() % TEAM_LANES * VECTOR; }
 
 // The place in the window of this thread's i-th lookup.
-__device__ __forceinline__ int own_lookup(int i) { return i * THREADS + threadIdx.x; }
+__device__ __forceinline__ int own_lookup(int i) { return i * THREADS + thread_id(); }
 
 // The length of each team's run: a whole number of batches.
 template <int BATCH>
@@ -73,7 +73,7 @@ struct alignas(16) Bags {
   template <typename Visit>
   __device__ __forceinline__ void for_each_window(const Call& call, const Task& task, Visit visit) {
     const Table table = call.tables[task.feature.table];
-    for (int i = threadIdx.x; i <= task.bags; i += THREADS) start[i] = bag_start(call, task.feature, task.first_bag + i);
+    for (int i = thread_id(); i <= task.bags; i += THREADS) start[i] = bag_start(call, task.feature, task.first_bag + i);
     __syncthreads();
     const int end = least(start[task.bags], call.end_lookup);
     for (int first = most(start[0], call.first_lookup);; first += WINDOW) {
@@ -94,7 +94,7 @@ struct alignas(16) Bags {
     int slots[LOOKUPS_PER_THREAD];
     if (call.cells) {
       i64 ids[LOOKUPS_PER_THREAD];
-      load_ids(call, window.first + threadIdx.x, THREADS, last, ids);
+      load_ids(call, window.first + thread_id(), THREADS, last, ids);
       label_bags(task, window);
       Cell cells[LOOKUPS_PER_THREAD];
       u32 masks[LOOKUPS_PER_THREAD];
@@ -129,9 +129,10 @@ struct alignas(16) Bags {
   }
 
   __device__ __forceinline__ void label_bags(const Task& task, const Window& window) {
+    const int lane = thread_id() % TEAM_LANES;
     for (int index = team_id(); index < task.bags; index += TEAMS) {
       const int end = offset(index + 1, window);
-      for (int i = offset(index, window) + threadIdx.x % TEAM_LANES; i < end; i += TEAM_LANES) bag[i] = index;
+      for (int i = offset(index, window) + lane; i < end; i += TEAM_LANES) bag[i] = index;
     }
   }
 };
@@ -152,7 +153,7 @@ template <typename Work>
 __device__ __forceinline__ void run_task_phase(const Call& call, int round, Phases& phases, bool last, Work work) {
   const Round range = call.rounds[round];
   const int first_task = call.tasks[range.first_feature].first;
-  phases.run(call.tasks[range.end_feature].first - first_task, last, [&](int ticket) {
+  phases.run_by_block(call.tasks[range.end_feature].first - first_task, last, [&](int ticket) {
     const int feature = feature_of_task(call, range, first_task + ticket);
     const Tasks tasks = call.tasks[feature];
     Task task;

@@ -122,6 +122,17 @@ __device__ __forceinline__ int bag_start(const Call& call, const Feature& featur
 
 __device__ __forceinline__ bool is_valid(const Feature& feature, i64 id) { return id >= 0 && id < feature.rows; }
 
+struct RowDigits {
+  u32 d1, d2, d3;
+};
+
+// The mixed-radix conversion. Row is u32 where the table allows, which makes the division much cheaper.
+template <typename Row>
+__device__ __forceinline__ RowDigits digits_of(const Table& table, Row row) {
+  const u32 prefix = u32(row / table.p3), d1 = prefix / table.p2;
+  return {d1, prefix - d1 * table.p2, u32(row) - prefix * table.p3};
+}
+
 // A row's place in the bitmap. Tables that have one have fewer than 2^32 rows.
 struct Bit {
   u32 cell, mask;
@@ -132,8 +143,7 @@ __device__ __forceinline__ u32 first_cell_of(const Table& table, u32 d1, u32 d2)
 }
 
 __device__ __forceinline__ Bit bit_of(const Table& table, u32 row) {
-  const u32 prefix = row / table.p3, d3 = row - prefix * table.p3;
-  const u32 d1 = prefix / table.p2, d2 = prefix - d1 * table.p2;
+  const auto [d1, d2, d3] = digits_of(table, row);
   return {first_cell_of(table, d1, d2) + d3 / 32, 1u << d3 % 32};
 }
 

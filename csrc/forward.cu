@@ -4,7 +4,7 @@
 #include "rows.cuh"
 
 union ForwardMemory {
-  RebuildRows rows;
+  RowBuilder rows[WARPS];
   Bags bags;
 };
 static_assert(sizeof(ForwardMemory) <= FORWARD_SHARED_BYTES, "ops/cuda/tiling.py must count every buffer");
@@ -13,10 +13,9 @@ template <typename Consume>
 __device__ __forceinline__ void rebuild_and_consume(const Call& call, Consume consume) {
   ForwardMemory& memory = shared_memory<ForwardMemory>();
   Phases phases(call);
-  const int last = last_round(call);
-  for (int round = 0; round <= last; ++round) {
-    run_chunk_phase(call, round, phases, false, memory.rows);
-    run_task_phase(call, round, phases, round == last, [&](const Task& task) { consume(call, task, memory.bags); });
+  for (int round = 0; round <= last_round(call); ++round) {
+    rebuild_rows(call, round, phases, memory.rows[warp_id()]);
+    run_task_phase(call, round, phases, round == last_round(call), [&](const Task& task) { consume(call, task, memory.bags); });
   }
 }
 

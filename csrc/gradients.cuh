@@ -1,34 +1,77 @@
-// Turns a chunk's row gradients dE into gradients of the three cores.
+// Turns the row gradients dE of a round into gradients of the three cores, chunk by chunk.
 //
-// row_gradients.cuh adds dD and sums dC per prefix, in place of C. Only then do all warps form dA = dC B^T and
-// dB = A^T dC, once per chunk.
+// A block owns one pass of a chunk. It forms C again (prefixes.cuh); adds dD and sums dC per prefix, in place of C
+// (row_gradients.cuh); and only then forms dA = dC B^T and dB = A^T dC. Shared memory holds the Headers of three
+// chunks under way, one Slices or a ping-pong pair of them, and one Prefixes.
 #pragma once
 
+#include "digits.cuh"
 #include "row_gradients.cuh"
 
 struct CoreGradients {
-  static constexpr bool SLICES_OUTLIVE_ROWS = true;
-  // Eight floats of padding put the four pairs that a warp reads at once in different banks. The stride is an odd
-  // multiple of 8, as B_STRIDE is.
-  static constexpr int SEGMENT = R2_PADDED + 8, C_STRIDE = SEGMENTS * SEGMENT | 8;
-  using Rows = RowGradients;
-
   Header headers[3];
-  Slices slices[BACKWARD_BUFFERS];
-  Prefixes<SEGMENT, C_STRIDE> prefixes;
+  Slices slices[SLICE_BUFFERS];
+  Prefixes prefixes;
 
-  __device__ __forceinline__ void multiply(const Call&, const Header& header, const Slices& staged) {
-    multiply_prefixes(header.chunk.groups, staged, prefixes);
+  __device__ __forceinline__ void run_phase(const Call& call, int round, Phases& phases, bool last) {
+    // The loop starts with two empty chunks, during which the first real one arrives.
+    constexpr int EMPTY_CHUNKS = 2;
+    const ChunkRange range(call, round);
+    const int size = range.chunks * PASSES;
+    clear_shared(headers);
+    clear_shared(slices);
+    Header *current = headers, *next = headers + 1, *after = headers + 2;
+    for (int step = 0;; ++step) {
+      await_copies();
+      __syncthreads();
+      if (step >= EMPTY_CHUNKS && current->ticket >= size) return phases.finish(thread_id() ? 0 : step - EMPTY_CHUNKS, size, last);
+      const int ticket = thread_id() == 0 ? phases.take_ticket() : 0;
+      request_groups(call, range, *next);
+      RowGradients rows(call, *current);
+      Slices &staged = slices[step % SLICE_BUFFERS], &next_slices = slices[(step + 1) % SLICE_BUFFERS];
+      multiply_prefixes(current->chunk.groups, staged, prefixes);
+      await_copies();
+      __syncthreads();
+
+      if (thread_id() == 0) request_chunk(call, range, ticket, *after);
+      if constexpr (SLICE_BUFFERS == 2) request_slices(*next, next_slices);
+      rows.run(prefixes);
+      auto digits = request_digits(call, *next);
+      prefetch_rows(call, *next);
+      __syncthreads();
+
+      if (current->chunk.groups) {
+        const Table& table = current->table;
+        const i64 slice = i64(current->chunk.d2) * B_FLOATS + current->pass() * PASS_Q2 * R2;
+        first_core(*current, staged, call.gradient + table.gradient[0]);
+        middle_core(*current, staged, call.gradient + table.gradient[1] + slice);
+      }
+      if constexpr (SLICE_BUFFERS == 1) {
+        __syncthreads();
+        request_slices(*next, next_slices);
+      }
+      digits.write(next->d3);
+      Header* const done = current;
+      current = next;
+      next = after;
+      after = done;
+    }
   }
 
-  __device__ __forceinline__ void cores(const Call& call, const Header& header, const Header& next, const Slices& staged) {
-    constexpr int LINE_FLOATS = 32;
-    const float* next_rows = call.rows + i64(next.first_row) * ROW_STRIDE;
-    for (int i = threadIdx.x * LINE_FLOATS; i < next.chunk.rows * ROW_STRIDE; i += THREADS * LINE_FLOATS) prefetch_line(next_rows + i);
-    if (header.chunk.groups == 0) return;
-    const i64 slice = i64(header.chunk.d2) * B_FLOATS + header.pass() * PASS_Q2 * R2;
-    first_core(header, staged, call.gradient + header.table.gradient[0]);
-    middle_core(header, staged, call.gradient + header.table.gradient[1] + slice);
+ private:
+  // Eight threads share a group. With two cells each they cover a table of 134 million rows at once.
+  using Digits = DigitReader<THREADS, WARP, 2>;
+
+  __device__ __forceinline__ static Digits request_digits(const Call& call, const Header& header) {
+    const Chunk& chunk = header.chunk;
+    const int group = Digits::own_group();
+    const u32 first_cell = first_cell_of(header.table, header.groups[group].d1, chunk.d2);
+    return {call, first_cell, group < chunk.groups ? header.table.words : 0, chunk.first_slot, chunk.rows};
+  }
+
+  __device__ __forceinline__ static void prefetch_rows(const Call& call, const Header& header) {
+    const float* rows = call.rows + i64(header.first_row) * ROW_STRIDE;
+    for (int i = thread_id() * LINE_FLOATS; i < header.chunk.rows * ROW_STRIDE; i += THREADS * LINE_FLOATS) prefetch_line(rows + i);
   }
 
   // dA = dC B^T. A warp owns 16 x 16 of it.

@@ -11,7 +11,7 @@ extern "C" __global__ void mark_rows(const __grid_constant__ Call call) {
     const Bit bit = bit_of(table, u32(row));
     u32& bits = call.cells[bit.cell].bits;
     // Most lookups repeat an id, and a load is cheaper than an atomic.
-    if (MARK_ALWAYS || !(bits & bit.mask)) atomicOr(&bits, bit.mask);
+    if (!(bits & bit.mask)) atomicOr(&bits, bit.mask);
   });
 }
 

@@ -14,8 +14,7 @@ __device__ __forceinline__ int thread_index() { return blockIdx.x * blockDim.x +
 
 extern "C" __global__ void write_keys(const __grid_constant__ Call call) {
   for_each_lookup(call, [&](const Feature& feature, const Table& table, int position, i64 row) {
-    const u32 prefix = u32(row / table.p3), d3 = u32(row % table.p3);
-    const u32 d1 = prefix / table.p2, d2 = prefix % table.p2;
+    const auto [d1, d2, d3] = digits_of(table, row);
     call.keys[key_index(call, feature, position)] = first_key_of(table.first_slice + d2) | d1 << DIGIT_BITS | d3;
   });
 }

@@ -3,6 +3,19 @@
 
 #include "types.cuh"
 
+// threadIdx.x, hidden from the optimizer. It would otherwise work out every phase's addresses at the start of a
+// persistent kernel, and run out of registers to keep them in.
+__device__ __forceinline__ u32 thread_id() {
+  u32 id;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  __builtin_assume(id < 1024);
+  return id;
+}
+
+__device__ __forceinline__ int lane_id() { return thread_id() % WARP; }
+
+__device__ __forceinline__ int warp_id() { return thread_id() / WARP; }
+
 // The block's dynamic shared memory.
 template <typename T>
 __device__ __forceinline__ T& shared_memory() {

@@ -1,10 +1,11 @@
-// Cuts the rows of a chunk into items, the pieces that fill one tensor-core tile, and streams them through registers.
+// Cuts the rows of prefix groups into items, the pieces that fill one tensor-core tile, and streams them through registers.
 //
 // A row's Q3 last-digit columns are taken two at a time, as twins. An item is a run of twins of one group.
 #pragma once
 
-#include "chunk.cuh"
+#include "product.cuh"
 #include "scan.cuh"
+#include "shape.cuh"
 
 constexpr int ROW_TWINS = ceil_div(Q3, 2);
 
@@ -14,9 +15,10 @@ struct Items {
   int first, through;  // this lane's group has the items from `first` to `through`
   int origin, end_twin, count;
 
-  __device__ __forceinline__ explicit Items(const Header& header) {
-    const int first_twin = header.group_start(lane_id()) * ROW_TWINS;
-    end_twin = header.group_start(lane_id() + 1) * ROW_TWINS;
+  // For a lane whose group has the rows from `first_row` to `end_row`.
+  __device__ __forceinline__ Items(int first_row, int end_row) {
+    const int first_twin = first_row * ROW_TWINS;
+    end_twin = end_row * ROW_TWINS;
     const int own = ceil_div(end_twin - first_twin, ITEM_TWINS);
     through = warp_inclusive_sum(own);
     first = through - own;
@@ -67,8 +69,8 @@ struct FromRows {
   __device__ __forceinline__ Floats<N> operator()(const float* from, Floats<N>) const { return floats<N>(from); }
 };
 
-// Keeps the loads of SIZE items in flight, for the indices `begin`, `begin + STEP`, ... below `end`.
-template <typename Item, int SIZE, int STEP>
+// Keeps the loads of SIZE items in flight, for the indices from `begin` to `end`.
+template <typename Item, int SIZE>
 struct Ring {
   // Without a first value, a register that is written only on some paths would stay reserved for the whole kernel.
   Item items[SIZE] = {};
@@ -78,7 +80,7 @@ struct Ring {
   __device__ __forceinline__ void fill(Load load) {
 #pragma unroll
     for (int i = 0; i < SIZE; ++i) {
-      if (begin + i * STEP < end) load(begin + i * STEP, items[i]);
+      if (begin + i < end) load(begin + i, items[i]);
     }
   }
 
@@ -88,8 +90,8 @@ struct Ring {
 #pragma unroll
       for (int i = 0; i < SIZE; ++i) {
         use(items[i]);
-        if (index + SIZE * STEP < end) load(index + SIZE * STEP, items[i]);
-        if ((index += STEP) >= end) break;
+        if (index + SIZE < end) load(index + SIZE, items[i]);
+        if (++index >= end) break;
       }
     }
   }
@@ -97,6 +99,6 @@ struct Ring {
 
 // Result columns 2t and 2t + 1 stand for pairs t and t + 4, so that one access covers neighbouring pairs.
 // This is the pair of column g.
-__device__ __forceinline__ int pair_of_column(int tile) { return tile * 8 + lane_g() / 2 + lane_g() % 2 * 4; }
+__device__ __forceinline__ int pair_of_column(int tile, int g) { return tile * 8 + g / 2 + g % 2 * 4; }
 
 constexpr int PAIR_TILES = ceil_div(PAIRS, 8);

@@ -1,6 +1,6 @@
 // Orders the phases of a persistent kernel.
 //
-// Blocks take a phase's work by ticket, so an idle block steals whatever is next, and the phase ends when every piece
+// Blocks or warps take a phase's work by ticket, so an idle one steals whatever is next, and the phase ends when every piece
 // is reported done. Only running blocks hold tickets: the grid need not be resident at once, and cannot deadlock.
 #pragma once
 
@@ -8,47 +8,80 @@
 
 class Phases {
  public:
-  __device__ explicit Phases(const Call& call) : counters_(call.tickets) {}
+  __device__ explicit Phases(const Call& call) : call_(call) {}
 
   // Called by one thread. A ticket at or above the phase's size means that nothing is left.
-  __device__ __forceinline__ int take_ticket() const { return atomicAdd(counters_, 1); }
+  // An atomicAdd would be merged across the warp by the compiler, which makes the caller wait for it at once.
+  __device__ __forceinline__ int take_ticket() const { return atomicInc(reinterpret_cast<u32*>(counters()), 0x7fffffff); }
 
-  // Reports this block's `finished` pieces, and waits for all `size` unless the kernel ends here.
-  __device__ __forceinline__ void finish(int finished, int size, bool last = false) {
+  // Each thread reports the pieces that it took tickets for. The block waits for all `size` unless the kernel ends here.
+  __device__ __forceinline__ void finish(int finished, int size, bool last) {
     if (last) return;
     __syncthreads();
-    if (threadIdx.x == 0) {
+    if (finished) {
       __threadfence();
-      if (finished) atomicAdd(counters_ + 1, finished);
-      await_counter(counters_ + 1, size);
+      atomicAdd(counters() + 1, finished);
+    }
+    __syncthreads();
+    if (thread_id() == 0) {
+      await_counter(counters() + 1, size);
       __threadfence();
     }
     __syncthreads();
-    counters_ += 2;
+    ++phase_;
   }
 
-  // A whole phase in which a block calls work(ticket). The next ticket is under way meanwhile.
+  // A whole phase in which a block calls work(ticket).
   template <typename Work>
-  __device__ __forceinline__ void run(int size, bool last, Work work) {
+  __device__ __forceinline__ void run_by_block(int size, bool last, Work work) {
     __shared__ int tickets[2];
-    int next = threadIdx.x == 0 ? take_ticket() : 0;
-    for (int finished = 0;; ++finished) {
-      if (threadIdx.x == 0) tickets[finished % 2] = next;
+    const auto share = [](int ticket, int turn) {
+      if (thread_id() == 0) tickets[turn % 2] = ticket;
       __syncthreads();
-      const int ticket = tickets[finished % 2];
-      if (ticket >= size) return finish(finished, size, last);
-      // Near the end, a ticket taken early could keep work from an idle block.
-      const bool early = ticket + int(gridDim.x) * 2 < size;
-      if (threadIdx.x == 0 && early) next = take_ticket();
-      work(ticket);
-      if (threadIdx.x == 0 && !early) next = take_ticket();
-    }
+      return tickets[turn % 2];
+    };
+    run(thread_id() == 0, gridDim.x, size, last, share, work);
+  }
+
+  // A whole phase in which a warp calls work(ticket).
+  template <typename Work>
+  __device__ __forceinline__ void run_by_warp(int size, bool last, Work work) {
+    const auto share = [](int ticket, int) { return __shfl_sync(ALL_LANES, ticket, 0); };
+    run(lane_id() == 0, gridDim.x * (THREADS / WARP), size, last, share, work);
   }
 
  private:
-  int* counters_;
+  template <typename Share, typename Work>
+  __device__ __forceinline__ void run(bool leads, int workers, int size, bool last, Share share, Work work) {
+    int next = leads ? take_ticket() : 0;
+    for (int finished = 0;; ++finished) {
+      const int ticket = share(next, finished);
+      if (ticket >= size) return finish(leads ? finished : 0, size, last);
+      // The next ticket is under way during the work, except near the end, where it could keep work from an idle worker.
+      const bool early = ticket + 2 * workers < size;
+      if (leads && early) next = take_ticket();
+      work(ticket);
+      if (leads && !early) next = take_ticket();
+    }
+  }
+
+  // A phase has two: the tickets taken, and the pieces done.
+  __device__ __forceinline__ int* counters() const { return call_.tickets + 2 * phase_; }
+
+  const Call& call_;
+  int phase_ = 0;
 };
 
 __device__ __forceinline__ int total_rows(const Call& call) { return call.counts[call.num_slices].rows; }
 
 __device__ __forceinline__ int last_round(const Call& call) { return total_rows(call) / call.round_rows; }
+
+// The chunks of one round.
+struct ChunkRange {
+  int first_chunk, chunks, first_slot;
+
+  __device__ ChunkRange(const Call& call, int round)
+      : first_chunk(call.rounds[round].first_chunk),
+        chunks(call.rounds[round + 1].first_chunk - first_chunk),
+        first_slot(round * call.round_rows) {}
+};

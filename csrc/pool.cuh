@@ -11,7 +11,9 @@ template <bool WEIGHTED>
 __device__ __forceinline__ void sum_run(Bags& bags, const float* rows, int begin, int end) {
   if (begin >= end) return;
   Floats<VECTOR> sum = {};
-  int bag = bags.bag[begin], line = Bags::NO_BAG + 1 + team_id();
+  float* const lines = bags.line(0);
+  float* line = bags.line(Bags::NO_BAG + 1 + team_id());
+  int bag = bags.bag[begin];
   for (int base = begin; base < end; base += ROWS_IN_FLIGHT) {
     const auto row = load_vector<ROWS_IN_FLIGHT>(bags.row + base);
     Floats<VECTOR> loaded[ROWS_IN_FLIGHT];
@@ -23,17 +25,19 @@ __device__ __forceinline__ void sum_run(Bags& bags, const float* rows, int begin
 #pragma unroll
     for (int i = 0; i < ROWS_IN_FLIGHT; ++i) {
       if (bag_of.at[i] != bag) {
-        floats<VECTOR>(bags.line(line)) = sum;
+        floats<VECTOR>(line) = sum;
         sum = {};
-        line = bag = bag_of.at[i];
+        bag = bag_of.at[i];
+        line = lines + bag * TEAM_COLUMNS;
       }
       add_scaled(sum, WEIGHTED ? bags.weight[base + i] : 1.f, loaded[i]);
     }
   }
-  floats<VECTOR>(bags.line(line)) = sum;
+  floats<VECTOR>(line) = sum;
 }
 
 __device__ __forceinline__ void write_bags(const Call& call, const Task& task, Bags& bags, const Window& window, u32 run, int column, bool overwrite) {
+  const float* lines = bags.line(0);
   for (int bag = team_id(); bag < task.bags; bag += TEAMS) {
     const u32 begin = bags.offset(bag, window), end = bags.offset(bag + 1, window);
     if (begin >= end && !overwrite) continue;
@@ -41,8 +45,8 @@ __device__ __forceinline__ void write_bags(const Call& call, const Task& task, B
     Floats<VECTOR> result = overwrite ? Floats<VECTOR>{} : floats<VECTOR>(to);
     const float scale = bags.scale(task, bag);
     u32 team = (begin + run - 1) / run;
-    if (begin < end && team * run != begin) add_scaled(result, scale, floats<VECTOR>(bags.line(bag)));
-    for (; team * run < end; ++team) add_scaled(result, scale, floats<VECTOR>(bags.line(Bags::NO_BAG + 1 + team)));
+    if (begin < end && team * run != begin) add_scaled(result, scale, floats<VECTOR>(lines + bag * TEAM_COLUMNS));
+    for (; team * run < end; ++team) add_scaled(result, scale, floats<VECTOR>(lines + (Bags::NO_BAG + 1 + team) * TEAM_COLUMNS));
     floats<VECTOR>(to) = result;
   }
 }

@@ -1,4 +1,4 @@
-// Forms a chunk's prefix products C = A B in shared memory, from the slices A and B there.
+// The backward kernel's matrices in shared memory, and the product C = A B that a block forms from them.
 #pragma once
 
 #include "product.cuh"
@@ -7,31 +7,31 @@
 // Odd multiples of 8 floats put the 8-byte fragment loads of half a warp in different banks.
 constexpr int A_STRIDE = R1_PADDED + 8;
 constexpr int B_STRIDE = WIDTH + 8;
-// The runs of R2_PADDED columns that make up a row of C.
-constexpr int SEGMENTS = ceil_div(WIDTH, R2_PADDED);
+// A row of C has a segment of R2_PADDED columns for each j. Eight floats between segments put the four pairs that a
+// warp reads at once in different banks.
+constexpr int C_SEGMENT = R2_PADDED + 8;
+constexpr int C_STRIDE = ceil_div(WIDTH, R2_PADDED) * C_SEGMENT | 8;
 
 struct alignas(16) Slices {
   float a[HEIGHT * A_STRIDE];
   float b[R1_PADDED * B_STRIDE];
 };
 
-// C for all groups. Row group * Q1 + i holds, for each j, the R2 floats of pair (i, j), SEGMENT floats apart.
-template <int SEGMENT, int STRIDE>
+// C for all groups. Row group * Q1 + i holds the pairs (i, j).
 struct alignas(16) Prefixes {
-  float values[HEIGHT * STRIDE];
+  float values[HEIGHT * C_STRIDE];
 
-  __device__ __forceinline__ float* at(int row, int column) {
-    return values + row * STRIDE + column / R2_PADDED * SEGMENT + column % R2_PADDED;
+  __device__ __forceinline__ float* at(int row, u32 column) {
+    return values + row * C_STRIDE + column / R2_PADDED * C_SEGMENT + column % R2_PADDED;
   }
 
-  __device__ __forceinline__ float* pair(int group, int pair) {
-    return values + (group * Q1 + pair / PASS_Q2) * STRIDE + pair % PASS_Q2 * SEGMENT;
+  __device__ __forceinline__ float* pair(int group, u32 pair) {
+    return values + (group * Q1 + pair / PASS_Q2) * C_STRIDE + pair % PASS_Q2 * C_SEGMENT;
   }
 };
 
 // C = A B. A warp keeps 16 columns of B in registers and walks down the stacked slices A.
-template <typename C>
-__device__ __forceinline__ void multiply_prefixes(int groups, const Slices& slices, C& prefixes) {
+__device__ __forceinline__ void multiply_prefixes(int groups, const Slices& slices, Prefixes& prefixes) {
   constexpr int COLUMN_TILES = WIDTH / TILE, STEPS = ceil_div(R1, DEPTH);
   constexpr int SPLITS = most(WARPS / COLUMN_TILES, 1);  // warps that share a narrow B
   const int g = lane_g(), t = lane_t(), height = groups * Q1;

@@ -29,13 +29,13 @@ __device__ __forceinline__ Fragment<2> right_factor(float b0, float b1) {
   Fragment<2> fragment;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    fragment.high[i] = (__float_as_uint(values[i]) + (~TF32_BITS + 1) / 2 * ROUNDS) & TF32_BITS;
+    fragment.high[i] = (__float_as_uint(values[i]) + (~TF32_BITS + 1) / 2) & TF32_BITS;
     fragment.low[i] = __float_as_uint(values[i] - __uint_as_float(fragment.high[i]));
   }
   return fragment;
 }
 
-// sum += a b, for a sum of one or two such products. The tensor core rounds towards zero, which longer sums would show.
+// sum += a b, for sums no longer than a rank. The tensor core rounds towards zero, which longer ones would show.
 __device__ __forceinline__ void add_product(float (&sum)[4], const Fragment<4>& a, const Fragment<2>& b) {
   mma_tf32(sum, a.low, b.high);
   mma_tf32(sum, a.high, b.low);
@@ -60,16 +60,3 @@ struct Product {
 __device__ __forceinline__ int lane_g() { return lane_id() / 4; }
 
 __device__ __forceinline__ int lane_t() { return lane_id() % 4; }
-
-  // Adds the part of `values`, for indices `at` onward, that lies below SIZE.
-  template <int SIZE, int N>
-  __device__ __forceinline__ void add_within(float* to, int at, const Floats<N>& values) {
-    if constexpr (SIZE % N == 0) {
-      if (at < SIZE) add_atomically(to + at, values);
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (at + i < SIZE) add_atomically<1>(to + at + i, {values.at[i]});
-      }
-    }
-  }

@@ -5,13 +5,15 @@
 // straight from global memory. dC grows in registers and, at the group's end, replaces C in shared memory.
 #pragma once
 
+#include "chunk.cuh"
+#include "edges.cuh"
 #include "items.cuh"
 
 class RowGradients {
  public:
   __device__ __forceinline__ RowGradients(const Call& call, const Header& header)
       : header_(header),
-        items_(header),
+        items_(header.group_start(lane_id()), header.group_start(lane_id() + 1)),
         core_(header.table.core[2]),
         rows_(call.rows + i64(header.first_row) * ROW_STRIDE),
         gradient_(call.gradient + header.table.gradient[2]) {
@@ -20,8 +22,7 @@ class RowGradients {
     ring_.fill([&](int index, Item& item) { load(0, index, item); });
   }
 
-  template <typename C>
-  __device__ __forceinline__ void run(C& prefixes) {
+  __device__ __forceinline__ void run(Prefixes& prefixes) {
 #pragma unroll 1
     for (int band = 0; band < R2; band += BAND) {
       const auto load_item = [&](int index, Item& item) { load(band, index, item); };
@@ -70,18 +71,18 @@ class RowGradients {
     return group ? through : 0;
   }
 
-  __device__ __forceinline__ static bool in_rank(int s) { return R2 % BAND == 0 || s + lane_g() < R2; }
+  __device__ __forceinline__ bool in_rank(int s) const { return R2 % BAND == 0 || s + g_ < R2; }
 
   __device__ __forceinline__ static bool is_pair(int pair) { return PAIRS % 8 == 0 || pair < PAIRS; }
 
   // Visits this lane's entries of a group's C: for s = g + 8 * down, and pair t + 4 * right, of tile (m, n).
-  template <typename C, typename Visit>
-  __device__ __forceinline__ static void for_each_entry(C& prefixes, int group, int band, Visit visit) {
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_entry(Prefixes& prefixes, int group, int band, Visit visit) const {
 #pragma unroll
     for (int i = 0; i < 2 * PAIR_TILES; ++i) {
-      const int pair = 4 * i + lane_t();
+      const int pair = 4 * i + t_;
       if (!is_pair(pair)) continue;
-      float* entries = prefixes.pair(group, pair) + band + lane_g();
+      float* entries = prefixes.pair(group, pair) + band + g_;
 #pragma unroll
       for (int s = 0; s < BAND; s += 8) {
         if (in_rank(band + s)) visit(s / TILE, i / 2, s / 8 % 2, i % 2, entries[s]);
@@ -91,21 +92,21 @@ class RowGradients {
 
   __device__ __forceinline__ void load(int band, int index, Item& item) const {
     const auto place = items_[index];
-    const Twin twin(place, lane_t()), other(place, lane_g() / 2);
-    const int at = header_.d3[twin.row] * D_FLOATS + (band + lane_g()) * Q3 + twin.column, pass = header_.pass();
+    const Twin twin(place, t_), other(place, g_ / 2);
+    const int at = header_.d3[twin.row] * D_FLOATS + (band + g_) * Q3 + twin.column, pass = header_.pass();
     item.group = place.group;
     item.ends_group = place.first_twin + 4 >= place.end_twin;
     item.target = twin.valid ? at : -1;
     const float* twin_row = rows_ + (twin.row * ROW_STRIDE + twin.column);
-    const u32 column = least(other.column + lane_g() % 2, u32(Q3 - 1));
+    const u32 column = least(other.column + g_ % 2, u32(Q3 - 1));
     const float* column_row = rows_ + (other.row * ROW_STRIDE + column);
 #pragma unroll
     for (int n = 0; n < PAIR_TILES; ++n) {
-      const int pair = pair_of_column(n);
+      const int pair = pair_of_column(n, g_);
       item.e_twin[n] = twin.valid && is_pair(pair) ? load_twin(twin_row + column_of(pair, pass), twin.column, FromRows{}) : Floats<2>{};
 #pragma unroll
       for (int right = 0; right < 2; ++right) {
-        const int own = 8 * n + 4 * right + lane_t();
+        const int own = 8 * n + 4 * right + t_;
         item.e_column[n][right] = is_pair(own) ? column_row[column_of(own, pass)] : 0.f;
       }
     }
@@ -145,9 +146,10 @@ class RowGradients {
     }
   }
 
+  const int g_ = lane_g(), t_ = lane_t();
   const Header& header_;
   const Items<4> items_;
   const float *core_, *rows_;
   float* gradient_;
-  Ring<Item, clamped(BACKWARD_RING_FLOATS / (4 * (TILES + PAIR_TILES)), 1, 4), 1> ring_;
+  Ring<Item, clamped(BACKWARD_RING_FLOATS / (4 * (TILES + PAIR_TILES)), 1, 4)> ring_;
 };

@@ -43,7 +43,7 @@ struct ScatterGradients {
 
   // Drops the lookups without a row and returns how many are left. Their weights then include the mean.
   __device__ __forceinline__ int sort_by_row(const Call& call, const Task& task) {
-    auto& own_buckets = reinterpret_cast<Vector<int, LOOKUPS_PER_THREAD>*>(buckets)[threadIdx.x];
+    auto& own_buckets = reinterpret_cast<Vector<int, LOOKUPS_PER_THREAD>*>(buckets)[thread_id()];
     own_buckets = {};
     __syncthreads();
     int rows[LOOKUPS_PER_THREAD], bag_of[LOOKUPS_PER_THREAD], ranks[LOOKUPS_PER_THREAD];
@@ -87,6 +87,7 @@ struct ScatterGradients {
     const int run = run_length<BATCH>(size), begin = team_id() * run, end = least(begin + run, size);
     Floats<VECTOR> sum = {};
     int current = -1;
+    const float* lines = bags.line(0);
     for (int base = begin; base < end; base += BATCH) {
       const auto row = load_vector<BATCH>(bags.row + base);
       const auto weight = load_vector<BATCH>(bags.weight + base);
@@ -95,7 +96,7 @@ struct ScatterGradients {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         sums[i] = row.at[i] != (i ? row.at[i - 1] : current) ? Floats<VECTOR>{} : i ? sums[i - 1] : sum;
-        add_scaled(sums[i], weight.at[i], floats<VECTOR>(bags.line(bag.at[i])));
+        add_scaled(sums[i], weight.at[i], floats<VECTOR>(lines + bag.at[i] * TEAM_COLUMNS));
       }
       const int following = base + BATCH < end ? bags.row[base + BATCH] : -1;
 #pragma unroll

@@ -13,6 +13,9 @@ constexpr int ROW_STRIDE = round_up(Q1 * Q2 * Q3, 4);
 // The rows of C that meet one slice D in a pass: a pair (i, j) of leading column digits each.
 constexpr int PAIRS = Q1 * PASS_Q2;
 
+// The floats of a cache line.
+constexpr int LINE_FLOATS = 32;
+
 // Tensor-core tiles are 16 wide and 8 deep. Shared memory is padded to those sizes with zeros.
 constexpr int TILE = 16;
 constexpr int DEPTH = 8;

@@ -47,7 +47,3 @@ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 // The widest vector that divides `count` floats.
 __device__ constexpr int vector_for(int count) { return count % 4 == 0 ? 4 : count % 2 == 0 ? 2 : 1; }
-
-__device__ __forceinline__ int lane_id() { return threadIdx.x % WARP; }
-
-__device__ __forceinline__ int warp_id() { return threadIdx.x / WARP; }

@@ -1,5 +1,8 @@
 """The parameters of one TT table."""
 
+from collections.abc import Iterable
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -34,3 +37,9 @@ class TTTable(nn.Module):
     def extra_repr(self) -> str:
         shape = self.shape
         return f"{shape.rows}, {shape.dim}, p={shape.p}, q={shape.q}, ranks={shape.ranks}"
+
+
+def gather_cores(tables: Iterable[Any]) -> list[torch.Tensor]:
+    """The cores of `TTTable`s, in order. This runs every step; at 788 tables, attribute access takes milliseconds."""
+    lists = map(itemgetter("cores"), map(attrgetter("_modules"), tables))
+    return list(chain.from_iterable(map(dict.values, map(attrgetter("_parameters"), lists))))

@@ -17,6 +17,9 @@ class Backend(Protocol):
     def forward(self, cores: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Any]:
         """The pooled output, and the grouping of the ids, which the gradients can reuse."""
 
+    def infer(self, cores: Sequence[Tensor], batch: Batch) -> Tensor:
+        """The pooled output alone."""
+
     def core_gradient(self, cores: Sequence[Tensor], batch: Batch, grad: Tensor, grouping: Any) -> Tensor:
         """The flat gradient of all cores. `grouping` comes from `forward`, or is None."""
 

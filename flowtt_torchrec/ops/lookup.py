@@ -67,13 +67,14 @@ class Lookup:
         """
         keys = self._keys if keys is None else keys
         if weights is not None:
-            weights = weights.to(cores[0].dtype).reshape(-1)
+            weights = weights.to(cores[0].dtype).contiguous().view(-1)
+        ids, offsets = ids.contiguous(), offsets.contiguous()
         if sink is None and torch.compiler.is_compiling():
             return _lookup(list(cores), ids, offsets, weights, batch_size, list(keys), self.spec)
         batch = Batch(ids, offsets, weights, batch_size, keys)
         chosen = self.backend_for(cores, batch)
         if not torch.is_grad_enabled():
-            return chosen.forward(cores, batch)[0]
+            return chosen.infer(cores, batch)
         leaves = (None, *cores) if sink is None else (sink.leaf,)
         return _LookupFunction.apply(chosen, cores, batch, weights, *leaves)  # type: ignore[no-any-return]
 
@@ -88,6 +89,8 @@ class Lookup:
                 raise RuntimeError(f"the tables are on {device}, but the {name} are on {tensor.device}")
             if tensor is not weights and (tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != 1):
                 raise TypeError(f"{name} must be a 1-D int32 or int64 tensor, got {tensor.dim()}-D {tensor.dtype}")
+            if not tensor.is_contiguous():
+                raise ValueError(f"{name} must be contiguous")
             if tensor.numel() > MAX_LOOKUPS:
                 raise ValueError(f"a batch holds at most {MAX_LOOKUPS} {name}, got {tensor.numel()}")
         if weights is not None and weights.numel() != ids.numel():
@@ -156,7 +159,7 @@ def _lookup(
     cores: list[Tensor], ids: Tensor, offsets: Tensor, weights: Tensor | None, size: int, keys: list[int], spec: str
 ) -> Tensor:
     batch = Batch(ids, offsets, weights, size, tuple(keys))
-    return _shared(spec).backend_for(cores, batch).forward(cores, batch)[0]
+    return _shared(spec).backend_for(cores, batch).infer(cores, batch)
 
 
 @torch.library.custom_op("flowtt::lookup_backward", mutates_args=())

@@ -3,8 +3,10 @@
 With slices `A`, `B`, `D` of the three cores, a prefix has the product `C = A B` and a row is `E = C D`.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +16,17 @@ from flowtt_torchrec.ops.bad_ids import bad_id_message
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Layout, PlacedFeature, split_gradient
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _full_precision(method: _Method) -> _Method:
+    @functools.wraps(method)
+    def wrapped(self: "TorchBackend", cores: Sequence[Tensor], *arguments: Any) -> Any:
+        with torch.autocast(cores[0].device.type, enabled=False):
+            return method(self, cores, *arguments)
+
+    return cast(_Method, wrapped)
 
 
 class _Groups:
@@ -30,7 +43,7 @@ class _Groups:
         self.tile_size = -(-len(prefixes) // len(d2))
         tiles = (counts + self.tile_size - 1) // self.tile_size
         shift = (tiles.cumsum(0) - tiles) * self.tile_size - (counts.cumsum(0) - counts)
-        self.place_of_group = torch.arange(len(prefixes)) + shift[slice_of_group]
+        self.place_of_group = torch.arange(len(prefixes), device=rows.device) + shift[slice_of_group]
         self.d2 = d2.repeat_interleave(tiles)
 
     def tiled(self, per_group: Tensor, width: int) -> Tensor:
@@ -72,6 +85,7 @@ class _Bags:
     feature: PlacedFeature
     positions: slice
     offsets: Tensor
+    valid: Tensor
     slots: Tensor
 
     @property
@@ -86,17 +100,19 @@ class _Bags:
         return per_bag / self.offsets.diff().clamp(min=1)[:, None] if self.feature.mean else per_bag
 
     def per_lookup(self, grad: Tensor) -> Tensor:
-        return self.averaged(grad[:, self.output]).repeat_interleave(self.offsets.diff(), dim=0)
+        return self.averaged(grad[:, self.output]).repeat_interleave(self.offsets.diff(), dim=0) * self.valid[:, None]
 
 
 _Grouping = list[tuple[int, _Groups, list[_Bags]]]
 
 
 class TorchBackend:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    """With `checked`, a forward pass has already reported the bad ids, and the gradients leave them out."""
 
-    @torch.autocast("cpu", enabled=False)
+    def __init__(self, layout: Layout, checked: bool = False) -> None:
+        self._layout, self._checked = layout, checked
+
+    @_full_precision
     def forward(self, cores: Sequence[Tensor], batch: Batch) -> tuple[Tensor, _Grouping]:
         out = cores[0].new_zeros(batch.size, self._layout.width)
         grouping = list(self._group(batch))
@@ -108,7 +124,10 @@ class TorchBackend:
                 out[:, bags.output] = bags.averaged(pooled[:, bags.columns])
         return out, grouping
 
-    @torch.autocast("cpu", enabled=False)
+    def infer(self, cores: Sequence[Tensor], batch: Batch) -> Tensor:
+        return self.forward(cores, batch)[0]
+
+    @_full_precision
     def core_gradient(self, cores: Sequence[Tensor], batch: Batch, grad: Tensor, grouping: _Grouping | None) -> Tensor:
         flat = grad.new_zeros(self._layout.gradient_size)
         gradients = split_gradient(flat, cores)
@@ -123,7 +142,7 @@ class TorchBackend:
             contraction.add_gradients(d_rows, gradients[first : first + NUM_CORES])
         return flat
 
-    @torch.autocast("cpu", enabled=False)
+    @_full_precision
     def weight_gradient(
         self, cores: Sequence[Tensor], batch: Batch, grad: Tensor, grouping: _Grouping | None
     ) -> Tensor:
@@ -148,10 +167,11 @@ class TorchBackend:
                 if positions.stop > len(batch.ids):
                     raise ValueError(f"the bag lengths add up to more than the batch's {len(batch.ids)} ids")
                 ids = batch.ids[positions].long()
-                if len(bad := ids[(ids < 0) | (ids >= len(feature.rows))]):
-                    raise IndexError(bad_id_message(self._layout, feature, int(bad[0])))
-                spans.append((feature, positions, offsets - offsets[0]))
-                rows.append(ids + feature.rows.start)
+                valid = (ids >= 0) & (ids < len(feature.rows))
+                if not self._checked and not valid.all():
+                    raise IndexError(bad_id_message(self._layout, feature, int(ids[~valid][0])))
+                spans.append((feature, positions, offsets - offsets[0], valid))
+                rows.append(ids * valid + feature.rows.start)
             if any(counts := [len(part) for part in rows]):
                 groups = _Groups(torch.cat(rows), self._layout.shapes[table])
                 bags = [_Bags(*span, slots) for span, slots in zip(spans, groups.slots.split(counts), strict=True)]

@@ -27,6 +27,10 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 
 #include "types.cuh"
 
+inline u32 thread_id() { return threadIdx.x; }
+inline int lane_id() { return threadIdx.x % WARP; }
+inline int warp_id() { return threadIdx.x / WARP; }
+
 namespace emulation {
 
 constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 * 1024;
@@ -212,6 +216,8 @@ T atomicExch(T* address, T value) {
 
 template <typename T>
 T atomicAdd(T* address, T value) { return atomicExch(address, *address + value); }
+
+inline u32 atomicInc(u32* address, u32 limit) { return atomicExch(address, *address >= limit ? 0 : *address + 1); }
 
 template <typename T>
 T atomicOr(T* address, T value) { return atomicExch(address, *address | value); }

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from flowtt_torchrec.ops.cuda import family
+from flowtt_torchrec.ops.cuda import family, runtime
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case
+from tests.reference import assert_close, doubles
 
 
 @pytest.fixture(params=["bitmap", "sort"])
@@ -69,3 +70,18 @@ def test_offsets_beyond_the_ids_read_nothing(kernel_device, grouping):
     expected = case.run()
     case.lengths[0, -1] += 10_000
     assert torch.equal(case.run(), expected)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_one_hot_inference_skips_grouping(kernel_device, weighted):
+    shapes = [shape(900), TTShape.choose(2**40, 17, (5, 37), (2**16, 2**8, 2**16))]
+    features = [Feature(0, 0, True), Feature(1, 1), Feature(0, 1, rows=range(50, 800), columns=range(3, 20))]
+    case = Case.draw(kernel_device, shapes, features, size=9, longest=1, weighted=weighted)
+    case.lengths[0, :2] = torch.tensor([int(case.lengths[0, :2].sum()), 0])
+    case.ids[-1] = -7
+    with torch.no_grad():
+        assert_close(case.run(), case.expected(doubles(case.cores), case.weights))
+    with pytest.warns(RuntimeWarning, match="is out of range"):
+        case.lookup.check_ids()
+    if kernel_device.type == "cpu":
+        assert runtime.gpu_of(kernel_device).launched == ["one_hot"] * 2

@@ -1,5 +1,6 @@
 """The lookup through the CUDA kernels. Nothing here waits for the device."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.family import Family
 from flowtt_torchrec.ops.cuda.grouping import ALIGNMENT, Grouping
 from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
-from flowtt_torchrec.ops.cuda.tiling import THREADS, round_up
+from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP, round_up
 from flowtt_torchrec.ops.layout import Layout
+from flowtt_torchrec.ops.torch_backend import TorchBackend
 from flowtt_torchrec.tt.shape import NUM_CORES
 
 # Two counters for each of a round's phases, of which there are at most three.
@@ -38,9 +40,26 @@ class CudaBackend:
         self._run("forward", cores, batch, groupings, out)
         return out, groupings
 
+    def infer(self, cores: Sequence[Tensor], batch: Batch) -> Tensor:
+        if not batch.size or not all(family.suits_one_hot(batch) for family in self._families):
+            return self.forward(cores, batch)[0]
+        self._reports.poll()
+        out = cores[0].new_empty((batch.size, self._layout.width))
+        call, addresses = _describe(batch, out), self._locate(cores)
+        call.bad_ids = self._reports.address
+        with self._gpu.current_stream() as stream:
+            for family in self._families:
+                family.whole.describe(call, batch.keys)
+                family.whole.locate(addresses)
+                threads = WARP * call.num_features * batch.size * family.tiling.q2
+                self._gpu.launch(family.kernels["one_hot"], -(-threads // THREADS), THREADS, call, stream)
+        return out
+
     def core_gradient(
         self, cores: Sequence[Tensor], batch: Batch, grad: Tensor, grouping: list[Grouping] | None
     ) -> Tensor:
+        if torch.are_deterministic_algorithms_enabled():
+            return self._repeatable().core_gradient(cores, batch, grad, None)
         flat = grad.new_zeros(self._layout.gradient_size)
         self._run("backward", cores, batch, grouping or self._plan(batch), self._aligned(grad), flat)
         return flat
@@ -48,6 +67,8 @@ class CudaBackend:
     def weight_gradient(
         self, cores: Sequence[Tensor], batch: Batch, grad: Tensor, grouping: list[Grouping] | None
     ) -> Tensor:
+        if torch.are_deterministic_algorithms_enabled():
+            return self._repeatable().weight_gradient(cores, batch, grad, None)
         d_weights = grad.new_zeros(len(batch.ids))
         self._run("weight_gradient", cores, batch, grouping or self._plan(batch), self._aligned(grad), d_weights)
         return d_weights
@@ -56,13 +77,23 @@ class CudaBackend:
         self._gpu.synchronize()
         self._reports.poll()
 
+    def _repeatable(self) -> TorchBackend:
+        """The backward kernels add with atomics, in whatever order blocks arrive."""
+        warnings.warn(
+            "deterministic algorithms are on, so TT gradients come from PyTorch operators, which are far slower than "
+            "the CUDA kernels and wait for the GPU",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return TorchBackend(self._layout, checked=True)
+
     def _plan(self, batch: Batch) -> list[Grouping]:
         if not (lookups := batch.ids.numel()) or not batch.size:
             return []
         return [
-            Grouping(family, part, batch.keys)
+            Grouping(family, span, batch.keys)
             for family in self._families
-            for part in family.parts(lookups, batch.keys)
+            for span in family.spans(lookups, batch.keys)
         ]
 
     def _aligned(self, grad: Tensor) -> Tensor:
@@ -92,14 +123,7 @@ class CudaBackend:
         pooled: Tensor,
         gradient: Tensor | None = None,
     ) -> None:
-        addresses = None
-        ids, offsets = batch.ids.contiguous(), batch.offsets.contiguous()
-        weights = None if batch.weights is None else batch.weights.contiguous()
-        call = structs.Call()
-        call.ids, call.wide_ids, call.num_lookups = ids.data_ptr(), ids.dtype == torch.int64, ids.numel()
-        call.offsets, call.wide_offsets, call.batch_size = offsets.data_ptr(), offsets.dtype == torch.int64, batch.size
-        call.weights = 0 if weights is None else weights.data_ptr()
-        call.pooled, call.pooled_stride = pooled.data_ptr(), pooled.stride(0)
+        call, addresses = _describe(batch, pooled), None
         if gradient is None:
             call.bad_ids = self._reports.address
         else:
@@ -108,11 +132,11 @@ class CudaBackend:
         keep = sum(grouping.size for grouping in groupings) <= self._families[0].grouping_bytes if groupings else False
         with self._gpu.current_stream() as stream:
             for grouping in groupings:
-                grouping.part.wave.describe(call, batch.keys)
+                grouping.span.wave.describe(call, batch.keys)
                 grouping.prepare(call, stream)
                 # Grouping does not read the cores, so the device has work while the host goes over them.
                 addresses = addresses or self._locate(cores)
-                grouping.part.wave.locate(addresses)
+                grouping.span.wave.locate(addresses)
                 self._launch_fused(kernel, grouping, call, stream)
                 if not keep:
                     grouping.memory = None
@@ -126,3 +150,13 @@ class CudaBackend:
         gpu.clear(call.tickets, ticket_bytes, stream)
         resident = family.tiling.backward_blocks if kernel == "backward" else family.tiling.forward_blocks
         gpu.launch(family.kernels[kernel], resident * gpu.processors, THREADS, call, stream)
+
+
+def _describe(batch: Batch, pooled: Tensor) -> structs.Call:
+    call = structs.Call()
+    ids, offsets, weights = batch.ids, batch.offsets, batch.weights
+    call.ids, call.wide_ids, call.num_lookups = ids.data_ptr(), ids.dtype == torch.int64, ids.numel()
+    call.offsets, call.wide_offsets, call.batch_size = offsets.data_ptr(), offsets.dtype == torch.int64, batch.size
+    call.weights = 0 if weights is None else weights.data_ptr()
+    call.pooled, call.pooled_stride = pooled.data_ptr(), pooled.stride(0)
+    return call

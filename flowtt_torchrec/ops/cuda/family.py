@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import structs, tiling
 from flowtt_torchrec.ops.cuda.runtime import Gpu
 from flowtt_torchrec.ops.cuda.wave import Wave, bitmap_cells
@@ -19,16 +20,21 @@ SORT_BYTES_PER_KEY = 72
 MAX_SORT_KEYS = 2**30
 # A sort takes about as long as a bitmap of this many cells, plus this many for each lookup.
 SORT_FIXED_CELLS, SORT_CELLS_PER_LOOKUP = 8_000_000, 20
+# Without grouping, each lookup reads a whole slice B. Up to this many floats in all, that is the faster way.
+ONE_HOT_FLOATS = 2**26
+# A lane of the one-hot kernel keeps q1 * q3 sums in registers.
+ONE_HOT_MAX_SUMS = 64
 
 _SOURCES = {
     "group_bitmap.cu": ("mark_rows", "count_slices", "rank_slices", "schedule"),
     "group_sort.cu": ("write_keys", "flag_heads", "number_rows", "cut_slices"),
     "forward.cu": ("forward", "weight_gradient"),
     "backward.cu": ("backward",),
+    "one_hot.cu": ("one_hot",),
 }
 
 
-class Part(NamedTuple):
+class Span(NamedTuple):
     """What one launch sequence covers: a wave's lookups at positions from `first` to `end`."""
 
     wave: Wave
@@ -48,7 +54,7 @@ class Kernels(dict[str, Any]):
         if source.startswith("group"):
             self[name] = self._gpu.kernel(source, name, self._sizes.schedule_constants)
         else:
-            shared_bytes = self._sizes.shared_bytes[name == "backward"]
+            shared_bytes = 0 if name == "one_hot" else self._sizes.shared_bytes[name == "backward"]
             self[name] = self._gpu.kernel(source, name, self._sizes.constants, shared_bytes)
         return self[name]
 
@@ -57,6 +63,7 @@ class Family:
     def __init__(self, gpu: Gpu, layout: Layout, tables: Sequence[int], workspace_bytes: int) -> None:
         self.gpu, self._layout, self._tables = gpu, layout, tables
         features = [layout.features[index] for table in tables for index in layout.features_of[table]]
+        self._num_features = len(features)
         edges = [edge for feature in features for edge in (feature.output, feature.columns.start, feature.columns.stop)]
         shape = layout.shapes[tables[0]]
         self.tiling = tiling.choose(shape.q, shape.ranks, math.gcd(4, layout.width, *edges), gpu.shared_bytes)
@@ -68,16 +75,21 @@ class Family:
         self._max_sort_keys = min(workspace_bytes // SORT_BYTES_PER_KEY, MAX_SORT_KEYS)
         self._cells = sum(bitmap_cells(layout.shapes[table]) for table in tables)
 
-    def parts(self, lookups: int, keys: tuple[int, ...]) -> list[Part]:
-        """Cut a batch so that each part fits the workspace: bitmaps by table, a sort by position."""
+    def suits_one_hot(self, batch: Batch) -> bool:
+        sizes = self.tiling
+        small = self._num_features * batch.size * sizes.r1 * sizes.q2 * sizes.r2 <= ONE_HOT_FLOATS
+        return batch.ids.numel() < batch.offsets.numel() and small and sizes.q1 * sizes.q3 <= ONE_HOT_MAX_SUMS
+
+    def spans(self, lookups: int, keys: tuple[int, ...]) -> list[Span]:
+        """Cut a batch so that each span fits the workspace: bitmaps by table, a sort by position."""
         if self._cells < SORT_FIXED_CELLS + SORT_CELLS_PER_LOOKUP * lookups and self._bitmap_waves:
-            return [Part(wave, 0, lookups, False) for wave in self._bitmap_waves]
-        wave = self._whole
+            return [Span(wave, 0, lookups, False) for wave in self._bitmap_waves]
+        wave = self.whole
         count = -(-lookups // max(self._max_sort_keys // wave.layers(keys), 1))
-        return [Part(wave, lookups * i // count, lookups * (i + 1) // count, True) for i in range(count)]
+        return [Span(wave, lookups * i // count, lookups * (i + 1) // count, True) for i in range(count)]
 
     @functools.cached_property
-    def _whole(self) -> Wave:
+    def whole(self) -> Wave:
         return Wave(self.gpu, self._layout, self._tables)
 
     @functools.cached_property

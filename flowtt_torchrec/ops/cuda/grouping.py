@@ -1,4 +1,4 @@
-"""Groups one part of a batch on the device. No count comes back to the host, so buffers have worst-case sizes."""
+"""Groups one span of a batch on the device. No count comes back to the host, so buffers have worst-case sizes."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flowtt_torchrec.ops.cuda import structs
-from flowtt_torchrec.ops.cuda.family import Family, Part
+from flowtt_torchrec.ops.cuda.family import Family, Span
 from flowtt_torchrec.ops.cuda.tiling import THREADS, round_up
 
 # A block's threads per slice of a bitmap, each taking one prefix: most tables have 50 to 350 prefixes per slice.
@@ -19,12 +19,12 @@ ALIGNMENT = 256
 
 
 class Grouping:
-    """The unique rows of one part, their prefix groups and their chunks."""
+    """The unique rows of one span, their prefix groups and their chunks."""
 
-    def __init__(self, family: Family, part: Part, keys: tuple[int, ...]) -> None:
-        self.family, self.part = family, part
-        wave = part.wave
-        self._lookups = (part.end - part.first) * wave.layers(keys)
+    def __init__(self, family: Family, span: Span, keys: tuple[int, ...]) -> None:
+        self.family, self.span = family, span
+        wave = span.wave
+        self._lookups = (span.end - span.first) * wave.layers(keys)
         rows, groups = min(self._lookups, wave.rows), min(self._lookups, wave.prefixes)
         self.round_rows = min(family.max_round_rows, round_up(rows + 1, family.tiling.chunk_rows))
         self.max_rounds = rows // self.round_rows + 1
@@ -35,7 +35,7 @@ class Grouping:
             "tasks": (wave.num_features + 1) * structs.TASKS,
             "rounds": (self.max_rounds + 1) * structs.ROUND,
             **(
-                {"slots": 4 * self._lookups, "digits": 2 * rows} if part.sorts else {"cells": wave.cells * structs.CELL}
+                {"slots": 4 * self._lookups, "digits": 2 * rows} if span.sorts else {"cells": wave.cells * structs.CELL}
             ),
         }
         self.size = sum(self._sizes.values()) + ALIGNMENT * len(self._sizes)
@@ -46,20 +46,20 @@ class Grouping:
         built = self.memory is not None
         if self.memory is None:
             self.memory = self.family.gpu.allocate(self.size)
-        call.first_lookup, call.end_lookup, call.round_rows = self.part.first, self.part.end, self.round_rows
+        call.first_lookup, call.end_lookup, call.round_rows = self.span.first, self.span.end, self.round_rows
         call.cells, address = 0, self.memory.data_ptr()
         for name, size in self._sizes.items():
             setattr(call, name, address)
             address += size + -size % ALIGNMENT
         if not built:
-            (self._sort if self.part.sorts else self._mark)(call, stream)
+            (self._sort if self.span.sorts else self._mark)(call, stream)
 
     def _id_blocks(self) -> int:
-        features, blocks = self.part.wave.num_features, -(-self._lookups // IDS_PER_BLOCK)
+        features, blocks = self.span.wave.num_features, -(-self._lookups // IDS_PER_BLOCK)
         return features * min(blocks, -(-ID_BLOCKS // features))
 
     def _mark(self, call: structs.Call, stream: Any) -> None:
-        gpu, kernels, slices = self.family.gpu, self.family.kernels, self.part.wave.slices
+        gpu, kernels, slices = self.family.gpu, self.family.kernels, self.span.wave.slices
         gpu.clear(call.cells, self._sizes["cells"], stream)
         gpu.launch(kernels["mark_rows"], self._id_blocks(), THREADS, call, stream)
         gpu.launch(kernels["count_slices"], slices, SLICE_THREADS, call, stream)
@@ -67,7 +67,7 @@ class Grouping:
         gpu.launch(kernels["rank_slices"], slices, SLICE_THREADS, call, stream)
 
     def _sort(self, call: structs.Call, stream: Any) -> None:
-        gpu, kernels, slices = self.family.gpu, self.family.kernels, self.part.wave.slices
+        gpu, kernels, slices = self.family.gpu, self.family.kernels, self.span.wave.slices
         unsorted = torch.full((self._lookups,), slices << 32, dtype=torch.int64, device=gpu.device)
         call.keys, call.num_keys = unsorted.data_ptr(), self._lookups
         gpu.launch(kernels["write_keys"], self._id_blocks(), THREADS, call, stream)

@@ -40,12 +40,10 @@ class Tiling:
     task_bags: int
     task_lookups: int
     window: int = 2048
-    backward_buffers: int = 2
+    slice_buffers: int = 2
     rows_in_flight: int = 8
-    forward_ring_floats: int = 16
+    forward_ring_floats: int = 32
     backward_ring_floats: int = 24
-    rounds: int = 1
-    mark_always: int = 0
     forward_blocks: int = 2
     backward_blocks: int = 2
 
@@ -61,8 +59,8 @@ class Tiling:
         segments = -(-width // r2)
         headers = 3 * round_up(376 + 2 * self.chunk_rows, 16)
         slices = 4 * (height * (r1 + 8) + r1 * (width + 8))
-        rows = headers + slices + 4 * height * segments * (r2 + 4)
-        gradients = headers + self.backward_buffers * slices + 4 * height * (segments * (r2 + 8) | 8)
+        rows = THREADS // WARP * (4 * (16 * self.pass_q2 * (r2 + 4) + 64) + 512)
+        gradients = headers + self.slice_buffers * slices + 4 * height * (segments * (r2 + 8) | 8)
         output_buffer = 4 * (self.task_bags + 1 + self.teams) * THREADS // self.teams * self.vector
         bags = round_up(10 * self.window + output_buffer + 4 * (self.task_bags + 1), 16)
         return max(rows, bags), max(gradients, bags + 4 * self.window)
@@ -76,7 +74,7 @@ class Tiling:
     @property
     def schedule_constants(self) -> dict[str, int]:
         """What grouping depends on, so that shapes share its compiled kernels."""
-        names = ("CHUNK_GROUPS", "CHUNK_ROWS", "MARK_ALWAYS", "TASK_BAGS", "TASK_LOOKUPS")
+        names = ("CHUNK_GROUPS", "CHUNK_ROWS", "TASK_BAGS", "TASK_LOOKUPS")
         return {name: self.constants[name] for name in names}
 
 
@@ -93,7 +91,7 @@ def choose(q: tuple[int, ...], ranks: tuple[int, ...], vector: int, shared_bytes
             teams=THREADS // lanes,
             task_bags=min(256, OUTPUT_BUFFER_FLOATS // (lanes * vector)),
             task_lookups=min(1792, TASK_FLOATS // row),
-            backward_buffers=buffers,
+            slice_buffers=buffers,
         )
         for heights in ((MAX_HEIGHT, MAX_HEIGHT // 2), (MAX_HEIGHT // 4,))
         for pass_q2 in range(min(q2, MAX_PAIRS // q1), 0, -1)

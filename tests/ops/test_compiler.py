@@ -1,0 +1,64 @@
+"""The sources compile with NVRTC for every supported GPU, within its shared memory."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flowtt_torchrec.ops.cuda import compiler, tiling, update
+
+# Per multiprocessor. A block may have all but 1 KB of it.
+SHARED_KB = {80: 164, 86: 100, 89: 100, 90: 228, 100: 228}
+SOURCES = ["forward.cu", "backward.cu", "one_hot.cu", "group_bitmap.cu", "group_sort.cu", "optimizer.cu"]
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOWTT_CACHE_DIR", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+@pytest.mark.parametrize(("architecture", "source"), list(itertools.product(SHARED_KB, SOURCES)))
+def test_source_compiles(architecture, source):
+    sizes = tiling.choose((4, 4, 8), (32, 32), 4, 1024 * SHARED_KB[architecture])
+    cubin = compiler.compile_cubin(compiler.SOURCES / source, sizes.constants | update.CONSTANTS, architecture)
+    assert cubin.startswith(b"\x7fELF")
+
+
+def test_no_source_is_left_out():
+    assert {path.name for path in compiler.SOURCES.glob("*.cu")} == set(SOURCES)
+
+
+def test_largest_shape_compiles_for_the_smallest_gpu():
+    sizes = tiling.choose((16, 16, 16), (128, 128), 1, 1024 * SHARED_KB[86])
+    for source in "forward.cu", "backward.cu":
+        assert compiler.compile_cubin(compiler.SOURCES / source, sizes.constants, 86).startswith(b"\x7fELF")
+
+
+@given(st.tuples(*[st.integers(1, 16)] * 3), st.tuples(*[st.integers(1, 128)] * 2), st.sampled_from([1, 2, 4]))
+def test_every_shape_fits_every_gpu(q, ranks, vector):
+    for kilobytes in SHARED_KB.values():
+        sizes = tiling.choose(q, ranks, vector, 1024 * kilobytes)
+        for size, blocks in zip(sizes.shared_bytes, (sizes.forward_blocks, sizes.backward_blocks), strict=True):
+            assert 0 < blocks * (size + 1024) < 1024 * kilobytes
+
+
+def test_cache_is_keyed_on_constants_and_architecture_and_spares_the_compiler(cache, monkeypatch):
+    source, calls = compiler.SOURCES / "optimizer.cu", [({"BLOCK_FLOATS": 1024}, 90), ({"BLOCK_FLOATS": 2048}, 90)]
+    calls.append(({"BLOCK_FLOATS": 1024}, 80))
+    cubins = [compiler.compile_cubin(source, *call) for call in calls]
+    assert len(set(cubins)) == len(list(cache.iterdir())) == 3
+    monkeypatch.delattr(compiler, "_run_nvrtc")
+    assert [compiler.compile_cubin(source, *call) for call in calls] == cubins
+
+
+def test_cache_that_cannot_be_written_is_a_warning(cache):
+    cache.write_text("a file in the way")
+    with pytest.warns(RuntimeWarning, match="set FLOWTT_CACHE_DIR"):
+        assert compiler.compile_cubin(compiler.SOURCES / "optimizer.cu", update.CONSTANTS, 90)
+
+
+def test_compiler_error_carries_the_log(cache):
+    with pytest.raises(RuntimeError, match='"BLOCK_FLOATS" is undefined'):
+        compiler.compile_cubin(compiler.SOURCES / "optimizer.cu", {}, 90)
