@@ -1,0 +1,70 @@
+"""Checks and times the kernels with one mechanism changed at a time, and the one-hot path beside grouping.
+
+python -m benchmarks.ablations
+"""
+
+import dataclasses
+import functools
+
+import torch
+from torch import Tensor
+
+from benchmarks import variants
+from flowtt_torchrec.bench.measure import ROTATED_BATCHES, median_ms
+from flowtt_torchrec.bench.subjects import Inputs, TTSubject
+from flowtt_torchrec.bench.workloads import WORKLOADS, Table, Workload
+
+DEVICE, REPEATS = torch.device("cuda", 0), 20
+
+
+def ordered_ids(table: Table, batch_size: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Small ids are the popular ones, so a few prefix groups are full and the rest nearly empty."""
+    lengths = torch.randint(2 * table.pooling + 1, (batch_size,), generator=rng, device=rng.device)
+    exponents = torch.rand(int(lengths.sum()), generator=rng, device=rng.device, dtype=torch.float64)
+    return (table.rows**exponents).long() - 1, lengths
+
+
+def train(subject: TTSubject, grad: Tensor, inputs: Inputs) -> None:
+    subject(inputs).backward(grad)
+
+
+def measure(workload: Workload, variant: variants.Variant) -> str:
+    subject = TTSubject(workload.tables, DEVICE, "sgd", False)
+    variants.apply(variant, subject.module, DEVICE)
+    batches = [subject.adapt(workload.batch(seed)) for seed in range(ROTATED_BATCHES)]
+    grad = torch.randn(workload.batch_size, sum(table.dim for table in workload.tables), device=DEVICE)
+    subject.check(batches[0], grad)
+    with torch.no_grad():
+        forward = median_ms(subject, batches, REPEATS)
+    return f"{forward:.2f} / {median_ms(functools.partial(train, subject, grad), batches, REPEATS):.2f}"
+
+
+@torch.no_grad()
+def one_hot() -> None:
+    sizes = (256, 1024, 4096, 8192)
+    print("\n| kaggle forward, ms", *(f"Batch {size}" for size in sizes), sep=" | ", end=" |\n")
+    subject = TTSubject(WORKLOADS["kaggle"].tables, DEVICE, "sgd", False)
+    for name, chosen in ("one-hot path", True), ("grouped", False):
+        variants.apply(
+            lambda family, own=chosen: setattr(family, "suits_one_hot", lambda _: own), subject.module, DEVICE
+        )
+        workloads = [dataclasses.replace(WORKLOADS["kaggle"], batch_size=size) for size in sizes]
+        batches = [[subject.adapt(each.batch(seed)) for seed in range(ROTATED_BATCHES)] for each in workloads]
+        print(f"| {name}", *(f"{median_ms(subject, each, REPEATS):.3f}" for each in batches), sep=" | ", end=" |\n")
+
+
+def main() -> None:
+    meta = WORKLOADS["meta-40"]
+    workloads = {
+        "meta-40": meta,
+        "mlperf": WORKLOADS["mlperf"],
+        "ordered": dataclasses.replace(meta, sampler=ordered_ids),
+    }
+    print("| Forward / train, ms", *workloads, sep=" | ", end=" |\n")
+    for name, variant in variants.ABLATIONS.items():
+        print(f"| {name}", *(measure(each, variant) for each in workloads.values()), sep=" | ", end=" |\n")
+    one_hot()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Prints the GPU time of each stage of a training step, in microseconds.
+
+python -m benchmarks.stages
+
+The phases of the two fused kernels are timed as kernels of their own (stages.cu).
+"""
+
+import collections
+
+import torch
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks import variants
+from flowtt_torchrec.bench.measure import ROTATED_BATCHES
+from flowtt_torchrec.bench.subjects import TTSubject
+from flowtt_torchrec.bench.workloads import WORKLOADS, Workload
+
+DEVICE = torch.device("cuda", 0)
+STAGES = {
+    "forward": "Forward kernel",
+    "only_rows": "- rebuild rows",
+    "only_pool": "- pool",
+    "backward": "Backward kernel",
+    "only_clear": "- clear the row buffer",
+    "only_scatter": "- sum row gradients",
+    "only_gradients": "- core gradients",
+    "update_cores": "SGD update",
+}
+PHASES = [("only_rows", "only_clear"), ("only_pool", "only_scatter"), ("only_rows", "only_gradients")]
+
+
+def kernel_times(workload: Workload) -> dict[str, float]:
+    subject = TTSubject(workload.tables, DEVICE, "sgd", False)
+    batches = [subject.adapt(workload.batch(seed)) for seed in range(ROTATED_BATCHES)]
+    grad = torch.randn(workload.batch_size, sum(table.dim for table in workload.tables), device=DEVICE)
+    _apply_optimizer_in_backward(torch.optim.SGD, subject.module.parameters(), {"lr": 0.0})
+
+    def profiled(variant: variants.Variant, backward: bool = True) -> dict[str, float]:
+        variants.apply(variant, subject.module, DEVICE)
+        subject(batches[0]).backward(grad)
+        torch.cuda.synchronize()
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            for inputs in batches:
+                out = subject(inputs)
+                if backward:
+                    out.backward(grad)
+            torch.cuda.synchronize()
+        times: dict[str, float] = collections.defaultdict(float)
+        for event in profiler.key_averages():
+            times[event.key] += event.device_time_total / len(batches)
+        return times
+
+    forward = profiled(variants.default, backward=False)
+    times = profiled(variants.default)
+    for first, second in PHASES:
+        alone = profiled(variants.replacing("stages.cu", forward=first, backward=second))
+        times.update({name: alone[name] for name in (first, second)})
+    return {"Grouping": sum(forward.values()) - forward["forward"], **{STAGES[name]: times[name] for name in STAGES}}
+
+
+def main() -> None:
+    columns = {name: kernel_times(WORKLOADS[name]) for name in ("meta-40", "mlperf", "kaggle", "serve-788")}
+    print("| Stage", *columns, sep=" | ", end=" |\n")
+    for stage in columns["meta-40"]:
+        print(f"| {stage}", *(f"{times[stage]:,.0f}" for times in columns.values()), sep=" | ", end=" |\n")
+
+
+if __name__ == "__main__":
+    main()

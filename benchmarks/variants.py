@@ -1,0 +1,65 @@
+"""Changes the kernels behind one collection, for the stage timings and the ablations. None of this is public API."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from flowtt_torchrec import TTEmbeddingBagCollection
+from flowtt_torchrec.ops import backend
+from flowtt_torchrec.ops.cuda.family import Family, Kernels
+
+Variant = Callable[[Family], None]
+
+
+def apply(variant: Variant, collection: TTEmbeddingBagCollection, device: torch.device) -> None:
+    """Give `collection` a fresh backend, changed by `variant`."""
+    lookup = collection._lookup
+    lookup._backends[device] = backend.create(device, lookup.layout, *lookup._options)
+    for family in lookup._backends[device]._families:
+        variant(family)
+
+
+def default(family: Family) -> None:
+    pass
+
+
+def replacing(source: str, **kernels: str) -> Variant:
+    """Launches the named kernels of a source in this folder in place of the product's."""
+
+    def variant(family: Family) -> None:
+        shared_bytes = dict(zip(("forward", "backward"), family.tiling.shared_bytes, strict=True))
+        for name, other in kernels.items():
+            path = Path(__file__).with_name(source)
+            family.kernels[name] = family.gpu.kernel(path, other, family.tiling.constants, shared_bytes.get(name, 0))
+
+    return variant
+
+
+def sorting(flag_heads: str | None = None) -> Variant:
+    """Groups by sorting, optionally with another rule for which lookups share a row or a prefix."""
+
+    def variant(family: Family) -> None:
+        family._bitmap_waves = []
+        if flag_heads:
+            family.whole.rows = family.whole.prefixes = 2**31
+            replacing("ablations.cu", flag_heads=flag_heads)(family)
+
+    return variant
+
+
+def ping_pong(family: Family) -> None:
+    family.tiling = dataclasses.replace(family.tiling, slice_buffers=2)
+    family.kernels = Kernels(family.gpu, family.tiling)
+
+
+ABLATIONS: dict[str, Variant] = {
+    "default: bitmap, prefix reuse, stealing": default,
+    "sort, prefix reuse": sorting(),
+    "sort, unique only": sorting("flag_rows"),
+    "sort, no deduplication": sorting("flag_lookups"),
+    "static schedule": replacing("ablations.cu", forward="forward_static"),
+    "stealing with checkpoints": replacing("ablations.cu", forward="forward_checkpoints"),
+    "ping-pong prefetch": ping_pong,
+}

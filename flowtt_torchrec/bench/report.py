@@ -1,0 +1,60 @@
+"""Presents benchmark results as a Markdown table, JSON and a plot."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from flowtt_torchrec.bench.measure import Result, Settings
+from flowtt_torchrec.ops.backend import describe
+
+FORMAT_VERSION = 1
+HEADER = (
+    "| Workload | Lookups | Forward, ms | Dense | Ratio | Train, ms | Dense | Ratio | Peak, MB | Dense peak |\n"
+    "|---" + "|--:" * 9 + "|"
+)
+
+
+def table_row(result: Result) -> str:
+    tt, dense = result.tt, result.dense
+    cells = [result.workload, f"{result.lookups:,}"]
+    for step in "forward_ms", "train_ms":
+        own, other = getattr(tt, step), dense and getattr(dense, step)
+        cells += [f"{own:.2f}", *([f"{other:.2f}", f"{own / other:.2f}"] if other else ["", ""])]
+    for each in tt, dense:
+        peak = f"{each.forward_peak_mb:,.0f} / {each.train_peak_mb:,.0f}" if each and each.train_peak_mb else ""
+        cells.append(peak + (f" (rows / {each.row_divisor})" if each and each.row_divisor > 1 else ""))
+    return f"| {' | '.join(cells)} |"
+
+
+def write_json(results: Sequence[Result], settings: Settings, path: Path) -> None:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "backend": describe(settings.device),
+        "torch": torch.__version__,
+        "settings": {**vars(settings), "device": str(settings.device)},
+        "results": [dataclasses.asdict(result) for result in results],
+    }
+    path.write_text(json.dumps(record, indent=2) + "\n")
+
+
+def write_plot(results: Sequence[Result], path: Path) -> None:
+    # Importing matplotlib takes longer than most other commands run.
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 1.6 + 0.55 * len(results)), layout="constrained")
+    for axes, step in zip(figure.subplots(1, 2, sharey=True), ("forward", "train"), strict=True):
+        for shift, label, side in (-0.2, "TT", "tt"), (0.2, "Dense FBGEMM", "dense"):
+            measured = {row + shift: each for row, result in enumerate(results) if (each := getattr(result, side))}
+            bars = axes.barh(
+                list(measured), [getattr(each, f"{step}_ms") for each in measured.values()], 0.4, label=label
+            )
+            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+        axes.set(xlabel=f"{step}, ms", xscale="log")
+        axes.margins(x=0.15)
+        axes.set_yticks(range(len(results)), [result.workload for result in results], parse_math=False)
+    axes.invert_yaxis()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,78 @@
+"""`flowtt bench`."""
+
+import dataclasses
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import torch
+from typer import Option
+
+from flowtt_torchrec.bench import custom, report
+from flowtt_torchrec.bench.measure import Settings, compare
+from flowtt_torchrec.bench.subjects import OPTIMIZERS
+from flowtt_torchrec.bench.workloads import WORKLOADS, Workload, meta_ids, uniform_ids, zipf_ids
+from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.tt.shape import MAX_RANK
+
+DEFAULT_WORKLOADS = ("meta-40", "mlperf", "kaggle", "serve-788")
+SAMPLERS = {"zipf": zipf_ids, "meta": meta_ids, "uniform": uniform_ids}
+DEFAULT_RANK, TABLES_BATCH, TRACE_BATCH = 32, 8192, 32_768
+
+
+def bench(
+    output: Annotated[Path, Option(help="The folder for bench.json and bench.png.")] = Path("runs/bench"),
+    workload: Annotated[list[str] | None, Option(help=f"Any of {', '.join(WORKLOADS)}; may be repeated.")] = None,
+    table: Annotated[list[str] | None, Option(help="Your own table, ROWSxDIM[xIDS_PER_BAG]; may be repeated.")] = None,
+    trace: Annotated[Path | None, Option(help="A .pt or .pt.gz trace of facebookresearch/dlrm_datasets.")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="In place of the workload's own.")] = None,
+    tt_ranks: Annotated[int, Option(min=1, max=MAX_RANK)] = DEFAULT_RANK,
+    ids: Annotated[str | None, Option(help=f"Draw ids as one of {', '.join(SAMPLERS)}; not for a trace.")] = None,
+    optimizer: Annotated[str, Option(help=f"One of {', '.join(OPTIMIZERS)}.")] = "sgd",
+    weighted: Annotated[bool, Option("--weighted", help="Give each id a weight.")] = False,
+    dense: Annotated[bool, Option(help="Time dense FBGEMM too.")] = True,
+    repeats: Annotated[int, Option(min=1, help="Timed calls per figure.")] = 30,
+    cpu: Annotated[bool, Option("--cpu", help="Time the CPU backend instead of the GPU.")] = False,
+) -> None:
+    """Check and time TT tables beside dense FBGEMM."""
+    names = workload or ([] if table or trace else list(DEFAULT_WORKLOADS))
+    _require("--workload", names, WORKLOADS)
+    _require("--ids", [ids] if ids else [], SAMPLERS)
+    _require("--optimizer", [optimizer], OPTIMIZERS)
+    if not cpu and not torch.cuda.is_available():
+        raise InputError("there is no GPU to measure; pass --cpu, with small --table shapes, to time the CPU backend")
+    chosen = {name: _adjusted(WORKLOADS[name], batch_size, tt_ranks, ids) for name in names}
+    if table:
+        chosen["tables"] = custom.from_shapes(table, tt_ranks, batch_size or TABLES_BATCH, SAMPLERS[ids or "zipf"])
+    if trace:
+        chosen[trace.name] = custom.from_trace(trace, tt_ranks, batch_size or TRACE_BATCH)
+    if dense and any(each.dim % 4 for own in chosen.values() for each in own.tables):
+        raise InputError("FBGEMM needs dimensions that are multiples of 4; pass --no-dense")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--output {output} cannot be made a folder: {error.strerror}") from error
+
+    device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
+    settings, results = Settings(device, repeats, optimizer, weighted, dense), []
+    print(report.HEADER)
+    for name, each in chosen.items():
+        try:
+            results.append(compare(name, each, settings))
+        except torch.OutOfMemoryError as error:
+            raise InputError(f"{name} does not fit the GPU; pass --no-dense or a smaller --batch-size") from error
+        print(report.table_row(results[-1]), flush=True)
+        report.write_json(results, settings, output / "bench.json")
+    report.write_plot(results, output / "bench.png")
+    print(f"\nWritten to {output / 'bench.json'} and {output / 'bench.png'}.")
+
+
+def _require(flag: str, given: list[str], known: Collection[str]) -> None:
+    for value in given:
+        if value not in known:
+            raise InputError(f"{flag} {value!r} is not one of {', '.join(known)}")
+
+
+def _adjusted(workload: Workload, batch_size: int | None, rank: int, ids: str | None) -> Workload:
+    tables = tuple(dataclasses.replace(table, ranks=(rank, rank)) for table in workload.tables)
+    return Workload(tables, batch_size or workload.batch_size, SAMPLERS[ids] if ids else workload.sampler)

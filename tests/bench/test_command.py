@@ -1,0 +1,95 @@
+import gzip
+import io
+import json
+
+import pytest
+import torch
+
+from flowtt_torchrec.bench import custom, reference, subjects
+from flowtt_torchrec.bench.workloads import WORKLOADS
+from flowtt_torchrec.commands.bench import bench
+from flowtt_torchrec.errors import InputError
+
+LENGTHS = torch.tensor([[1, 0, 2, 1], [3, 1, 0, 2]])
+OFFSETS = torch.tensor([0, 1, 1, 3, 4, 7, 8, 8, 10])
+IDS = torch.tensor([5, 99, 7, 0, 1, 2, 3, 499, 4, 6])
+
+
+def saved(*values):
+    file = io.BytesIO()
+    torch.save(values, file)
+    return gzip.compress(file.getvalue())
+
+
+@pytest.fixture
+def trace(tmp_path):
+    (path := tmp_path / "trace $x_.pt.gz").write_bytes(saved(IDS, OFFSETS, LENGTHS))
+    return path
+
+
+def test_reports_own_tables_and_a_trace(tmp_path, trace, capsys):
+    bench(tmp_path, table=["1_000x16x3", "500X32"], trace=trace, batch_size=2, repeats=2, weighted=True, cpu=True)
+    results = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert [(result["workload"], result["lookups"]) for result in results] == [("tables", 8), (trace.name, 5)]
+    for result in results:
+        assert result["tt"]["train_ms"] > 0 and result["dense"]["forward_ms"] > 0
+        assert 0 < result["tt"]["relative_error"] < 1e-5
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+    assert f"| {trace.name} | 5 |" in capsys.readouterr().out
+
+
+def test_trace_batches_are_runs_of_its_samples(trace):
+    workload = custom.from_trace(trace, 8, 2)
+    assert [table.rows for table in workload.tables] == [100, 500]
+    second = [(ids.tolist(), lengths.tolist()) for ids, lengths in workload.batch(1, "cpu")]
+    assert second == [([99, 7, 0], [2, 1]), ([4, 6], [0, 2])]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (saved(IDS, OFFSETS, LENGTHS)[:-20], "is not a trace"),
+        (saved(IDS, OFFSETS), "is not a trace"),
+        (saved(IDS[1:], OFFSETS, LENGTHS), "offsets must match"),
+        (saved(-IDS, OFFSETS, LENGTHS), "integers from 0"),
+        (saved(IDS, OFFSETS, io.BytesIO), "not a file of plain tensors"),
+    ],
+    ids=["truncated", "two parts", "too few ids", "negative", "an object"],
+)
+def test_bad_trace_is_refused(trace, content, message):
+    trace.write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        custom.from_trace(trace, 8, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"workload": ["meta"]}, "is not one of meta-40"),
+        ({"table": ["100"]}, "is not ROWSxDIM"),
+        ({"table": ["100x5000"]}, "embedding_dim must be"),
+        ({"table": ["100x10"]}, "multiples of 4"),
+        ({"optimizer": "lamb"}, "is not one of sgd"),
+    ],
+)
+def test_bad_option_is_refused(tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        bench(tmp_path, cpu=True, **options)
+
+
+def test_wrong_result_is_not_timed(tmp_path, monkeypatch):
+    right = subjects.TTSubject.__call__
+    monkeypatch.setattr(
+        subjects.TTSubject, "__call__", lambda *arguments: right(*arguments) * (1 + 5 * reference.TOLERANCE)
+    )
+    with pytest.raises(RuntimeError, match="the output of TT table 0 is wrong"):
+        bench(tmp_path, table=["1000x16"], batch_size=8, cpu=True)
+    assert not (tmp_path / "bench.json").exists()
+
+
+def test_workloads_repeat_for_a_seed_and_stay_in_their_tables():
+    workload = WORKLOADS["kaggle"]
+    batches = [workload.batch(seed, "cpu") for seed in (0, 0, 1)]
+    for table, (first, lengths), (again, _), (other, _) in zip(workload.tables, *batches, strict=True):
+        assert torch.equal(first, again) and not torch.equal(first, other)
+        assert len(first) == lengths.sum() == 8192 and 0 <= first.min() <= first.max() < table.rows
