@@ -50,7 +50,9 @@ def sorting(flag_heads: str | None = None) -> Variant:
 
 
 def ping_pong(family: Family) -> None:
-    family.tiling = dataclasses.replace(family.tiling, slice_buffers=2)
+    """A second buffer for the backward kernel's slices, in chunks low enough that two blocks still fit."""
+    groups = min(family.tiling.chunk_groups, 64 // family.tiling.q1)
+    family.tiling = dataclasses.replace(family.tiling, slice_buffers=2, chunk_groups=groups)
     family.kernels = Kernels(family.gpu, family.tiling)
 
 

@@ -96,12 +96,13 @@ struct alignas(16) Bags {
       i64 ids[LOOKUPS_PER_THREAD];
       load_ids(call, window.first + thread_id(), THREADS, last, ids);
       label_bags(task, window);
+      const auto rows = rows_of(feature, ids);
       Cell cells[LOOKUPS_PER_THREAD];
       u32 masks[LOOKUPS_PER_THREAD];
 #pragma unroll
       for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) {
-        const bool valid = is_valid(feature, ids[i]);
-        const Bit bit = bit_of(table, valid ? u32(feature.first_row + ids[i]) : 0);
+        const bool valid = rows.at[i] >= 0;
+        const Bit bit = bit_of(table, valid ? u32(rows.at[i]) : 0);
         cells[i] = call.cells[bit.cell];
         masks[i] = valid ? bit.mask : 0;
       }

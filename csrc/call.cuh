@@ -19,6 +19,8 @@ struct alignas(16) Table {
 
 struct alignas(16) Feature {
   i64 first_row, rows;  // id i is valid below `rows`, and names row first_row + i
+  const int* order;     // if not null, it names row order[first_row + i] instead,
+  i64 last_row;         // but none beyond this one
   int table;
   int key;    // the place of its bags in the batch
   int layer;  // how many earlier features of the wave read the same key
@@ -120,7 +122,18 @@ __device__ __forceinline__ int bag_start(const Call& call, const Feature& featur
   return int(clamped<i64>(offset, 0, call.num_lookups));
 }
 
-__device__ __forceinline__ bool is_valid(const Feature& feature, i64 id) { return id >= 0 && id < feature.rows; }
+// The row that each id names, or -1 for a bad id.
+template <int N>
+__device__ __forceinline__ Vector<i64, N> rows_of(const Feature& feature, const i64 (&ids)[N]) {
+  Vector<i64, N> rows;
+#pragma unroll
+  for (int i = 0; i < N; ++i) rows.at[i] = ids[i] >= 0 && ids[i] < feature.rows ? feature.first_row + ids[i] : -1;
+  if (feature.order) {
+#pragma unroll
+    for (i64& row : rows.at) row = row < 0 ? row : least<u32>(__ldg(feature.order + row), feature.last_row);
+  }
+  return rows;
+}
 
 struct RowDigits {
   u32 d1, d2, d3;

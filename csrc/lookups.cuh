@@ -30,12 +30,13 @@ __device__ __forceinline__ void for_each_lookup(const Call& call, Visit visit) {
   for (i64 first = begin + i64(blockIdx.x % blocks) * span + threadIdx.x; first < end; first += i64(blocks) * span) {
     i64 ids[IDS_IN_FLIGHT];
     load_ids(call, first, blockDim.x, end - 1, ids);
+    const auto rows = rows_of(feature, ids);
 #pragma unroll
     for (int i = 0; i < IDS_IN_FLIGHT; ++i) {
       const int position = first + i * blockDim.x;
       if (position >= end) break;
-      if (is_valid(feature, ids[i])) {
-        visit(feature, table, position, feature.first_row + ids[i]);
+      if (rows.at[i] >= 0) {
+        visit(feature, table, position, rows.at[i]);
       } else {
         found_bad = true;
         bad_id = ids[i];

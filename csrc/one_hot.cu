@@ -42,11 +42,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) one_hot(const __grid_co
   float sums[Q1 * Q3] = {};
   for (int position = begin; position < end; ++position) {
     const i64 id = load_index(call.ids, call.wide_ids, position);
-    if (!is_valid(feature, id)) {
+    const i64 row = rows_of(feature, {id}).at[0];
+    if (row < 0) {
       if (j == 0 && lane_id() == 0) report_bad_id(call, feature, id);
       continue;
     }
-    const RowDigits place = digits_of(table, feature.first_row + id);
+    const RowDigits place = digits_of(table, row);
     const float* b = table.core[1] + i64(place.d2) * B_FLOATS + j * R2;
     const float weight = call.weights ? __ldg(call.weights + position) : 1.f;
     add_row(table.core[0] + place.d1 * A_FLOATS, b, table.core[2] + place.d3 * D_FLOATS, weight, sums);

@@ -7,6 +7,9 @@
 
 #include "bags.cuh"
 
+// Independent row loads per lane, to cover the latency of L2.
+constexpr int ROWS_IN_FLIGHT = 8;
+
 template <bool WEIGHTED>
 __device__ __forceinline__ void sum_run(Bags& bags, const float* rows, int begin, int end) {
   if (begin >= end) return;

@@ -54,6 +54,8 @@ class RowGradients {
 
  private:
   static constexpr int TILES = least(ceil_div(R2, TILE), 2), BAND = TILES * TILE;
+  // The registers for items in flight: two items at rank 32 and dimension 32. More would spill.
+  static constexpr int RING_FLOATS = 24;
 
   struct Item {
     int group;
@@ -151,5 +153,5 @@ class RowGradients {
   const Items<4> items_;
   const float *core_, *rows_;
   float* gradient_;
-  Ring<Item, clamped(BACKWARD_RING_FLOATS / (4 * (TILES + PAIR_TILES)), 1, 4)> ring_;
+  Ring<Item, clamped(RING_FLOATS / (4 * (TILES + PAIR_TILES)), 1, 4)> ring_;
 };

@@ -142,6 +142,8 @@ class alignas(16) RowBuilder {
  private:
   // Rows whose digits are listed at a time. More would take shared memory from L1, which holds the slices D.
   static constexpr int DIGIT_ROWS = 256;
+  // The registers for items in flight: two items at rank 32. More would spill.
+  static constexpr int RING_FLOATS = 32;
   static constexpr int SEGMENT = R2_PADDED + 4, STEPS = R2_PADDED / DEPTH;
 
   struct Item {
@@ -172,7 +174,7 @@ class alignas(16) RowBuilder {
         item.d[s / DEPTH][s / 4 % 2] = padding ? Floats<2>{} : load_twin(d + s * Q3, twin.column, FromCore{});
       }
     };
-    Ring<Item, clamped(FORWARD_RING_FLOATS / (4 * STEPS), 1, 4)> ring;
+    Ring<Item, clamped(RING_FLOATS / (4 * STEPS), 1, 4)> ring;
     ring.begin = 0;
     ring.end = items.count;
     ring.fill(load);

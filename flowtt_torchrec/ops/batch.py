@@ -9,13 +9,17 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
-    """Bag `b` of a feature is `ids[offsets[i] : offsets[i + 1]]`, with `i = keys[feature.key] * size + b`."""
+    """Bag `b` of a feature is `ids[offsets[i] : offsets[i + 1]]`, with `i = keys[feature.key] * size + b`.
+
+    `orders` is empty, or has an entry per table: None, or the row that each id names.
+    """
 
     ids: Tensor
     offsets: Tensor
     weights: Tensor | None
     size: int
     keys: tuple[int, ...]
+    orders: Sequence[Tensor | None] = ()
 
 
 def pad_batches(offsets: Tensor, batch_sizes: Sequence[int]) -> Tensor:

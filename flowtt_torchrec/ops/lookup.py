@@ -59,19 +59,22 @@ class Lookup:
         batch_size: int,
         sink: GradientSink | None = None,
         keys: tuple[int, ...] | None = None,
+        orders: Sequence[Tensor | None] = (),
     ) -> Tensor:
         """The `[batch_size, layout.width]` pooled output.
 
         `cores` lists three cores per table. Their gradient goes to `sink` if there is one, else to the cores.
         `keys[feature.key]` is the place of a feature's bags in the batch; by default that is `feature.key`.
+        `orders` may give each table an int32 permutation of its rows, or None: id `i` then names row `order[i]`.
         """
         keys = self._keys if keys is None else keys
         if weights is not None:
             weights = weights.to(cores[0].dtype).contiguous().view(-1)
         ids, offsets = ids.contiguous(), offsets.contiguous()
         if sink is None and torch.compiler.is_compiling():
-            return _lookup(list(cores), ids, offsets, weights, batch_size, list(keys), self.spec)
-        batch = Batch(ids, offsets, weights, batch_size, keys)
+            listed = [ids.new_empty(0, dtype=torch.int32) if order is None else order for order in orders]
+            return _lookup(list(cores), ids, offsets, weights, batch_size, list(keys), listed, self.spec)
+        batch = Batch(ids, offsets, weights, batch_size, keys, orders)
         chosen = self.backend_for(cores, batch)
         if not torch.is_grad_enabled():
             return chosen.infer(cores, batch)
@@ -80,7 +83,7 @@ class Lookup:
 
     def backend_for(self, cores: Sequence[Tensor], batch: Batch) -> backend.Backend:
         """Check `batch`, and return the backend for its device."""
-        ids, offsets, weights, size, keys = batch
+        ids, offsets, weights, size, keys, orders = batch
         device = cores[0].device
         for name, tensor in ("ids", ids), ("offsets", offsets), ("weights", weights):
             if tensor is None:
@@ -97,6 +100,10 @@ class Lookup:
             raise ValueError(f"the batch has {ids.numel()} ids but {weights.numel()} weights")
         if offsets.numel() <= (bags := (max(keys, default=-1) + 1) * size):
             raise ValueError(f"{bags} bags need {bags + 1} offsets, got {offsets.numel()}")
+        for name, shape, order in zip(self.layout.names, self.layout.shapes, orders, strict=True) if orders else ():
+            found = order is not None and (order.dtype, order.shape, order.stride(), order.device)
+            if found and found != (torch.int32, (shape.rows,), (1,), device):
+                raise ValueError(f"table {name!r}: an order must be {shape.rows} contiguous int32 on {device}")
         if device not in self._backends:
             self._backends[device] = backend.create(device, self.layout, *self._options)
         return self._backends[device]
@@ -134,16 +141,16 @@ class _LookupFunction(torch.autograd.Function):
         *core_leaves: Tensor,
     ) -> Tensor:
         out, ctx.grouping = chosen.forward(cores, batch)
-        ctx.call = (chosen, cores, batch.size, batch.keys)
+        ctx.call = (chosen, cores, batch[3:])
         ctx.save_for_backward(batch.ids, batch.offsets, weights, *core_leaves)
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        chosen, cores, size, keys = ctx.call
+        chosen, cores, rest = ctx.call
         ids, offsets, weights, *core_leaves = ctx.saved_tensors
-        arguments = (core_leaves or cores, Batch(ids, offsets, weights, size, keys), grad, ctx.grouping)
+        arguments = (core_leaves or cores, Batch(ids, offsets, weights, *rest), grad, ctx.grouping)
         ctx.grouping = None
         d_weights = chosen.weight_gradient(*arguments) if ctx.needs_input_grad[3] else None
         if not any(ctx.needs_input_grad[4:]):
@@ -154,11 +161,23 @@ class _LookupFunction(torch.autograd.Function):
         return None, None, None, d_weights, flat
 
 
+def _batch(ids: Tensor, offsets: Tensor, weights: Any, size: int, keys: list[int], orders: list[Tensor]) -> Batch:
+    """An operator cannot take None in a list, so an empty order stands for it."""
+    return Batch(ids, offsets, weights, size, tuple(keys), [order if len(order) else None for order in orders])
+
+
 @torch.library.custom_op("flowtt::lookup", mutates_args=())
 def _lookup(
-    cores: list[Tensor], ids: Tensor, offsets: Tensor, weights: Tensor | None, size: int, keys: list[int], spec: str
+    cores: list[Tensor],
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    size: int,
+    keys: list[int],
+    orders: list[Tensor],
+    spec: str,
 ) -> Tensor:
-    batch = Batch(ids, offsets, weights, size, tuple(keys))
+    batch = _batch(ids, offsets, weights, size, keys, orders)
     return _shared(spec).backend_for(cores, batch).infer(cores, batch)
 
 
@@ -171,36 +190,48 @@ def _lookup_backward(
     offsets: Tensor,
     weights: Tensor | None,
     keys: list[int],
+    orders: list[Tensor],
     spec: str,
 ) -> Tensor:
     """The gradient of the weights, or else the flat gradient of the cores."""
-    batch = Batch(ids, offsets, weights, len(grad), tuple(keys))
+    batch = _batch(ids, offsets, weights, len(grad), keys, orders)
     chosen = _shared(spec).backend_for(cores, batch)
     return (chosen.weight_gradient if of_weights else chosen.core_gradient)(cores, batch, grad, None)
 
 
 @_lookup.register_fake
-def _(cores: list[Tensor], ids: Tensor, offsets: Tensor, weights: Any, size: int, keys: Any, spec: str) -> Tensor:
+def _(
+    cores: list[Tensor], ids: Tensor, offsets: Tensor, weights: Any, size: int, keys: Any, orders: Any, spec: str
+) -> Tensor:
     return cores[0].new_empty(size, _shared(spec).layout.width)
 
 
 @_lookup_backward.register_fake
 def _(
-    grad: Tensor, of_weights: bool, cores: Any, ids: Tensor, offsets: Tensor, weights: Any, keys: Any, spec: str
+    grad: Tensor,
+    of_weights: bool,
+    cores: Any,
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Any,
+    keys: Any,
+    orders: Any,
+    spec: str,
 ) -> Tensor:
     return grad.new_empty(ids.shape if of_weights else (_shared(spec).layout.gradient_size,))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    cores, ids, offsets, weights, _, ctx.keys, ctx.spec = inputs
+    cores, ids, offsets, weights, _, ctx.keys, ctx.orders, ctx.spec = inputs
     ctx.save_for_backward(ids, offsets, weights, *cores)
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     ids, offsets, weights, *cores = ctx.saved_tensors
-    arguments = (cores, ids, offsets, weights, ctx.keys, ctx.spec)
+    arguments = (cores, ids, offsets, weights, ctx.keys, ctx.orders, ctx.spec)
     d_weights = _lookup_backward(grad, True, *arguments) if ctx.needs_input_grad[3] else None
-    return split_gradient(_lookup_backward(grad, False, *arguments), cores), None, None, d_weights, None, None, None
+    d_cores = split_gradient(_lookup_backward(grad, False, *arguments), cores)
+    return d_cores, None, None, d_weights, None, None, [None] * len(ctx.orders), None
 
 
 _lookup.register_autograd(_differentiate, setup_context=_save)

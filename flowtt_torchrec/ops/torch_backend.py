@@ -171,7 +171,8 @@ class TorchBackend:
                 if not self._checked and not valid.all():
                     raise IndexError(bad_id_message(self._layout, feature, int(ids[~valid][0])))
                 spans.append((feature, positions, offsets - offsets[0], valid))
-                rows.append(ids * valid + feature.rows.start)
+                own, order = ids * valid + feature.rows.start, batch.orders[table] if batch.orders else None
+                rows.append(own if order is None else order[own].long())
             if any(counts := [len(part) for part in rows]):
                 groups = _Groups(torch.cat(rows), self._layout.shapes[table])
                 bags = [_Bags(*span, slots) for span, slots in zip(spans, groups.slots.split(counts), strict=True)]

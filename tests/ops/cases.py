@@ -25,6 +25,7 @@ class Case:
     ids: torch.Tensor
     lengths: torch.Tensor  # [keys, batch]
     weights: torch.Tensor | None
+    orders: tuple = ()
 
     @classmethod
     def draw(cls, device, shapes, features=None, size=24, longest=5, ids="skewed", weighted=False, **options):
@@ -45,7 +46,7 @@ class Case:
         return torch.nn.functional.pad(self.lengths.flatten().cumsum(0), (1, 0)).to(self.lengths.dtype)
 
     def run(self):
-        return self.lookup(self.cores, self.ids, self.offsets, self.weights, self.lengths.shape[1])
+        return self.lookup(self.cores, self.ids, self.offsets, self.weights, self.lengths.shape[1], orders=self.orders)
 
     def expected(self, cores, weights):
         counts = self.lengths.sum(1).tolist()
@@ -53,7 +54,10 @@ class Case:
         for feature in self.lookup.layout.features:
             ids = self.ids.split(counts)[feature.key].long()
             valid = (ids >= 0) & (ids < len(feature.rows))
-            rows = rows_of(cores[3 * feature.table : 3 * feature.table + 3], ids * valid + feature.rows.start)
+            ids = ids * valid + feature.rows.start
+            if self.orders and self.orders[feature.table] is not None:
+                ids = self.orders[feature.table][ids]
+            rows = rows_of(cores[3 * feature.table : 3 * feature.table + 3], ids)
             rows = rows[:, feature.columns.start : feature.columns.stop] * valid[:, None]
             own = None if weights is None else weights.split(counts)[feature.key]
             blocks.append(pool(rows, self.lengths[feature.key], own, feature.mean))

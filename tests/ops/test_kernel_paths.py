@@ -85,3 +85,16 @@ def test_one_hot_inference_skips_grouping(kernel_device, weighted):
         case.lookup.check_ids()
     if kernel_device.type == "cpu":
         assert runtime.gpu_of(kernel_device).launched == ["one_hot"] * 2
+
+
+def test_order_renames_the_rows_of_its_table(device, grouping):
+    features = [Feature(0, 0), Feature(1, 1), Feature(1, 0, rows=range(200, 700))]
+    case = Case.draw(device, [shape(900)] * 2, features, longest=1, weighted=True)
+    for _ in range(2):
+        case.orders = (None, torch.randperm(900, dtype=torch.int32, device=device))
+        case.check()
+        with torch.no_grad():
+            assert_close(case.run(), case.expected(doubles(case.cores), case.weights))
+    case.orders = (None, case.orders[1][1:])
+    with pytest.raises(ValueError, match="table 't1': an order must be 900 contiguous int32"):
+        case.run()

@@ -15,7 +15,8 @@ def test_operators_pass_opcheck(device, weighted):
     case = case_on(device, weighted=weighted)
     for core in case.cores:
         core.data /= 6
-    batch, rest = (case.ids, case.offsets), ([0, 1], case.lookup.spec)
+    orders = [torch.randperm(rows, dtype=torch.int32, device=device) for rows in ((90, 0) if weighted else ())]
+    batch, rest = (case.ids, case.offsets), ([0, 1], orders, case.lookup.spec)
     torch.library.opcheck(torch.ops.flowtt.lookup, (case.cores, *batch, case.weights, 5, *rest))
     cores, weights = [core.detach() for core in case.cores], case.weights.detach() if weighted else None
     grad = torch.randn(5, 64, device=device)

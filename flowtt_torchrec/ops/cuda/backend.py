@@ -49,7 +49,7 @@ class CudaBackend:
         call.bad_ids = self._reports.address
         with self._gpu.current_stream() as stream:
             for family in self._families:
-                family.whole.describe(call, batch.keys)
+                family.whole.describe(call, batch)
                 family.whole.locate(addresses)
                 threads = WARP * call.num_features * batch.size * family.tiling.q2
                 self._gpu.launch(family.kernels["one_hot"], -(-threads // THREADS), THREADS, call, stream)
@@ -88,13 +88,9 @@ class CudaBackend:
         return TorchBackend(self._layout, checked=True)
 
     def _plan(self, batch: Batch) -> list[Grouping]:
-        if not (lookups := batch.ids.numel()) or not batch.size:
+        if not batch.ids.numel() or not batch.size:
             return []
-        return [
-            Grouping(family, span, batch.keys)
-            for family in self._families
-            for span in family.spans(lookups, batch.keys)
-        ]
+        return [Grouping(family, span, batch) for family in self._families for span in family.spans(batch)]
 
     def _aligned(self, grad: Tensor) -> Tensor:
         """`grad` with rows that are aligned as those of the output are."""
@@ -132,7 +128,7 @@ class CudaBackend:
         keep = sum(grouping.size for grouping in groupings) <= self._families[0].grouping_bytes if groupings else False
         with self._gpu.current_stream() as stream:
             for grouping in groupings:
-                grouping.span.wave.describe(call, batch.keys)
+                grouping.span.wave.describe(call, batch)
                 grouping.prepare(call, stream)
                 # Grouping does not read the cores, so the device has work while the host goes over them.
                 addresses = addresses or self._locate(cores)

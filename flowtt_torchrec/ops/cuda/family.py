@@ -80,12 +80,13 @@ class Family:
         small = self._num_features * batch.size * sizes.r1 * sizes.q2 * sizes.r2 <= ONE_HOT_FLOATS
         return batch.ids.numel() < batch.offsets.numel() and small and sizes.q1 * sizes.q3 <= ONE_HOT_MAX_SUMS
 
-    def spans(self, lookups: int, keys: tuple[int, ...]) -> list[Span]:
+    def spans(self, batch: Batch) -> list[Span]:
         """Cut a batch so that each span fits the workspace: bitmaps by table, a sort by position."""
+        lookups = batch.ids.numel()
         if self._cells < SORT_FIXED_CELLS + SORT_CELLS_PER_LOOKUP * lookups and self._bitmap_waves:
             return [Span(wave, 0, lookups, False) for wave in self._bitmap_waves]
         wave = self.whole
-        count = -(-lookups // max(self._max_sort_keys // wave.layers(keys), 1))
+        count = -(-lookups // max(self._max_sort_keys // wave.layers(batch), 1))
         return [Span(wave, lookups * i // count, lookups * (i + 1) // count, True) for i in range(count)]
 
     @functools.cached_property

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.family import Family, Span
 from flowtt_torchrec.ops.cuda.tiling import THREADS, round_up
@@ -21,10 +22,10 @@ ALIGNMENT = 256
 class Grouping:
     """The unique rows of one span, their prefix groups and their chunks."""
 
-    def __init__(self, family: Family, span: Span, keys: tuple[int, ...]) -> None:
+    def __init__(self, family: Family, span: Span, batch: Batch) -> None:
         self.family, self.span = family, span
         wave = span.wave
-        self._lookups = (span.end - span.first) * wave.layers(keys)
+        self._lookups = (span.end - span.first) * wave.layers(batch)
         rows, groups = min(self._lookups, wave.rows), min(self._lookups, wave.prefixes)
         self.round_rows = min(family.max_round_rows, round_up(rows + 1, family.tiling.chunk_rows))
         self.max_rounds = rows // self.round_rows + 1

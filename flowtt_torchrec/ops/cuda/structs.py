@@ -23,7 +23,7 @@ class Table(ctypes.Structure):
 
 class Feature(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int64, "first_row rows"),
+        *_fields(c_int64, "first_row rows order last_row"),
         *_fields(c_int, "table key layer mean first_column width output report"),
     )
 

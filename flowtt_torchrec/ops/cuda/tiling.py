@@ -7,12 +7,16 @@ from dataclasses import dataclass
 WARP = 32
 # Eight warps: one per 16 columns of a rank-32 slice B with q2 = 4.
 THREADS = 256
-# Stacked rows of A per chunk. More would spread each load of B further, but C would crowd out a second block.
-MAX_HEIGHT = 64
+# Stacked rows of A per chunk. A taller chunk spreads each load of B further, until C crowds out a second block.
+HEIGHTS = (96, 64, 32, 16)
 # A lane of the backward kernel keeps this many floats of C, and of dC, in registers.
 MAX_PAIRS = 16
-# A chunk's rows, and a task's lookups, cover about this many floats. Larger pieces would end a phase unevenly.
-CHUNK_FLOATS, TASK_FLOATS = 128 * 1024, 64 * 1024
+# A chunk's rows, and a task's lookups, cover at most this many floats. Larger pieces would end a phase unevenly.
+PIECE_FLOATS = 128 * 1024
+# Lookups that a block stages at a time: eight per thread. A task aims at 7/8 of them, so that most need one window.
+WINDOW = 2048
+# The digits of a chunk's rows take two bytes each, three times over.
+MAX_CHUNK_ROWS = 1024
 # The floats of the output buffer, which holds the gradients of a task's bags.
 OUTPUT_BUFFER_FLOATS = 8 * 1024
 # The driver's own shared memory per block, and the kernels' few static variables.
@@ -39,11 +43,8 @@ class Tiling:
     teams: int
     task_bags: int
     task_lookups: int
-    window: int = 2048
-    slice_buffers: int = 2
-    rows_in_flight: int = 8
-    forward_ring_floats: int = 32
-    backward_ring_floats: int = 24
+    window: int = WINDOW
+    slice_buffers: int = 1
     forward_blocks: int = 2
     backward_blocks: int = 2
 
@@ -87,17 +88,15 @@ def choose(q: tuple[int, ...], ranks: tuple[int, ...], vector: int, shared_bytes
         Tiling(
             *(q1, q2, q3, r1, r2, vector, pass_q2),
             chunk_groups=min(WARP, height // q1),
-            chunk_rows=min(1024, CHUNK_FLOATS // row),
+            chunk_rows=min(MAX_CHUNK_ROWS, PIECE_FLOATS // row),
             teams=THREADS // lanes,
-            task_bags=min(256, OUTPUT_BUFFER_FLOATS // (lanes * vector)),
-            task_lookups=min(1792, TASK_FLOATS // row),
-            slice_buffers=buffers,
+            task_bags=min(THREADS, OUTPUT_BUFFER_FLOATS // (lanes * vector)),
+            task_lookups=min(WINDOW * 7 // 8, PIECE_FLOATS // row),
         )
-        for heights in ((MAX_HEIGHT, MAX_HEIGHT // 2), (MAX_HEIGHT // 4,))
+        for heights in (HEIGHTS[:-1], HEIGHTS[-1:])
         for pass_q2 in range(min(q2, MAX_PAIRS // q1), 0, -1)
         if q2 % pass_q2 == 0
         for height in heights
-        for buffers in (1,)
     ]
     for blocks in 2, 1:
         for tiling in candidates:

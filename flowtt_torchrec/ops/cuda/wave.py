@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.runtime import Gpu
 from flowtt_torchrec.ops.layout import Layout
@@ -40,7 +41,7 @@ class Wave:
         self._table_of_slice = gpu.upload(np.arange(len(tables), dtype=np.int32).repeat(p[:, 1]))
         self._tables = gpu.upload(records.tobytes())
         self._addresses: list[int] | None = None
-        self._by_keys: dict[tuple[int, ...], tuple[Tensor, int]] = {}
+        self._by_keys: dict[tuple[tuple[int, ...], ...], tuple[Tensor, int]] = {}
 
     def locate(self, addresses: list[int]) -> None:
         """Tell the device where the cores of the layout are."""
@@ -49,27 +50,30 @@ class Wave:
             self._gpu.upload(self._records.tobytes(), self._tables)
             self._addresses = addresses
 
-    def describe(self, call: structs.Call, keys: tuple[int, ...]) -> None:
-        """Point `call` at this wave, for a batch with `keys`."""
+    def describe(self, call: structs.Call, batch: Batch) -> None:
+        """Point `call` at this wave."""
         call.tables, call.num_tables = self._tables.data_ptr(), len(self._cores)
-        call.features, call.num_features = self._describe_features(keys)[0].data_ptr(), self.num_features
+        call.features, call.num_features = self._describe_features(batch)[0].data_ptr(), self.num_features
         call.table_of_slice, call.num_slices = self._table_of_slice.data_ptr(), self.slices
 
-    def layers(self, keys: tuple[int, ...]) -> int:
+    def layers(self, batch: Batch) -> int:
         """The most features that read one key: how often the wave can use one id of the batch."""
-        return self._describe_features(keys)[1]
+        return self._describe_features(batch)[1]
 
-    def _describe_features(self, keys: tuple[int, ...]) -> tuple[Tensor, int]:
-        if known := self._by_keys.get(keys):
+    def _describe_features(self, batch: Batch) -> tuple[Tensor, int]:
+        keys, orders = batch.keys, tuple(0 if order is None else order.data_ptr() for order in batch.orders)
+        if known := self._by_keys.get((keys, orders)):
             return known
         readers: collections.Counter[int] = collections.Counter()
         records = (structs.Feature * self.num_features)()
         for record, (place, index) in zip(records, self._features, strict=True):
             feature = self._layout.features[index]
             record.first_row, record.rows = feature.rows.start, len(feature.rows)
+            record.order = orders[feature.table] if orders else 0
+            record.last_row = self._layout.shapes[feature.table].rows - 1
             record.first_column, record.width = feature.columns.start, len(feature.columns)
             record.table, record.key, record.mean = place, keys[feature.key], feature.mean
             record.layer, record.output, record.report = readers[record.key], feature.output, 1 + index
             readers[record.key] += 1
-        self._by_keys[keys] = self._gpu.upload(records), max(readers.values())
-        return self._by_keys[keys]
+        self._by_keys[keys, orders] = self._gpu.upload(records), max(readers.values())
+        return self._by_keys[keys, orders]
