@@ -11,14 +11,18 @@ from flowtt_torchrec.distributed.sharder import TTEmbeddingBagCollectionSharder,
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection  # noqa: E402
 from flowtt_torchrec.modules.compress import compress  # noqa: E402
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig  # noqa: E402
+from flowtt_torchrec.modules.decompress import decompress  # noqa: E402
+from flowtt_torchrec.modules.fbtt import load_fbtt  # noqa: E402
 
 __all__ = [
     "TTEmbeddingBagCollection",
     "TTEmbeddingBagCollectionSharder",
     "TTEmbeddingBagConfig",
     "compress",
+    "decompress",
     "get_default_sharders",
     "load_checkpoint",
+    "load_fbtt",
     "make_planner",
     "save_checkpoint",
 ]

@@ -1,10 +1,10 @@
 """Swaps the large tables of an existing model for TT tables."""
 
-import dataclasses
 import math
 import warnings
 from collections import Counter
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,10 +18,11 @@ from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCo
 
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.modules.swap import Model, replace_modules, stock_fields
 from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.tt.rebuild import relative_error
 from flowtt_torchrec.tt.shape import MAX_RANK
-
-Model = TypeVar("Model", bound=nn.Module)
+from flowtt_torchrec.tt.svd import tt_svd
 
 # TorchRec shards each of these as a whole, and expects a stock collection inside.
 _WRAPPERS = (FeatureProcessedEmbeddingBagCollection, ITEPEmbeddingBagCollection, ManagedCollisionEmbeddingBagCollection)
@@ -34,10 +35,12 @@ def compress(
     tt_ranks: int | tuple[int, int] | None = None,
     ratio: float | None = None,
     max_bytes: int | None = None,
+    from_weights: bool = True,
+    report: Callable[[str, float], object] | None = None,
 ) -> Model:
     """Replace the large tables of every `EmbeddingBagCollection` in `model` with TT tables, and return the model.
 
-    Call it before sharding. The cores start from random values; the other tables keep their parameters.
+    Call it before sharding. The cores start from each table's weights, by TT-SVD; other tables keep their parameters.
     `model` is changed in place, unless it is itself a collection. On an error it is left as it was.
 
     Args:
@@ -45,23 +48,28 @@ def compress(
         tt_ranks: the ranks of the new tables; 32 if neither `ratio` nor `max_bytes` is given.
         ratio: take the highest rank that makes the model's tables, all together, this many times smaller.
         max_bytes: take the highest rank that fits the model's tables, all together, in this many bytes.
+        from_weights: False starts the cores at random, as suits an untrained model. Meta tables always start so.
+        report: takes each converted table's name and relative error, in place of the warning that states them.
     """
     collections = _find_collections(model)
     tables = [table for collection in collections for table in collection.embedding_bag_configs()]
     ranks = _choose_ranks(tables, min_rows, tt_ranks, ratio, max_bytes)
-    swapped = {}
+    planned = {}
     for collection in collections:
         configs = [_compressed(table, min_rows, ranks) for table in collection.embedding_bag_configs()]
         if configs != collection.embedding_bag_configs():
             _check_swappable(model, collection, configs)
-            swapped[collection] = _rebuild(collection, configs)
-    if not swapped:
+            planned[collection] = configs
+    if not planned:
         warnings.warn(f"compress changed nothing: no dense table of {min_rows} rows or more would shrink", stacklevel=2)
-    for path, module in list(model.named_modules(remove_duplicate=False)):
-        if path and module in swapped:
-            parent, _, name = path.rpartition(".")
-            setattr(model.get_submodule(parent), name, swapped[module])
-    return swapped.get(model, model)  # type: ignore[return-value]  # a TT collection is a collection
+    errors: list[tuple[str, float]] = []
+    swapped = {old: _rebuild(old, configs, from_weights, errors) for old, configs in planned.items()}
+    for name, error in errors:
+        if report is None:
+            warnings.warn(f"table {name!r}: its cores fit its weights with relative error {error:.3g}", stacklevel=2)
+        else:
+            report(name, error)
+    return replace_modules(model, swapped)
 
 
 def table_bytes(table: EmbeddingBagConfig) -> int:
@@ -111,8 +119,7 @@ def _compressed(table: EmbeddingBagConfig, min_rows: int, ranks: int | tuple[int
     """The TT config that replaces `table`, or `table` itself if it stays."""
     if isinstance(table, TTEmbeddingBagConfig) or table.num_embeddings < min_rows:
         return table
-    fields = {field.name: getattr(table, field.name) for field in dataclasses.fields(EmbeddingBagConfig)}
-    config = TTEmbeddingBagConfig(**{**fields, "data_type": DataType.FP32}, tt_ranks=ranks)
+    config = TTEmbeddingBagConfig(**{**stock_fields(table), "data_type": DataType.FP32}, tt_ranks=ranks)
     return config if table_bytes(config) < table_bytes(table) else table
 
 
@@ -130,7 +137,13 @@ def _check_swappable(model: nn.Module, collection: EmbeddingBagCollection, confi
             raise ValueError(f"table {name!r} shares its weight with another module, which TT cores cannot do")
 
 
-def _rebuild(collection: EmbeddingBagCollection, configs: list[EmbeddingBagConfig]) -> TTEmbeddingBagCollection:
+def _rebuild(
+    collection: EmbeddingBagCollection,
+    configs: list[EmbeddingBagConfig],
+    from_weights: bool,
+    errors: list[tuple[str, float]],
+) -> TTEmbeddingBagCollection:
+    """The collection with the tables of `configs`. Adds each converted table's error to `errors`."""
     options: dict[str, Any] = {}
     if isinstance(collection, TTEmbeddingBagCollection):
         options = {"on_bad_id": collection.on_bad_id, "workspace_bytes": collection.workspace_bytes}
@@ -138,18 +151,32 @@ def _rebuild(collection: EmbeddingBagCollection, configs: list[EmbeddingBagConfi
     for old, new in zip(collection.embedding_bag_configs(), configs, strict=True):
         bag = collection.embedding_bags[old.name]
         if new is not old and isinstance(new, TTEmbeddingBagConfig):
-            bag = _new_table(new, bag.weight)
+            weight = bag.weight
+            bag = _new_table(new, weight)
+            if from_weights and not weight.is_meta:
+                errors.append((new.name, _fit(new.name, bag, weight)))
+            elif not weight.is_meta:
+                new.init_cores(list(bag.cores))
         rebuilt.embedding_bags[old.name] = bag
     return rebuilt.train(collection.training)
 
 
 def _new_table(config: TTEmbeddingBagConfig, weight: nn.Parameter) -> TTTable:
-    """Fresh cores that take over the device of `weight`, whether it is frozen, and its in-backward optimizers."""
+    """Empty cores that take over the device of `weight`, whether it is frozen, and its in-backward optimizers."""
     table = TTTable(config.tt_shape, weight.device)
-    if not weight.is_meta:
-        warnings.warn(f"table {config.name!r}: its cores start from random values, not from its weights", stacklevel=4)
-        config.init_cores(list(table.cores))
     optimizers = zip(getattr(weight, "_optimizer_classes", ()), getattr(weight, "_optimizer_kwargs", ()), strict=True)
     for optimizer_class, arguments in optimizers:
         _apply_optimizer_in_backward(optimizer_class, table.parameters(), arguments)
     return table.requires_grad_(weight.requires_grad)
+
+
+@torch.no_grad()
+def _fit(name: str, table: TTTable, weight: nn.Parameter) -> float:
+    """Set the cores by TT-SVD, and return their relative error."""
+    try:
+        cores = tt_svd(weight, table.shape)
+    except ValueError as error:
+        raise ValueError(f"table {name!r}: {error}") from None
+    for core, values in zip(table.cores, cores, strict=True):
+        core.copy_(values)
+    return relative_error(cores, table.shape, weight)

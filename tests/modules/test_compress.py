@@ -8,7 +8,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 
 from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig, compress
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*cores start from random values")
+pytestmark = pytest.mark.filterwarnings("ignore:.*cores fit its weights")
 
 BATCH = KeyedJaggedTensor(["big", "small"], torch.tensor([59_999, 59_999, 3, 4]), lengths=torch.tensor([2, 0, 1, 1]))
 
@@ -39,7 +39,7 @@ def test_every_collection_is_swapped_in_place_and_nothing_is_allocated():
 
 def test_small_tables_keep_their_parameters_and_the_output_its_layout():
     stock = collection(pooling=PoolingType.MEAN)
-    with pytest.warns(UserWarning, match="table 'big': its cores start from random values"):
+    with pytest.warns(UserWarning, match="table 'big': its cores fit its weights with relative error 0.9"):
         swapped = compress(stock)
     assert swapped.embedding_bags["small"].weight is stock.embedding_bags["small"].weight
     before, after = stock(BATCH), swapped(BATCH)
