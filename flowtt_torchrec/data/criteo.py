@@ -1,5 +1,7 @@
 """Criteo's click-log schema, and the conversion of its columns into rows."""
 
+import binascii
+import contextlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -39,8 +41,9 @@ def find_columns(names: Sequence[str], where: str) -> list[int]:
 
 def to_rows(columns: Sequence[pa.Array], locate: Callable[[int], str]) -> np.ndarray:
     """Convert columns, in the order of `COLUMNS`. `locate` names the file and position of a row for errors."""
-    rows = np.empty(len(columns[0]), ROW)
-    targets = [rows["label"], *rows["dense"].T, *rows["sparse"].T]
+    # Filled by column and transposed once, which is faster than 40 strided writes.
+    words = np.empty((len(COLUMNS), len(columns[0])), "<u4")
+    targets = [*words[: -len(SPARSE_NAMES)].view("<f4"), *words[-len(SPARSE_NAMES) :]]
     kinds = [_LABEL] + [_COUNT] * len(DENSE_NAMES) + [_CATEGORY] * len(SPARSE_NAMES)
     for name, column, target, (convert, expected) in zip(COLUMNS, columns, targets, kinds, strict=True):
         try:
@@ -48,7 +51,7 @@ def to_rows(columns: Sequence[pa.Array], locate: Callable[[int], str]) -> np.nda
         except _BAD_VALUE:
             index = _first_bad(column, convert)
             raise InputError(f"{locate(index)}: {name} must be {expected}, not {column[index].as_py()!r:.60}") from None
-    return rows
+    return words.T.ravel().view(ROW)
 
 
 def _first_bad(column: pa.Array, convert: Convert) -> int:
@@ -90,7 +93,23 @@ def _categories(column: pa.Array) -> np.ndarray:
         return column.fill_null(0).to_numpy().astype(np.uint32)
     if pa.types.is_floating(column.type):
         return _categories(column.cast(pa.int64()))
+    with contextlib.suppress(ValueError):
+        return _published_categories(column)
     return pc.binary_join_element_wise("0x", _text(column).fill_null("0"), "").cast(pa.uint32()).to_numpy()
+
+
+def _published_categories(column: pa.Array) -> np.ndarray:
+    """Values as Criteo writes them, 8 digits or none, are decoded in one call on the column's buffer."""
+    if column.type != pa.string() or column.null_count or not len(column):
+        raise ValueError("not plain text")
+    _, offsets, digits = column.buffers()
+    ends = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset)
+    lengths = np.diff(ends)
+    if (lengths & ~8).any():
+        raise ValueError("not 8 digits")
+    values = np.zeros(len(column), np.uint32)
+    values[lengths > 0] = np.frombuffer(binascii.unhexlify(digits[ends[0] : ends[-1]]), ">u4")
+    return values
 
 
 _BAD_VALUE = (ValueError, pa.ArrowNotImplementedError)

@@ -1,10 +1,10 @@
 """Streams Criteo rows from delimited text, plain or gzipped."""
 
+import contextlib
 import csv
 import gzip
-import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +12,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from flowtt_torchrec.data.criteo import COLUMNS, find_columns, to_rows
+from flowtt_torchrec.data.criteo import COLUMNS, SPARSE_NAMES, find_columns, to_rows
+from flowtt_torchrec.data.threads import map_ahead
 from flowtt_torchrec.errors import InputError
 
-# About 16 MB of text, which bounds the memory in use.
-BLOCK_LINES = 65_536
+# About 8 MB of text, which bounds the memory that each thread uses.
+BLOCK_LINES = 32_768
+# Pyarrow passes over this much text once for each column, so it should stay in the CPU's cache.
+_PARSE_BYTES = 512 * 1024
+# The lines that tell a column of ids from one of labels.
+_SAMPLE_LINES = 100
 _DELIMITERS = "\t,;|"
 
 
@@ -35,10 +40,13 @@ def read_text(path: Path, skip: int = 0) -> Iterator[tuple[np.ndarray, int]]:
         file.seek(0)
         position = max(skip, layout.header_lines)
         remaining = itertools.islice(file, position, None)
-        while lines := list(itertools.islice(remaining, BLOCK_LINES)):
-            rows = _parse(lines, layout, path, first_line=position + 1)
-            position += len(lines)
-            yield rows, position
+        blocks = iter(lambda: list(itertools.islice(remaining, BLOCK_LINES)), [])
+
+        def parse(block: tuple[int, list[str]]) -> tuple[np.ndarray, int]:
+            start, lines = block
+            return _parse(lines, layout, path, first_line=start + 1), start + len(lines)
+
+        yield from map_ahead(parse, zip(itertools.count(position, BLOCK_LINES), blocks))
 
 
 def _is_blank(line: str) -> bool:
@@ -64,37 +72,71 @@ def _read_layout(file: Iterator[str], path: Path) -> _Layout:
         return _Layout(delimiter, len(fields), find_columns(fields, where), header_lines=number)
     if len(fields) == len(COLUMNS) - 1:
         raise InputError(f"{_wrong_width(where, len(COLUMNS), line, delimiter)}. Is it a test set, without labels?")
+    if len(fields) == len(COLUMNS) + 1 and _starts_with_ids([line, *itertools.islice(file, _SAMPLE_LINES)], delimiter):
+        return _Layout(delimiter, len(fields), list(range(1, len(fields))), header_lines=0)
     ends_with_delimiter = fields[len(COLUMNS) :] == [""]
     return _Layout(delimiter, len(COLUMNS) + ends_with_delimiter, list(range(len(COLUMNS))), header_lines=0)
 
 
+def _starts_with_ids(lines: list[str], delimiter: str) -> bool:
+    firsts = [_split(line, delimiter)[0].strip() for line in lines if not _is_blank(line)]
+    return len(set(firsts)) == len(firsts) and all(map(str.isdecimal, firsts)) and not {"0", "1"}.issuperset(firsts)
+
+
 def _parse(lines: list[str], layout: _Layout, path: Path, first_line: int) -> np.ndarray:
+    # Pyarrow reads the numbers of a clean block itself. Any other block is gone through line by line.
+    with contextlib.suppress(InputError):
+        rows = _convert(lines, layout, pa.float32(), str)
+        if rows is not None and lines[-1].endswith("\n"):
+            return rows
     numbers = [number for number, line in enumerate(lines, first_line) if not _is_blank(line)]
     lines = [lines[number - first_line] for number in numbers]
-    names = [str(index) for index in range(layout.width)]
     if not lines:
         return to_rows([pa.array([], pa.string())] * len(COLUMNS), str)
 
     def locate(index: int) -> str:
         return f"{path}, line {numbers[index]}"
 
-    try:
-        table = pyarrow.csv.read_csv(
-            io.BytesIO("".join(lines).encode()),
-            pyarrow.csv.ReadOptions(column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=layout.delimiter),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
-    except pa.ArrowInvalid:
-        table = None
-    if table is None or len(table) != len(lines):
+    rows = _convert(lines, layout, pa.string(), locate)
+    if rows is None:
         for index, line in enumerate(lines):
             if line.count('"') % 2:
                 raise InputError(f"{locate(index)}: a quotation mark is not closed")
             if len(_split(line, layout.delimiter)) != layout.width:
                 raise InputError(_wrong_width(locate(index), layout.width, line, layout.delimiter))
         raise InputError(f"{path}, lines {numbers[0]} to {numbers[-1]}: not delimited text")
+    if _ends_inside_a_category(lines[-1], layout):
+        raise InputError(f"{locate(-1)}: the file is cut short, inside its last value")
+    return rows
+
+
+def _convert(
+    lines: list[str], layout: _Layout, number_type: pa.DataType, locate: Callable[[int], str]
+) -> np.ndarray | None:
+    """The rows, or None unless each line gives one."""
+    names = [str(index) for index in range(layout.width)]
+    numbers = {names[index]: number_type for index in layout.columns[: -len(SPARSE_NAMES)]}
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader("".join(lines).encode()),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=_PARSE_BYTES),
+            pyarrow.csv.ParseOptions(delimiter=layout.delimiter),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()) | numbers, null_values=[""], check_utf8=False
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if len(table) != len(lines):
+        return None
     return to_rows([table.column(index).combine_chunks() for index in layout.columns], locate)
+
+
+def _ends_inside_a_category(line: str, layout: _Layout) -> bool:
+    """Whether `line` has no line break, and its last value alone has fewer than Criteo's 8 digits."""
+    fields = _split(line, layout.delimiter)
+    short = [index for index in layout.columns[-len(SPARSE_NAMES) :] if 0 < len(fields[index].strip()) < 8]
+    return short == [layout.width - 1] and not line.endswith("\n")
 
 
 def _wrong_width(where: str, width: int, line: str, delimiter: str) -> str:

@@ -61,7 +61,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
         tracemalloc.stop()
         return python_bytes + max(arrow_bytes)
 
-    assert peak(3) * 1.5 > peak(30)
+    assert peak(10) * 1.5 > peak(50)
 
 
 def test_a_prepared_folder_of_another_version_is_refused(log, tmp_path):

@@ -1,0 +1,77 @@
+"""Streams Criteo rows from the `_dense`, `_sparse` and `_labels` arrays that TorchRec's `tsv_to_npys` writes."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES, to_rows
+from flowtt_torchrec.errors import InputError
+
+BLOCK_ROWS = 65_536
+# TorchRec stores log(count + 3), where the least count is -1, as in the Terabyte set.
+LOG_OFFSET = 3
+_WIDTHS = {"labels": 1, "dense": len(DENSE_NAMES), "sparse": len(SPARSE_NAMES)}
+
+
+def triple(path: Path) -> list[Path]:
+    """The labels, dense and sparse files, given any one of them."""
+    match = re.fullmatch(r"(.*)(?:labels|dense|sparse)\.npy", path.name)
+    if not match:
+        raise InputError(f"{path}: an array's name must end in labels.npy, dense.npy or sparse.npy")
+    paths = [path.with_name(f"{match[1]}{part}.npy") for part in _WIDTHS]
+    for part, other in zip(_WIDTHS, paths, strict=True):
+        if not other.is_file():
+            raise InputError(f"{path}: its {part} file, {other.name}, is missing")
+    return paths
+
+
+def read_npy(path: Path, skip: int = 0) -> Iterator[tuple[np.ndarray, int]]:
+    """Yield blocks of rows, each with the number of rows read so far, after the first `skip` rows."""
+    widths = dict(zip(triple(path), _WIDTHS.values(), strict=True))
+    labels_path, dense_path, _ = widths
+    lengths = {file.name: len(_mapped(file, width)) for file, width in widths.items()}
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"{path}: the arrays differ in their numbers of rows: {lengths}")
+    for start in range(skip, lengths[path.name], BLOCK_ROWS):
+        # Mapped anew for each block, so that the pages already read are let go.
+        labels, dense, sparse = (_mapped(file, width)[start : start + BLOCK_ROWS] for file, width in widths.items())
+        if (labels == -1).all():
+            raise InputError(f"{labels_path}: all -1, which TorchRec writes for a test set without labels")
+        columns = [*labels.T, *_counts(dense, dense_path, start).T, *sparse.T]
+        yield to_rows(list(map(pa.array, columns)), partial(_locate, path, start)), start + len(labels)
+
+
+def _mapped(path: Path, width: int) -> np.ndarray:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise InputError(f"{path}: not an array of numbers, or cut short: {error}") from error
+    if array.shape == (array.size,) and width == 1:
+        array = array.reshape(-1, 1)  # type: ignore[assignment]
+    if array.shape[1:] != (width,) or array.dtype.kind not in "biuf":
+        raise InputError(f"{path}: expected numbers of shape (rows, {width}), found {array.dtype} of {array.shape}")
+    return array
+
+
+def _counts(dense: np.ndarray, path: Path, start: int) -> np.ndarray:
+    if dense.dtype.kind != "f":
+        return dense
+    with np.errstate(over="ignore", invalid="ignore"):
+        shifted = np.exp(dense, dtype=np.float64)
+        whole = np.rint(shifted)
+        wrong = ~(np.abs(shifted - whole) <= 1e-5 * whole) | (whole > 2**33)
+    if wrong.any():
+        row, column = np.argwhere(wrong)[0]
+        raise InputError(
+            f"{_locate(path, start, row)}: {DENSE_NAMES[column]} must be the logarithm of a whole number, "
+            f"as TorchRec writes it, not {dense[row, column]}"
+        )
+    return whole - LOG_OFFSET
+
+
+def _locate(path: Path, first: int, index: int) -> str:
+    return f"{path}, row {first + index + 1}"

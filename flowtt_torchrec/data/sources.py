@@ -1,0 +1,49 @@
+"""Finds the files of a click log, and the reader of each."""
+
+import csv
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from flowtt_torchrec.data.npy import read_npy, triple
+from flowtt_torchrec.data.parquet import read_parquet
+from flowtt_torchrec.data.text import read_text
+from flowtt_torchrec.errors import InputError
+
+_READERS = {".parquet": read_parquet, ".pq": read_parquet, ".npy": read_npy}
+
+
+def list_files(data: Path) -> list[Path]:
+    """`data` itself, or a folder's files with numbers in order (day_2 before day_10), less markers like _SUCCESS.
+
+    A triple of arrays is listed once, by its labels.
+    """
+    if data.is_file():
+        return parts_of(data)[:1]
+    if not data.is_dir():
+        raise InputError(
+            f"{data}: " + ("not a regular file or a folder" if data.exists() else "no such file or folder")
+        )
+    files = {parts_of(path)[0] for path in data.iterdir() if not path.is_dir() and not path.name.startswith((".", "_"))}
+    if not files:
+        raise InputError(f"{data}: the folder holds no data files")
+    if len({path.suffix == ".npy" for path in files}) > 1:
+        raise InputError(f"{data}: the folder holds both .npy arrays and other files, which may be the same rows twice")
+    return sorted(files, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name), path.name))
+
+
+def parts_of(path: Path) -> list[Path]:
+    """Every file that reading `path` opens."""
+    return triple(path) if path.suffix == ".npy" else [path]
+
+
+def read_file(path: Path, skip: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Yield blocks of rows, each with the `skip` that would continue after it."""
+    try:
+        yield from _READERS.get(path.suffix.lower(), read_text)(path, skip)
+    except (OSError, EOFError, zlib.error, csv.Error, pa.ArrowException) as error:
+        raise InputError(f"{path}: unreadable, damaged or cut short: {error}") from error
