@@ -57,18 +57,30 @@ class Loader:
     def rows_in(self, step: int) -> int:
         return min(self.global_batch_size, len(self.rows) - step % len(self) * self.global_batch_size)
 
+    @property
+    def row_weight(self) -> float:
+        """Ranks average their gradients, so this gives the mean over a full global batch.
+
+        Rows of a short batch weigh no more, or an epoch's last few rows would make its noisiest step.
+        """
+        return self.world_size / self.global_batch_size
+
+    def share(self, step: int) -> tuple[np.ndarray, int]:
+        """The positions of this rank's rows in `step`, and how many of them come before the padding."""
+        epoch, index = divmod(step, len(self))
+        count, start = self.rows_in(step), index * self.global_batch_size
+        share = -(-count // self.world_size)
+        real = min(max(count - self.rank * share, 0), share)
+        positions = np.arange(start + self.rank * share, start + (self.rank + 1) * share)
+        positions[real:] = start + count - 1
+        return self._shuffled(positions, epoch), real
+
     def batches(self, steps: range) -> Iterator[ClickBatch]:
         """This rank's batches for `steps`, which count on through the epochs."""
         for step in steps:
-            epoch, index = divmod(step, len(self))
-            count = self.rows_in(step)
-            share = -(-count // self.world_size)
-            places = np.arange(self.rank * share, (self.rank + 1) * share)
-            positions = index * self.global_batch_size + np.minimum(places, count - 1)
-            rows = self.rows[self._shuffled(positions, epoch)]
-            # Ranks average their gradients, so these weights give the mean over a full global batch. Rows of a short
-            # batch weigh no more, or an epoch's last few rows would make its noisiest step.
-            weights = torch.from_numpy(places < count) * (self.world_size / self.global_batch_size)
+            positions, real = self.share(step)
+            rows = self.rows[positions]
+            weights = (torch.arange(len(rows)) < real) * self.row_weight
             labels = torch.from_numpy(rows["label"].copy())
             yield ClickBatch(dense_features(rows), self.sparse_features(rows), labels, weights)
 

@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.optim.keyed import CombinedOptimizer
+from torchrec.streamable import Pipelineable
 
-from flowtt_torchrec.data.loader import ClickBatch, Loader
+from flowtt_torchrec.data.feed import feed
+from flowtt_torchrec.data.loader import Loader
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.schedule import rate_factor
 from flowtt_torchrec.dlrm.scores import Scores
@@ -65,9 +67,8 @@ class Stepper:
         _finite(scores.logloss)
         return scores
 
-    def _batches(self, loader: Loader, steps: range) -> Iterator[ClickBatch]:
-        batches = loader.batches(steps)
-        return map(ClickBatch.pin_memory, batches) if self._world.device.type == "cuda" else batches
+    def _batches(self, loader: Loader, steps: range) -> Iterator[Pipelineable]:
+        return feed(loader, steps, self._world.device)
 
 
 def _finite(loss: float) -> float:

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+import torch
+
+from flowtt_torchrec.data.criteo import KAGGLE_TABLE_ROWS
+from flowtt_torchrec.data.features import SparseFeatures
+from flowtt_torchrec.data.feed import raw_batches
+from flowtt_torchrec.data.loader import Loader
+from flowtt_torchrec.data.synthetic import synthetic_clicks
+from tests.conftest import CUDA
+
+MULTI_HOT = (3, 1, 9, *[1, 2] * 11, 4)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize(("bag_sizes", "pareto"), [((1,) * 26, False), (MULTI_HOT, False), (MULTI_HOT, True)])
+@pytest.mark.parametrize(("rank", "world_size", "seed"), [(0, 1, None), (2, 3, 5)])
+def test_features_computed_on_the_device_are_the_loaders(device, bag_sizes, pareto, rank, world_size, seed):
+    rows = synthetic_clicks(25)[4:]
+    rows["dense"][:, :3] = [np.nan, -3, 0]
+    # The bits of a signalling NaN, which a copy through float32 must keep.
+    rows["sparse"][:, 2] = 0xFF800001
+    features = SparseFeatures(KAGGLE_TABLE_ROWS, bag_sizes, pareto)
+    loader = Loader(rows, features, 10, rank, world_size, shuffle_seed=seed)
+    raw = raw_batches(loader, features, range(1, 9), pin_memory=device == "cuda")
+    for batch, expected in zip(raw, loader.batches(range(1, 9)), strict=True):
+        actual = batch.to(torch.device(device), non_blocking=True).to(torch.device("cpu"))
+        torch.testing.assert_close(actual.dense, expected.dense)
+        for part in ("values", "lengths", "length_per_key", "stride"):
+            np.testing.assert_array_equal(getattr(actual.sparse, part)(), getattr(expected.sparse, part)(), strict=True)
+        assert torch.equal(actual.labels, expected.labels)
+        assert torch.equal(actual.weights, expected.weights)
