@@ -28,12 +28,13 @@ __device__ __forceinline__ void forward_with(const Call& call, Rebuild rebuild) 
 }
 
 // No stealing: each warp has an equal run of the parts. The whole grid must be resident.
-extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) forward_static(const __grid_constant__ Call call) {
+extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
+    forward_static(const __grid_constant__ Call call) {
   forward_with(call, [&](const ChunkRange& range, Phases& phases, RowBuilder& builder) {
     const i64 size = range.chunks * CHUNK_PARTS, warp = blockIdx.x * WARPS + warp_id(), warps = gridDim.x * WARPS;
     const int begin = size * warp / warps, end = size * (warp + 1) / warps;
     for (int ticket = begin; ticket < end; ++ticket) {
-      visit_part(call, range, ticket, [&](const Part& part) { builder.build(call, part, range.first_slot); });
+      if (builder.part.fetch(call, range, ticket)) builder.build(call);
     }
     phases.finish(lane_id() ? 0 : end - begin, size, false);
   });
@@ -46,18 +47,20 @@ __device__ volatile int checkpoint_slots[CHECKPOINTS];  // the slot at which the
 
 // Stealing with checkpoints: a warp that ends at a cut saves its last group's C. One that has only the rest of that
 // group loads it if it is ready, instead of multiplying.
-__device__ __forceinline__ void build_with_checkpoints(const Call& call, const Part& part, int round_slot, RowBuilder& builder) {
+__device__ __forceinline__ void build_with_checkpoints(const Call& call, RowBuilder& builder) {
+  const Part& part = builder.part;
+  const int round_slot = part.round_slot;
   static_assert(PASSES == 1, "a checkpoint holds all of C");
   const auto entry = [&](int group, int i) -> float& { return builder.pair(group, i / R2_PADDED)[i % R2_PADDED]; };
   const int from = (part.first_slot - round_slot) / CHUNK_ROWS, to = (part.end_slot - round_slot) / CHUNK_ROWS;
-  const bool continues = part.groups == 1 && part.group.first_slot < part.first_slot && from < CHECKPOINTS;
-  RowBuilder::Digits digits = RowBuilder::request_digits(call, part, part.first_slot);
+  const bool continues = part.groups == 1 && part.slot_of(0) < part.first_slot && from < CHECKPOINTS;
+  RowBuilder::Digits digits = builder.request_digits(call, part.first_slot);
   if (__shfl_sync(ALL_LANES, int(continues && checkpoint_slots[from] == part.first_slot), 0)) {
     __threadfence();
     for (int i = lane_id(); i < CHECKPOINT_FLOATS; i += WARP) entry(0, i) = checkpoints[from][i];
     builder.list_digits(digits);
   } else {
-    builder.multiply_prefixes(part, 0, [&] { builder.list_digits(digits); });
+    builder.multiply_prefixes(0, [&] { builder.list_digits(digits); });
   }
   if (part.end_slot % CHUNK_ROWS == 0 && to < CHECKPOINTS && part.end_slot < round_slot + call.round_rows) {
     __syncwarp();
@@ -66,13 +69,14 @@ __device__ __forceinline__ void build_with_checkpoints(const Call& call, const P
     __syncwarp();
     if (lane_id() == 0) checkpoint_slots[to] = part.end_slot;
   }
-  builder.write_rows(call, part, round_slot, 0);
+  builder.write_rows(call, 0);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) forward_checkpoints(const __grid_constant__ Call call) {
+extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
+    forward_checkpoints(const __grid_constant__ Call call) {
   forward_with(call, [&](const ChunkRange& range, Phases& phases, RowBuilder& builder) {
     phases.run_by_warp(range.chunks * CHUNK_PARTS, false, [&](int ticket) {
-      visit_part(call, range, ticket, [&](const Part& part) { build_with_checkpoints(call, part, range.first_slot, builder); });
+      if (builder.part.fetch(call, range, ticket)) build_with_checkpoints(call, builder);
     });
   });
   for (int i = thread_index(); i < CHECKPOINTS; i += gridDim.x * THREADS) checkpoint_slots[i] = 0;

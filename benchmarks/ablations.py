@@ -15,6 +15,8 @@ from flowtt_torchrec.bench.subjects import Inputs, TTSubject
 from flowtt_torchrec.bench.workloads import WORKLOADS, Table, Workload
 
 DEVICE, REPEATS = torch.device("cuda", 0), 20
+# Without deduplication, a hot id adds to its slices' fp32 gradients tens of thousands of times.
+TOLERANCE = 1e-4
 
 
 def ordered_ids(table: Table, batch_size: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -33,7 +35,7 @@ def measure(workload: Workload, variant: variants.Variant) -> str:
     variants.apply(variant, subject.module, DEVICE)
     batches = [subject.adapt(workload.batch(seed)) for seed in range(ROTATED_BATCHES)]
     grad = torch.randn(workload.batch_size, sum(table.dim for table in workload.tables), device=DEVICE)
-    subject.check(batches[0], grad)
+    subject.check(batches[0], grad, TOLERANCE)
     with torch.no_grad():
         forward = median_ms(subject, batches, REPEATS)
     return f"{forward:.2f} / {median_ms(functools.partial(train, subject, grad), batches, REPEATS):.2f}"

@@ -26,12 +26,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_clea
 
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_scatter(const __grid_constant__ Call call) {
   in_each_round(call, [&](int round, Phases& phases) {
-    run_task_phase(call, round, phases, false, [&](const Task& task) { shared_memory<ScatterGradients>().run(call, task); });
+    run_task_phase(call, round, phases, false,
+                   [&](const Task& task) { shared_memory<ScatterGradients>().run(call, task); });
   });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_gradients(const __grid_constant__ Call call) {
-  in_each_round(call, [&](int round, Phases& phases) {
-    shared_memory<CoreGradients>().run_phase(call, round, phases, false);
-  });
+extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
+    only_gradients(const __grid_constant__ Call call) {
+  in_each_round(
+      call, [&](int round, Phases& phases) { shared_memory<CoreGradients>().run_phase(call, round, phases, false); });
 }

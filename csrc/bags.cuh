@@ -35,7 +35,7 @@ __device__ __forceinline__ void add_scaled(Floats<VECTOR>& sum, float factor, co
 struct Task {
   Feature feature;
   int first_bag, bags;
-  int first_slot;  // of the round
+  int first_slot;    // of the round
   bool first_visit;  // whether no earlier round or launch has written these bags
 
   __device__ __forceinline__ float* pooled(const Call& call, int bag) const {
@@ -73,7 +73,8 @@ struct alignas(16) Bags {
   template <typename Visit>
   __device__ __forceinline__ void for_each_window(const Call& call, const Task& task, Visit visit) {
     const Table table = call.tables[task.feature.table];
-    for (int i = thread_id(); i <= task.bags; i += THREADS) start[i] = bag_start(call, task.feature, task.first_bag + i);
+    for (int i = thread_id(); i <= task.bags; i += THREADS)
+      start[i] = bag_start(call, task.feature, task.first_bag + i);
     __syncthreads();
     const int end = least(start[task.bags], call.end_lookup);
     for (int first = most(start[0], call.first_lookup);; first += WINDOW) {

@@ -26,12 +26,14 @@ struct alignas(16) Header {
 
 template <typename T>
 __device__ __forceinline__ void clear_shared(T& memory) {
-  for (int i = 4 * thread_id(); i < int(sizeof(T) / 4); i += 4 * THREADS) floats<4>(reinterpret_cast<float*>(&memory) + i) = {};
+  for (int i = 4 * thread_id(); i < int(sizeof(T) / 4); i += 4 * THREADS)
+    floats<4>(reinterpret_cast<float*>(&memory) + i) = {};
 }
 
 template <int BYTES>
 __device__ __forceinline__ void copy_record(void* to, const void* from, u32 copier) {
-  if (copier < BYTES / 16) copy_async<4>(static_cast<char*>(to) + 16 * copier, static_cast<const char*>(from) + 16 * copier);
+  if (copier < BYTES / 16)
+    copy_async<4>(static_cast<char*>(to) + 16 * copier, static_cast<const char*>(from) + 16 * copier);
 }
 
 // Called by the thread that holds the ticket. Beyond the range, the chunk is empty.
@@ -39,7 +41,8 @@ __device__ __forceinline__ void request_chunk(const Call& call, const ChunkRange
   header.ticket = ticket;
   if (ticket < range.chunks * PASSES) {
 #pragma unroll
-    for (int part = 0; part < 2; ++part) copy_record<sizeof(Chunk)>(&header.chunk, call.chunks + range.first_chunk + ticket / PASSES, part);
+    for (int part = 0; part < 2; ++part)
+      copy_record<sizeof(Chunk)>(&header.chunk, call.chunks + range.first_chunk + ticket / PASSES, part);
   } else {
     header.chunk = {};
   }
@@ -70,6 +73,7 @@ __device__ __forceinline__ void request_slices(const Header& header, Slices& sli
   for (u32 base = 0; base < CHUNK_GROUPS * A_FLOATS; base += THREADS * A_VECTOR) {
     const u32 i = base + thread_id() * A_VECTOR;
     if (i >= a_floats) break;
-    copy_async<A_VECTOR>(slices.a + i / R1 * A_STRIDE + i % R1, a + header.groups[i / A_FLOATS].d1 * A_FLOATS + i % A_FLOATS);
+    copy_async<A_VECTOR>(slices.a + i / R1 * A_STRIDE + i % R1,
+                         a + header.groups[i / A_FLOATS].d1 * A_FLOATS + i % A_FLOATS);
   }
 }

@@ -15,7 +15,8 @@ __device__ __forceinline__ void rebuild_and_consume(const Call& call, Consume co
   Phases phases(call);
   for (int round = 0; round <= last_round(call); ++round) {
     rebuild_rows(call, round, phases, memory.rows[warp_id()]);
-    run_task_phase(call, round, phases, round == last_round(call), [&](const Task& task) { consume(call, task, memory.bags); });
+    run_task_phase(call, round, phases, round == last_round(call),
+                   [&](const Task& task) { consume(call, task, memory.bags); });
   }
 }
 
@@ -23,6 +24,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) forward(co
   rebuild_and_consume(call, [](const Call& call, const Task& task, Bags& bags) { pool(call, task, bags); });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) weight_gradient(const __grid_constant__ Call call) {
-  rebuild_and_consume(call, [](const Call& call, const Task& task, Bags& bags) { differentiate_weights(call, task, bags); });
+extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
+    weight_gradient(const __grid_constant__ Call call) {
+  rebuild_and_consume(call,
+                      [](const Call& call, const Task& task, Bags& bags) { differentiate_weights(call, task, bags); });
 }

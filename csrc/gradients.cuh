@@ -24,7 +24,8 @@ struct CoreGradients {
     for (int step = 0;; ++step) {
       await_copies();
       __syncthreads();
-      if (step >= EMPTY_CHUNKS && current->ticket >= size) return phases.finish(thread_id() ? 0 : step - EMPTY_CHUNKS, size, last);
+      if (step >= EMPTY_CHUNKS && current->ticket >= size)
+        return phases.finish(thread_id() ? 0 : step - EMPTY_CHUNKS, size, last);
       const int ticket = thread_id() == 0 ? phases.take_ticket() : 0;
       request_groups(call, range, *next);
       RowGradients rows(call, *current);
@@ -71,7 +72,8 @@ struct CoreGradients {
 
   __device__ __forceinline__ static void prefetch_rows(const Call& call, const Header& header) {
     const float* rows = call.rows + i64(header.first_row) * ROW_STRIDE;
-    for (int i = thread_id() * LINE_FLOATS; i < header.chunk.rows * ROW_STRIDE; i += THREADS * LINE_FLOATS) prefetch_line(rows + i);
+    for (int i = thread_id() * LINE_FLOATS; i < header.chunk.rows * ROW_STRIDE; i += THREADS * LINE_FLOATS)
+      prefetch_line(rows + i);
   }
 
   // dA = dC B^T. A warp owns 16 x 16 of it.

@@ -62,6 +62,9 @@ __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Keeps the loads before it there. To save registers, the assembler would otherwise issue each just before its use.
+__device__ __forceinline__ void issue_loads() { __syncwarp(__activemask()); }
+
 // Starts a copy of N four-byte words from global to shared memory.
 template <int N>
 __device__ __forceinline__ void copy_async(void* to, const void* from) {

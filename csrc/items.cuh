@@ -1,4 +1,5 @@
-// Cuts the rows of prefix groups into items, the pieces that fill one tensor-core tile, and streams them through registers.
+// Cuts the rows of prefix groups into items, the pieces that fill one tensor-core tile, and streams them through
+// registers.
 //
 // A row's Q3 last-digit columns are taken two at a time, as twins. An item is a run of twins of one group.
 #pragma once
@@ -61,12 +62,16 @@ __device__ __forceinline__ Floats<2> load_twin(const float* from, u32 column, Lo
 
 struct FromCore {
   template <int N>
-  __device__ __forceinline__ Floats<N> operator()(const float* from, Floats<N>) const { return load_constant<N>(from); }
+  __device__ __forceinline__ Floats<N> operator()(const float* from, Floats<N>) const {
+    return load_constant<N>(from);
+  }
 };
 
 struct FromRows {
   template <int N>
-  __device__ __forceinline__ Floats<N> operator()(const float* from, Floats<N>) const { return floats<N>(from); }
+  __device__ __forceinline__ Floats<N> operator()(const float* from, Floats<N>) const {
+    return floats<N>(from);
+  }
 };
 
 // Keeps the loads of SIZE items in flight, for the indices from `begin` to `end`.

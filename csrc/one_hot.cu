@@ -7,7 +7,8 @@
 #include "shape.cuh"
 
 // Adds weight * C[i][s] * D[s][c] to sums[i * Q3 + c].
-__device__ __forceinline__ void add_row(const float* a, const float* b, const float* d, float weight, float (&sums)[Q1 * Q3]) {
+__device__ __forceinline__ void add_row(const float* a, const float* b, const float* d, float weight,
+                                        float (&sums)[Q1 * Q3]) {
   constexpr int A_VECTOR = vector_for(R1), D_VECTOR = vector_for(Q3);
   for (int s = lane_id(); s < R2; s += WARP) {
     float c[Q1] = {};
@@ -27,7 +28,8 @@ __device__ __forceinline__ void add_row(const float* a, const float* b, const fl
     for (int base = 0; base < Q3; base += D_VECTOR) {
       const Floats<D_VECTOR> last = load_constant<D_VECTOR>(d + s * Q3 + base);
 #pragma unroll
-      for (int i = 0; i < Q1 * D_VECTOR; ++i) sums[i / D_VECTOR * Q3 + base + i % D_VECTOR] += weight * c[i / D_VECTOR] * last.at[i % D_VECTOR];
+      for (int i = 0; i < Q1 * D_VECTOR; ++i)
+        sums[i / D_VECTOR * Q3 + base + i % D_VECTOR] += weight * c[i / D_VECTOR] * last.at[i % D_VECTOR];
     }
   }
 }

@@ -31,7 +31,8 @@ extern "C" __global__ void count_steps(const __grid_constant__ Update update) {
 // Applies rule(weight, gradient, first, second) to this block's floats, N at a time.
 template <int N, typename Apply>
 __device__ __forceinline__ void sweep(const Segment& segment, const float* gradient, Apply rule) {
-  const i64 begin = i64(blockIdx.x - segment.first_block) * BLOCK_FLOATS, end = least(begin + BLOCK_FLOATS, segment.size);
+  const i64 begin = i64(blockIdx.x - segment.first_block) * BLOCK_FLOATS,
+            end = least(begin + BLOCK_FLOATS, segment.size);
   const float sign = segment.maximize ? -1.f : 1.f;
   const float decay = segment.decoupled ? 0.f : float(segment.weight_decay);
   for (i64 i = begin + N * threadIdx.x; i < end; i += N * blockDim.x) {

@@ -1,7 +1,7 @@
 // Orders the phases of a persistent kernel.
 //
-// Blocks or warps take a phase's work by ticket, so an idle one steals whatever is next, and the phase ends when every piece
-// is reported done. Only running blocks hold tickets: the grid need not be resident at once, and cannot deadlock.
+// Blocks or warps take a phase's work by ticket, so an idle one steals whatever is next, and the phase ends when every
+// piece is reported done. Only running blocks hold tickets: the grid need not be resident at once, and cannot deadlock.
 #pragma once
 
 #include "call.cuh"
@@ -12,9 +12,12 @@ class Phases {
 
   // Called by one thread. A ticket at or above the phase's size means that nothing is left.
   // An atomicAdd would be merged across the warp by the compiler, which makes the caller wait for it at once.
-  __device__ __forceinline__ int take_ticket() const { return atomicInc(reinterpret_cast<u32*>(counters()), 0x7fffffff); }
+  __device__ __forceinline__ int take_ticket() const {
+    return atomicInc(reinterpret_cast<u32*>(counters()), 0x7fffffff);
+  }
 
-  // Each thread reports the pieces that it took tickets for. The block waits for all `size` unless the kernel ends here.
+  // Each thread reports the pieces that it took tickets for. The block waits for all `size` unless the kernel ends
+  // here.
   __device__ __forceinline__ void finish(int finished, int size, bool last) {
     if (last) return;
     __syncthreads();
@@ -57,7 +60,8 @@ class Phases {
     for (int finished = 0;; ++finished) {
       const int ticket = share(next, finished);
       if (ticket >= size) return finish(leads ? finished : 0, size, last);
-      // The next ticket is under way during the work, except near the end, where it could keep work from an idle worker.
+      // The next ticket is under way during the work, except near the end, where it could keep work from an idle
+      // worker.
       const bool early = ticket + 2 * workers < size;
       if (leads && early) next = take_ticket();
       work(ticket);

@@ -8,7 +8,7 @@
 #include "bags.cuh"
 
 // Independent row loads per lane, to cover the latency of L2.
-constexpr int ROWS_IN_FLIGHT = 8;
+constexpr int ROWS_IN_FLIGHT = 16;
 
 template <bool WEIGHTED>
 __device__ __forceinline__ void sum_run(Bags& bags, const float* rows, int begin, int end) {
@@ -24,6 +24,7 @@ __device__ __forceinline__ void sum_run(Bags& bags, const float* rows, int begin
     for (int i = 0; i < ROWS_IN_FLIGHT; ++i) {
       loaded[i] = row.at[i] >= 0 ? floats<VECTOR>(rows + i64(row.at[i]) * ROW_STRIDE) : Floats<VECTOR>{};
     }
+    issue_loads();
     const auto bag_of = load_vector<ROWS_IN_FLIGHT>(bags.bag + base);
 #pragma unroll
     for (int i = 0; i < ROWS_IN_FLIGHT; ++i) {
@@ -39,7 +40,8 @@ __device__ __forceinline__ void sum_run(Bags& bags, const float* rows, int begin
   floats<VECTOR>(line) = sum;
 }
 
-__device__ __forceinline__ void write_bags(const Call& call, const Task& task, Bags& bags, const Window& window, u32 run, int column, bool overwrite) {
+__device__ __forceinline__ void write_bags(const Call& call, const Task& task, Bags& bags, const Window& window,
+                                           u32 run, int column, bool overwrite) {
   const float* lines = bags.line(0);
   for (int bag = team_id(); bag < task.bags; bag += TEAMS) {
     const u32 begin = bags.offset(bag, window), end = bags.offset(bag + 1, window);
@@ -49,7 +51,8 @@ __device__ __forceinline__ void write_bags(const Call& call, const Task& task, B
     const float scale = bags.scale(task, bag);
     u32 team = (begin + run - 1) / run;
     if (begin < end && team * run != begin) add_scaled(result, scale, floats<VECTOR>(lines + bag * TEAM_COLUMNS));
-    for (; team * run < end; ++team) add_scaled(result, scale, floats<VECTOR>(lines + (Bags::NO_BAG + 1 + team) * TEAM_COLUMNS));
+    for (; team * run < end; ++team)
+      add_scaled(result, scale, floats<VECTOR>(lines + (Bags::NO_BAG + 1 + team) * TEAM_COLUMNS));
     floats<VECTOR>(to) = result;
   }
 }
@@ -57,12 +60,14 @@ __device__ __forceinline__ void write_bags(const Call& call, const Task& task, B
 __device__ __forceinline__ void pool(const Call& call, const Task& task, Bags& bags) {
   bool overwrite = task.first_visit;
   bags.for_each_window(call, task, [&](const Window& window) {
-    const int run = run_length<ROWS_IN_FLIGHT>(window.size), begin = team_id() * run, end = least(begin + run, window.size);
+    const int run = run_length<ROWS_IN_FLIGHT>(window.size), begin = team_id() * run,
+              end = least(begin + run, window.size);
     for (int sweep = 0; sweep < task.feature.width; sweep += TEAM_COLUMNS) {
       if (sweep) __syncthreads();
       const int column = sweep + team_column();
       const float* rows = call.rows + task.feature.first_column + column;
-      if (column < task.feature.width) call.weights ? sum_run<true>(bags, rows, begin, end) : sum_run<false>(bags, rows, begin, end);
+      if (column < task.feature.width)
+        call.weights ? sum_run<true>(bags, rows, begin, end) : sum_run<false>(bags, rows, begin, end);
       __syncthreads();
       if (column < task.feature.width) write_bags(call, task, bags, window, run, column, overwrite);
     }
@@ -83,16 +88,19 @@ __device__ __forceinline__ void differentiate_weights(const Call& call, const Ta
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
           if (bags.row[base + i] < 0) continue;
-          rows[i] = floats<VECTOR>(call.rows + i64(bags.row[base + i]) * ROW_STRIDE + task.feature.first_column + column);
+          rows[i] =
+              floats<VECTOR>(call.rows + i64(bags.row[base + i]) * ROW_STRIDE + task.feature.first_column + column);
           grads[i] = load_constant<VECTOR>(task.pooled(call, bags.bag[base + i]) + column);
         }
 #pragma unroll
-        for (int i = 0; i < BATCH * VECTOR; ++i) dots[i / VECTOR] += rows[i / VECTOR].at[i % VECTOR] * grads[i / VECTOR].at[i % VECTOR];
+        for (int i = 0; i < BATCH * VECTOR; ++i)
+          dots[i / VECTOR] += rows[i / VECTOR].at[i % VECTOR] * grads[i / VECTOR].at[i % VECTOR];
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
 #pragma unroll
-        for (int distance = TEAM_LANES / 2; distance; distance /= 2) dots[i] += __shfl_xor_sync(ALL_LANES, dots[i], distance);
+        for (int distance = TEAM_LANES / 2; distance; distance /= 2)
+          dots[i] += __shfl_xor_sync(ALL_LANES, dots[i], distance);
         if (team_column() == 0 && bags.row[base + i] >= 0) {
           add_atomically<1>(call.gradient + window.first + base + i, {bags.scale(task, bags.bag[base + i]) * dots[i]});
         }

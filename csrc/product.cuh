@@ -10,6 +10,9 @@ struct Fragment {
 };
 
 constexpr u32 TF32_BITS = 0xffffe000u;
+// The same, hidden from the assembler. It would drop the masking as needless, and then copy the unmasked values into
+// fragment order once for every product.
+__constant__ u32 hidden_tf32_bits = TF32_BITS;
 
 // The left factor is split by truncation, which is cheapest.
 __device__ __forceinline__ Fragment<4> left_factor(float a0, float a1, float a2, float a3) {
@@ -17,7 +20,7 @@ __device__ __forceinline__ Fragment<4> left_factor(float a0, float a1, float a2,
   Fragment<4> fragment;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    fragment.high[i] = __float_as_uint(values[i]) & TF32_BITS;
+    fragment.high[i] = __float_as_uint(values[i]) & hidden_tf32_bits;
     fragment.low[i] = __float_as_uint(values[i] - __uint_as_float(fragment.high[i]));
   }
   return fragment;

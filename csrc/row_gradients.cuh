@@ -33,7 +33,9 @@ class RowGradients {
       ring_.drain(load_item, [&](const Item& item) {
         if (starts_group) {
           float values[TILES][PAIR_TILES][4] = {};
-          for_each_entry(prefixes, item.group, band, [&](int m, int n, int down, int right, float& entry) { values[m][n][2 * right + down] = entry; });
+          for_each_entry(prefixes, item.group, band, [&](int m, int n, int down, int right, float& entry) {
+            values[m][n][2 * right + down] = entry;
+          });
 #pragma unroll
           for (int i = 0; i < TILES * PAIR_TILES; ++i) {
             const auto& own = values[i / PAIR_TILES][i % PAIR_TILES];
@@ -46,7 +48,8 @@ class RowGradients {
         starts_group = item.ends_group;
         if (item.ends_group) {
           // Each lane writes the entries that it alone has read.
-          for_each_entry(prefixes, item.group, band, [&](int m, int n, int down, int right, float& entry) { entry = d_c[m][n][2 * down + right]; });
+          for_each_entry(prefixes, item.group, band,
+                         [&](int m, int n, int down, int right, float& entry) { entry = d_c[m][n][2 * down + right]; });
         }
       });
     }
@@ -60,15 +63,16 @@ class RowGradients {
   struct Item {
     int group;
     bool ends_group;
-    int target;                      // of this lane's twin in the last core, for s = g; -1 if it has none
-    Floats<2> d[TILES][2];           // twin t, for s = g and g + 8
-    Floats<2> e_twin[PAIR_TILES];    // twin t, for the pair of column g
-    float e_column[PAIR_TILES][2];   // column g, for pairs t and t + 4
+    int target;                     // of this lane's twin in the last core, for s = g; -1 if it has none
+    Floats<2> d[TILES][2];          // twin t, for s = g and g + 8
+    Floats<2> e_twin[PAIR_TILES];   // twin t, for the pair of column g
+    float e_column[PAIR_TILES][2];  // column g, for pairs t and t + 4
   };
 
   // Groups go to the warp in whose equal share of the items their middle lies.
   __device__ __forceinline__ int first_item_of(int warp) const {
-    const int group = __popc(__ballot_sync(ALL_LANES, (items_.first + items_.through) * WARPS < 2 * warp * items_.count));
+    const int group =
+        __popc(__ballot_sync(ALL_LANES, (items_.first + items_.through) * WARPS < 2 * warp * items_.count));
     const int through = __shfl_sync(ALL_LANES, items_.through, most(group - 1, 0));
     return group ? through : 0;
   }
@@ -105,7 +109,9 @@ class RowGradients {
 #pragma unroll
     for (int n = 0; n < PAIR_TILES; ++n) {
       const int pair = pair_of_column(n, g_);
-      item.e_twin[n] = twin.valid && is_pair(pair) ? load_twin(twin_row + column_of(pair, pass), twin.column, FromRows{}) : Floats<2>{};
+      item.e_twin[n] = twin.valid && is_pair(pair)
+                           ? load_twin(twin_row + column_of(pair, pass), twin.column, FromRows{})
+                           : Floats<2>{};
 #pragma unroll
       for (int right = 0; right < 2; ++right) {
         const int own = 8 * n + 4 * right + t_;
@@ -114,11 +120,13 @@ class RowGradients {
     }
 #pragma unroll
     for (int s = 0; s < BAND; s += 8) {
-      item.d[s / TILE][s / 8 % 2] = in_rank(band + s) ? load_twin(core_ + at + s * Q3, twin.column, FromCore{}) : Floats<2>{};
+      item.d[s / TILE][s / 8 % 2] =
+          in_rank(band + s) ? load_twin(core_ + at + s * Q3, twin.column, FromCore{}) : Floats<2>{};
     }
   }
 
-  __device__ __forceinline__ void multiply(int band, const Item& item, const Fragment<4> (&c)[TILES][PAIR_TILES], float (&d_c)[TILES][PAIR_TILES][4]) const {
+  __device__ __forceinline__ void multiply(int band, const Item& item, const Fragment<4> (&c)[TILES][PAIR_TILES],
+                                           float (&d_c)[TILES][PAIR_TILES][4]) const {
     Fragment<2> e_twin[PAIR_TILES], e_column[PAIR_TILES];
 #pragma unroll
     for (int n = 0; n < PAIR_TILES; ++n) {
@@ -144,7 +152,8 @@ class RowGradients {
     for (int s = 0; s < BAND; s += 8) {
       const float* values = d_d[s / TILE] + s / 8 % 2 * 2;
       const int column = Q3 % 2 == 0 ? 0 : item.target % Q3;
-      if (in_rank(band + s)) add_within<Q3, 2>(gradient_ + item.target + s * Q3 - column, column, {values[0], values[1]});
+      if (in_rank(band + s))
+        add_within<Q3, 2>(gradient_ + item.target + s * Q3 - column, column, {values[0], values[1]});
     }
   }
 

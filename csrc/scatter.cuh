@@ -36,7 +36,8 @@ struct ScatterGradients {
  private:
   __device__ __forceinline__ void request_gradients(const Call& call, const Task& task, int column) {
     if (column >= task.feature.width) return;
-    for (int bag = team_id(); bag < task.bags; bag += TEAMS) copy_async<VECTOR>(bags.line(bag), task.pooled(call, bag) + column);
+    for (int bag = team_id(); bag < task.bags; bag += TEAMS)
+      copy_async<VECTOR>(bags.line(bag), task.pooled(call, bag) + column);
   }
 
   __device__ __forceinline__ static int hash(int row) { return (u32(row) * 0x9e3779b1u) >> 16 & (WINDOW - 1); }

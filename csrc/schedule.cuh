@@ -25,7 +25,8 @@ __device__ __forceinline__ void scan_slices(const Call& call) {
       }
 #pragma unroll
       for (int i = 0; i < COUNTS_IN_FLIGHT; ++i) {
-        visit(base + i * WARP + lane_id(), pack_counts(counts[i].rows, counts[i].groups), ceil_div(counts[i].groups, CHUNK_GROUPS));
+        visit(base + i * WARP + lane_id(), pack_counts(counts[i].rows, counts[i].groups),
+              ceil_div(counts[i].groups, CHUNK_GROUPS));
       }
     }
   };
@@ -78,7 +79,9 @@ __device__ __forceinline__ void cut_tasks(const Call& call) {
 __device__ __forceinline__ void assign_rounds(const Call& call) {
   const auto first_slot = [&](int table) { return first_slot_of(call, table); };
   const auto first_round = [&](int table) { return first_slot(table) / call.round_rows; };
-  const auto last_round = [&](int table) { return most(first_slot(table), first_slot(table + 1) - 1) / call.round_rows; };
+  const auto last_round = [&](int table) {
+    return most(first_slot(table), first_slot(table + 1) - 1) / call.round_rows;
+  };
   // The end marker takes part as an empty table, so that a last round without rows is filled in too.
   for (int table = threadIdx.x; table <= call.num_tables; table += blockDim.x) {
     const bool marker = table == call.num_tables;

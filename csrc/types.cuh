@@ -33,13 +33,19 @@ __device__ __forceinline__ Floats<N> floats(const float* address) {
 }
 
 template <typename T>
-__device__ constexpr T least(T a, T b) { return a < b ? a : b; }
+__device__ constexpr T least(T a, T b) {
+  return a < b ? a : b;
+}
 
 template <typename T>
-__device__ constexpr T most(T a, T b) { return a < b ? b : a; }
+__device__ constexpr T most(T a, T b) {
+  return a < b ? b : a;
+}
 
 template <typename T>
-__device__ constexpr T clamped(T value, T low, T high) { return least(most(value, low), high); }
+__device__ constexpr T clamped(T value, T low, T high) {
+  return least(most(value, low), high);
+}
 
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 

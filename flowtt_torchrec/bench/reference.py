@@ -37,9 +37,9 @@ def tt_lookup(
     return out.detach(), [core.grad for core in cores if core.grad is not None]
 
 
-def check(what: str, actual: Tensor, expected: Tensor) -> float:
+def check(what: str, actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> float:
     """The relative error of `actual`, which must be within the tolerance."""
     error = float((actual.detach().double() - expected).norm() / expected.norm().clamp(min=1e-300))
-    if not error <= TOLERANCE:
-        raise RuntimeError(f"{what} is wrong: its relative error is {error:.2e}, above {TOLERANCE:.0e}")
+    if not error <= tolerance:
+        raise RuntimeError(f"{what} is wrong: its relative error is {error:.2e}, above {tolerance:.0e}")
     return error

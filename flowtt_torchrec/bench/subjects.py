@@ -91,7 +91,7 @@ class TTSubject:
         features = KeyedJaggedTensor(self._keys, inputs.ids, inputs.weights, inputs.lengths, inputs.offsets)
         return self.module(features).values()  # type: ignore[no-any-return]
 
-    def check(self, inputs: Inputs, grad: Tensor) -> float:
+    def check(self, inputs: Inputs, grad: Tensor, tolerance: float = reference.TOLERANCE) -> float:
         out = self(inputs)
         out.backward(grad)
         errors = []
@@ -100,7 +100,7 @@ class TTSubject:
             expected, gradients = reference.tt_lookup(cores, *inputs.of_table(index, len(grad)), grad[:, columns])
             errors.append(reference.check(f"the output of TT table {index}", out[:, columns], expected))
             for core, gradient in zip(cores, gradients, strict=True):
-                errors.append(reference.check(f"a gradient of TT table {index}", core.grad, gradient))
+                errors.append(reference.check(f"a gradient of TT table {index}", core.grad, gradient, tolerance))
         self.module.zero_grad()
         _apply_optimizer_in_backward(OPTIMIZERS[self._optimizer][0], self.module.parameters(), {"lr": LEARNING_RATE})
         return max(errors)

@@ -1,5 +1,7 @@
 """The drop-in `EmbeddingBagCollection` with TT tables."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torchrec.modules.embedding_configs import EmbeddingBagConfig, PoolingType
@@ -9,7 +11,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 from flowtt_torchrec.modules.in_backward import InBackwardUpdate
-from flowtt_torchrec.modules.table import TTTable, gather_cores
+from flowtt_torchrec.modules.table import TableCores, TTTable
 from flowtt_torchrec.modules.unsharded import warn_if_left_unsharded
 from flowtt_torchrec.ops.batch import pad_batches
 from flowtt_torchrec.ops.layout import Feature
@@ -90,11 +92,12 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
         return KeyedTensor(keys=self._output_keys, length_per_key=self._output_widths, values=values)
 
     def _pool_compressed(self, features: KeyedJaggedTensor, offsets: Tensor, batch_size: int) -> Tensor:
+        cores: Sequence[Tensor]
         if torch.compiler.is_compiling():
             cores = [core for name in self._tt_names for core in self.embedding_bags[name].cores]
             keys, sink = _places(features.keys(), self._tt_features), None
         else:
-            cores = gather_cores(map(self.embedding_bags._modules.__getitem__, self._tt_names))
+            cores = TableCores(self.embedding_bags, self._tt_names)
             seen, keys = self._last_keys
             if features.keys() != seen or not keys:
                 keys = _places(features.keys(), self._tt_features)

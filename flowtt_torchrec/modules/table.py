@@ -1,6 +1,7 @@
 """The parameters of one TT table."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -39,7 +40,30 @@ class TTTable(nn.Module):
         return f"{shape.rows}, {shape.dim}, p={shape.p}, q={shape.q}, ranks={shape.ranks}"
 
 
-def gather_cores(tables: Iterable[Any]) -> list[torch.Tensor]:
-    """The cores of `TTTable`s, in order. This runs every step; at 788 tables, attribute access takes milliseconds."""
-    lists = map(itemgetter("cores"), map(attrgetter("_modules"), tables))
-    return list(chain.from_iterable(map(dict.values, map(attrgetter("_parameters"), lists))))
+class TableCores(Sequence[Any]):
+    """The cores of some `TTTable`s, in order, as they are during one step.
+
+    Listing those of 788 tables takes as long as grouping their ids. So it is put off until the kernels need more than
+    the first core, by when the GPU is busy, and it reads the modules' own dictionaries.
+    """
+
+    def __init__(self, bags: nn.ModuleDict, names: list[str]) -> None:
+        self._bags: dict[str, Any] = bags._modules
+        self._names = names
+
+    def _cores_of(self, names: list[str]) -> list[torch.Tensor]:
+        lists = map(itemgetter("cores"), map(attrgetter("_modules"), map(self._bags.__getitem__, names)))
+        return list(chain.from_iterable(map(dict.values, map(attrgetter("_parameters"), lists))))
+
+    @functools.cached_property
+    def _all(self) -> list[torch.Tensor]:
+        return self._cores_of(self._names)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._cores_of(self._names[:1])[0] if index == 0 else self._all[index]
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)

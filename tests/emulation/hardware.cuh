@@ -13,6 +13,7 @@
 #include <cstring>
 #include <vector>
 
+#define __constant__ static
 #define __device__
 #define __global__
 #define __forceinline__ inline
@@ -167,9 +168,9 @@ void launch(void (*kernel)(Argument), unsigned blocks, unsigned threads, int sha
 
 }  // namespace emulation
 
-#define EXPORT_KERNEL(name)                                                                                  \
+#define EXPORT_KERNEL(name)                                                                                         \
   extern "C" void launch_##name(unsigned blocks, unsigned threads, int shared, const void* argument, size_t size) { \
-    emulation::launch(name, blocks, threads, shared, argument, size);                                        \
+    emulation::launch(name, blocks, threads, shared, argument, size);                                               \
   }
 
 // CUDA's built-in functions.
@@ -184,7 +185,9 @@ inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value);
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 
 template <typename T>
-T __ldg(const T* address) { return *address; }
+T __ldg(const T* address) {
+  return *address;
+}
 
 template <typename T>
 T __shfl_sync(u32 mask, T value, int lane) {
@@ -198,7 +201,9 @@ T __shfl_up_sync(u32 mask, T value, int distance) {
 }
 
 template <typename T>
-T __shfl_xor_sync(u32 mask, T value, int bits) { return __shfl_sync(mask, value, lane_id() ^ bits); }
+T __shfl_xor_sync(u32 mask, T value, int bits) {
+  return __shfl_sync(mask, value, lane_id() ^ bits);
+}
 
 inline u32 __ballot_sync(u32 mask, int vote) {
   const auto boxes = emulation::exchange(mask, &vote, sizeof(vote));
@@ -215,17 +220,23 @@ T atomicExch(T* address, T value) {
 }
 
 template <typename T>
-T atomicAdd(T* address, T value) { return atomicExch(address, *address + value); }
+T atomicAdd(T* address, T value) {
+  return atomicExch(address, *address + value);
+}
 
 inline u32 atomicInc(u32* address, u32 limit) { return atomicExch(address, *address >= limit ? 0 : *address + 1); }
 
 template <typename T>
-T atomicOr(T* address, T value) { return atomicExch(address, *address | value); }
+T atomicOr(T* address, T value) {
+  return atomicExch(address, *address | value);
+}
 
 // The twins of csrc/hardware.cuh.
 
 template <typename T>
-T& shared_memory() { return *reinterpret_cast<T*>(emulation::shared); }
+T& shared_memory() {
+  return *reinterpret_cast<T*>(emulation::shared);
+}
 
 template <int N>
 Floats<N> load_constant(const float* address) {
@@ -240,6 +251,8 @@ void add_atomically(float* address, const Floats<N>& values) {
 }
 
 inline void prefetch_line(const void*) {}
+
+inline void issue_loads() {}
 
 template <int N>
 void copy_async(void* to, const void* from) {

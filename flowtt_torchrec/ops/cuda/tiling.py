@@ -60,7 +60,7 @@ class Tiling:
         segments = -(-width // r2)
         headers = 3 * round_up(376 + 2 * self.chunk_rows, 16)
         slices = 4 * (height * (r1 + 8) + r1 * (width + 8))
-        rows = THREADS // WARP * (4 * (16 * self.pass_q2 * (r2 + 4) + 64) + 512)
+        rows = THREADS // WARP * (4 * (16 * self.pass_q2 * (r2 + 4) + 64) + 512 + 176)
         gradients = headers + self.slice_buffers * slices + 4 * height * (segments * (r2 + 8) | 8)
         output_buffer = 4 * (self.task_bags + 1 + self.teams) * THREADS // self.teams * self.vector
         bags = round_up(10 * self.window + output_buffer + 4 * (self.task_bags + 1), 16)

@@ -1,0 +1,54 @@
+// A part: as many groups of a chunk as fill 16 rows of stacked slices A. It is one warp's work in the forward kernel.
+// Its description lives in that warp's shared memory, which leaves the registers to the products.
+#pragma once
+
+#include "phase.cuh"
+#include "shape.cuh"
+
+constexpr int PART_GROUPS = TILE / Q1;
+// The tickets of a chunk; one with few groups leaves some unused.
+constexpr int CHUNK_PARTS = ceil_div(CHUNK_GROUPS, PART_GROUPS);
+
+struct alignas(16) Part {
+  const float *first_core, *b, *last_core;
+  u32 first_cell, words;  // of the slice, and per prefix
+  int groups, first_slot, end_slot;
+  int round_slot;
+  Group group[TILE];  // beyond the last one, empty ones at the part's end
+
+  // Returns whether `ticket` stands for a part.
+  __device__ __forceinline__ bool fetch(const Call& call, const ChunkRange& range, u32 ticket) {
+    // A chunk with many rows is cut into more parts than its groups need, to share the rows among warps.
+    constexpr int PART_ROWS = 64;
+    const Chunk chunk = call.chunks[range.first_chunk + ticket / CHUNK_PARTS];
+    const u32 wanted = most(ceil_div(chunk.groups, PART_GROUPS), least(chunk.rows / PART_ROWS, CHUNK_PARTS));
+    const u32 index = ticket % CHUNK_PARTS, count = least<u32>(wanted, chunk.groups);
+    if (index >= count) return false;
+    const int lane = lane_id(), first = index * chunk.groups / count, size = (index + 1) * chunk.groups / count - first;
+    Group own = {0, chunk.first_slot + chunk.rows};
+    if (first + lane < chunk.groups) own = call.groups[chunk.first_group + first + lane];
+    const Table table = call.tables[chunk.table];
+    const float* slice = table.core[1] + i64(chunk.d2) * B_FLOATS;
+    // The parts of a chunk run side by side, and together bring its slice B into L2.
+    for (u32 i = (index * WARP + lane) * LINE_FLOATS; i < B_FLOATS; i += count * WARP * LINE_FLOATS)
+      prefetch_line(slice + i);
+
+    const int end = __shfl_sync(ALL_LANES, own.first_slot, size);
+    if (lane < TILE) group[lane] = {own.d1, least(own.first_slot, end)};
+    if (lane == 0) {
+      first_core = table.core[0];
+      b = slice;
+      last_core = table.core[2];
+      first_cell = first_cell_of(table, 0, chunk.d2);
+      words = table.words;
+      groups = size;
+      first_slot = most(own.first_slot, chunk.first_slot);
+      end_slot = end;
+      round_slot = range.first_slot;
+    }
+    __syncwarp();
+    return true;
+  }
+
+  __device__ __forceinline__ int slot_of(int index) const { return index < TILE ? group[index].first_slot : end_slot; }
+};
