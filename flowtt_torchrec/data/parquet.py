@@ -14,7 +14,8 @@ BLOCK_ROWS = 65_536
 
 def read_parquet(path: Path, skip: int = 0) -> Iterator[tuple[np.ndarray, int]]:
     """Yield blocks of rows, each with the number of rows read so far, after the first `skip` rows."""
-    with pyarrow.parquet.ParquetFile(path) as file:
+    # Pre-buffering keeps all that it has read, and without a buffer size a whole row group is read at once.
+    with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
         all_names = file.schema_arrow.names
         names = [all_names[index] for index in find_columns(all_names, str(path))]
         position = 0

@@ -64,6 +64,18 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
     assert peak(10) * 1.5 > peak(50)
 
 
+def test_memory_does_not_grow_with_a_parquet_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "BLOCK_ROWS", 1000)
+    group = pa.table(dict(zip(HEADER, zip(*fields(1000), strict=True), strict=True)))
+
+    def peak(groups):
+        path, before = tmp_path / "a.parquet", pa.total_allocated_bytes()
+        pq.write_table(pa.concat_tables([group] * groups), path, 1000, use_dictionary=False, compression="none")
+        return max(pa.total_allocated_bytes() for _ in parquet.read_parquet(path)) - before
+
+    assert peak(3) * 1.5 > peak(30)
+
+
 def test_a_prepared_folder_of_another_version_is_refused(log, tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(InputError, match="format version 99"):
