@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from flowtt_torchrec.ops.cuda import addresses, runtime
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case
 from tests.reference import assert_close
@@ -76,3 +77,20 @@ def test_output_of_more_than_2_to_the_31_elements():
     assert_close(out[-8:], expected)
     for pair in zip(torch.autograd.grad(out, case.cores, out.detach().fill_(1)), gradients, strict=True):
         assert_close(*pair)
+
+
+@pytest.mark.parametrize(("old_is_kept", "launches"), [(True, 2), (False, 1)])
+def test_replaced_core_is_noticed_after_starting_on_the_old_addresses(
+    kernel_device, monkeypatch, old_is_kept, launches
+):
+    monkeypatch.setattr(addresses, "MANY_CORES", 1)
+    case = case_on(kernel_device)
+    for _ in range(3):
+        case.run()
+    old = case.cores[4].data
+    case.cores[4].data = torch.randn_like(old)
+    if not old_is_kept:
+        del old
+    case.check()
+    if kernel_device.type == "cpu":
+        assert runtime.gpu_of(kernel_device).launched.count("forward") == 3 + launches

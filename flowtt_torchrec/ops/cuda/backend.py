@@ -10,13 +10,13 @@ from torch import Tensor
 from flowtt_torchrec.ops.bad_ids import BadIdReports
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import structs
+from flowtt_torchrec.ops.cuda.addresses import CoreAddresses
 from flowtt_torchrec.ops.cuda.family import Family
 from flowtt_torchrec.ops.cuda.grouping import ALIGNMENT, Grouping
-from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
+from flowtt_torchrec.ops.cuda.runtime import Gpu
 from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP, round_up
 from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.torch_backend import TorchBackend
-from flowtt_torchrec.tt.shape import NUM_CORES
 
 # Two counters for each of a round's phases, of which there are at most three.
 TICKET_BYTES_PER_ROUND = 2 * 3 * 4
@@ -31,13 +31,17 @@ class CudaBackend:
                 members.setdefault((shape.q, shape.ranks), []).append(table)
         self._families = [Family(gpu, layout, tables, workspace_bytes) for tables in members.values()]
         self._reports = BadIdReports(layout, on_bad_id, gpu.pinned)
-        self._addresses: list[int] = []
+        self._addresses = CoreAddresses(gpu, layout)
 
     def forward(self, cores: Sequence[Tensor], batch: Batch) -> tuple[Tensor, list[Grouping]]:
         self._reports.poll()
         groupings = self._plan(batch)
         out = (cores[0].new_empty if groupings else cores[0].new_zeros)((batch.size, self._layout.width))
-        self._run("forward", cores, batch, groupings, out)
+        # Forward only reads the cores and overwrites its output, so it can start on a guess and be repeated.
+        guess = self._addresses.likely
+        self._run("forward", cores, batch, groupings, out, addresses=guess)
+        if guess and self._addresses.locate(cores) is not guess:
+            self._run("forward", cores, batch, groupings, out)
         return out, groupings
 
     def infer(self, cores: Sequence[Tensor], batch: Batch) -> Tensor:
@@ -45,7 +49,7 @@ class CudaBackend:
             return self.forward(cores, batch)[0]
         self._reports.poll()
         out = cores[0].new_empty((batch.size, self._layout.width))
-        call, addresses = _describe(batch, out), self._locate(cores)
+        call, addresses = _describe(batch, out), self._addresses.locate(cores)
         call.bad_ids = self._reports.address
         with self._gpu.current_stream() as stream:
             for family in self._families:
@@ -98,18 +102,6 @@ class CudaBackend:
             return grad
         return grad.clone(memory_format=torch.contiguous_format)
 
-    def _locate(self, cores: Sequence[Tensor]) -> list[int]:
-        """The cores' addresses; the same list for as long as they stay."""
-        addresses = list(map(Tensor.data_ptr, cores))
-        if addresses != self._addresses:
-            for index, (core, shape) in enumerate(zip(cores, self._layout.core_shapes, strict=True)):
-                what = f"table {self._layout.names[index // NUM_CORES]!r}: core {index % NUM_CORES}"
-                check_operand(core, self._gpu, what)
-                if core.shape != shape:
-                    raise RuntimeError(f"{what} must have the shape {shape}, got {tuple(core.shape)}")
-            self._addresses = addresses
-        return self._addresses
-
     def _run(
         self,
         kernel: str,
@@ -118,8 +110,9 @@ class CudaBackend:
         groupings: list[Grouping],
         pooled: Tensor,
         gradient: Tensor | None = None,
+        addresses: list[int] | None = None,
     ) -> None:
-        call, addresses = _describe(batch, pooled), None
+        call = _describe(batch, pooled)
         if gradient is None:
             call.bad_ids = self._reports.address
         else:
@@ -131,7 +124,7 @@ class CudaBackend:
                 grouping.span.wave.describe(call, batch)
                 grouping.prepare(call, stream)
                 # Grouping does not read the cores, so the device has work while the host goes over them.
-                addresses = addresses or self._locate(cores)
+                addresses = addresses or self._addresses.locate(cores)
                 grouping.span.wave.locate(addresses)
                 self._launch_fused(kernel, grouping, call, stream)
                 if not keep:
