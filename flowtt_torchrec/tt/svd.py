@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from flowtt_torchrec.tt.rebuild import ids_by_row
 from flowtt_torchrec.tt.shape import TTShape
 
 # The least ridge, as a share of the largest eigenvalue: just above the rounding of float32 weights, squared.
@@ -18,16 +19,17 @@ _LEAST_RIDGE = 1e-13
 
 
 @torch.no_grad()
-def tt_svd(table: Tensor, shape: TTShape) -> list[Tensor]:
-    """Float32 cores of `shape` that approximate `table`, on its device."""
+def tt_svd(table: Tensor, shape: TTShape, order: Tensor | None = None) -> list[Tensor]:
+    """Float32 cores of `shape` whose row `order[i]` approximates row `i` of `table`, on its device."""
     if table.shape != (shape.rows, shape.dim):
         raise ValueError(f"the weights have shape {tuple(table.shape)}, not {(shape.rows, shape.dim)}")
     (p1, _, p3), (q1, q2, q3), (r1, r2) = shape.p, shape.q, shape.ranks
-    gram, fill = _first_gram(table, shape)
+    ids = ids_by_row(shape, order, table.device)
+    gram, fill = _first_gram(table, shape, ids)
     left = _leading(gram, r1)
 
     def projections() -> Iterator[Tensor]:
-        for slab, known in _slabs(table, shape):
+        for slab, known in _slabs(table, shape, ids):
             slab[-q1:, known:] = fill @ slab[:-q1, known:]
             yield (left.T @ slab).view(-1, p3, q2, q3).transpose(1, 2).reshape(-1, p3 * q3)
 
@@ -44,7 +46,7 @@ def tt_svd(table: Tensor, shape: TTShape) -> list[Tensor]:
     return _balanced([first.view(p1, 1, q1, r1), middle, last.view(p3, q3, r2, 1).transpose(1, 2)])
 
 
-def _slabs(table: Tensor, shape: TTShape) -> Iterator[tuple[Tensor, int]]:
+def _slabs(table: Tensor, shape: TTShape, ids: Tensor | None) -> Iterator[tuple[Tensor, int]]:
     """Yield, for each middle digit, its columns of the first unfolding: `[(p1 q1), (p3 q2 q3)]`, padded with zeros.
 
     The table may end part of the way through its last first digit. With each slab comes the number of columns in which
@@ -53,15 +55,15 @@ def _slabs(table: Tensor, shape: TTShape) -> Iterator[tuple[Tensor, int]]:
     (_, p2, p3), (q1, q2, q3) = shape.p, shape.q
     starts = torch.arange(0, shape.rows, p2 * p3, device=table.device)
     for digit in range(p2):
-        ids = (starts[:, None] + torch.arange(digit * p3, (digit + 1) * p3, device=table.device)).flatten()
-        present = ids[ids < shape.rows]
-        rows = table.new_zeros(len(ids), q1 * q2 * q3, dtype=torch.float64)
-        rows[: len(present), : shape.dim] = table[present]
+        places = (starts[:, None] + torch.arange(digit * p3, (digit + 1) * p3, device=table.device)).flatten()
+        present = places[places < shape.rows]
+        rows = table.new_zeros(len(places), q1 * q2 * q3, dtype=torch.float64)
+        rows[: len(present), : shape.dim] = table[present if ids is None else ids[present]]
         slab = rows.view(-1, p3, q1, q2 * q3).transpose(1, 2).reshape(len(starts) * q1, -1)
-        yield slab, (p3 - len(ids) + len(present)) * q2 * q3
+        yield slab, (p3 - len(places) + len(present)) * q2 * q3
 
 
-def _first_gram(table: Tensor, shape: TTShape) -> tuple[Tensor, Tensor]:
+def _first_gram(table: Tensor, shape: TTShape, ids: Tensor | None) -> tuple[Tensor, Tensor]:
     """The first unfolding's Gram matrix, and the matrix that fills its padded rows from the rows above.
 
     Zeros there would raise the table's ranks. A ridge regression keeps them, and tends to zeros on a noisy table.
@@ -69,7 +71,7 @@ def _first_gram(table: Tensor, shape: TTShape) -> tuple[Tensor, Tensor]:
     q1 = shape.q[0]
     size = -(-shape.rows // (shape.p[1] * shape.p[2])) * q1
     whole, partial = table.new_zeros(2, size, size, dtype=torch.float64)
-    for slab, known in _slabs(table, shape):
+    for slab, known in _slabs(table, shape, ids):
         whole.addmm_(slab[:, :known], slab[:, :known].T)
         partial.addmm_(slab[:, known:], slab[:, known:].T)
     if not (whole.trace() + partial.trace()).isfinite():

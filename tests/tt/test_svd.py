@@ -76,3 +76,13 @@ def test_rebuilding_leaves_out_the_padding():
     shape = TTShape(130, 13, (7, 5, 6), (2, 2, 4), (3, 5))
     cores = [torch.randn(size) for size in shape.core_shapes]
     assert_close(rebuild(cores, shape), table_of(cores, shape))
+
+
+def test_an_order_undoes_a_shuffle_of_the_rows():
+    shape = TTShape(950, 16, (10, 10, 10), (2, 2, 4), (4, 6))
+    order = torch.randperm(950, dtype=torch.int32)
+    table = random_table(shape)[order]
+    cores = tt_svd(table, shape, order)
+    assert_close(table_of(cores, shape)[order], table)
+    assert_close(rebuild(cores, shape, order), table)
+    assert relative_error(cores, shape, table, order) < 1e-5
