@@ -13,6 +13,8 @@ from flowtt_torchrec.modules.compress import compress  # noqa: E402
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig  # noqa: E402
 from flowtt_torchrec.modules.decompress import decompress  # noqa: E402
 from flowtt_torchrec.modules.fbtt import load_fbtt  # noqa: E402
+from flowtt_torchrec.modules.grouped import grouped_config  # noqa: E402
+from flowtt_torchrec.tt.ordering import order_from_interactions, order_from_table  # noqa: E402
 
 __all__ = [
     "TTEmbeddingBagCollection",
@@ -21,8 +23,11 @@ __all__ = [
     "compress",
     "decompress",
     "get_default_sharders",
+    "grouped_config",
     "load_checkpoint",
     "load_fbtt",
     "make_planner",
+    "order_from_interactions",
+    "order_from_table",
     "save_checkpoint",
 ]

@@ -73,6 +73,8 @@ class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
             self.replace_reduce_scatters(PaddedReduceScatter)
         if device.type != "meta" and hasattr(self, "embedding_bags"):
             self._copy_weights(module, env)
+            for name in self._tt_configs:
+                self.embedding_bags[name].agree_on_order(device, env.process_group)
 
     def _stand_in(self, module: TTEmbeddingBagCollection) -> EmbeddingBagCollection:
         """A stock collection with the real dense tables, and meta tables of the TT tables' logical size."""

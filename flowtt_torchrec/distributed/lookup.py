@@ -67,6 +67,7 @@ class TTPooledLookup(GroupedPooledEmbeddingsLookup, FusedOptimizerModule):
         cores = {f"{name}.cores.{k}": core for name, table in local.items() for k, core in enumerate(table.cores)}
 
         self.cores = list(cores.values())
+        self._ordered = list(local.values()) if any(table.order_bytes for table in local.values()) else []
         self.replicas = Replicas.of(env, kind, replicated)
         self._optimizer = FusedCoreOptimizer(cores, choices)
         for name, table in self.tables.items():
@@ -105,7 +106,9 @@ class TTPooledLookup(GroupedPooledEmbeddingsLookup, FusedOptimizerModule):
         offsets, size = features.offsets(), features.stride()
         if variable:
             offsets, size = pad_batches(offsets, features.stride_per_key()), max(features.stride_per_key())
-        pooled = self.lookup(self.cores, features.values(), offsets, weights, size, self._sink).to(self._dtype)
+        orders = [table.order_on(self.cores[0].device) for table in self._ordered]
+        pooled = self.lookup(self.cores, features.values(), offsets, weights, size, self._sink, orders=orders)
+        pooled = pooled.to(self._dtype)
         if not variable:
             return pooled
         widths = [len(feature.columns) for feature in self.lookup.layout.features]

@@ -24,9 +24,10 @@ DEVICE_KERNELS = frozenset(kernel.value for kernel in (EmbeddingComputeKernel.FU
 
 
 def proxy_parameter(table: TTTable) -> nn.Parameter:
-    """A meta matrix as wide as the table and as large as its cores, with the cores' optimizer tags."""
+    """A meta matrix as wide as the table and as large as its cores and order, with the cores' optimizer tags."""
     shape = table.shape
-    proxy = nn.Parameter(torch.empty(-(-shape.numel // shape.dim), shape.dim, dtype=torch.float32, device="meta"))
+    floats = shape.numel + table.order_bytes // torch.float32.itemsize
+    proxy = nn.Parameter(torch.empty(-(-floats // shape.dim), shape.dim, dtype=torch.float32, device="meta"))
     for tag in "_in_backward_optimizers", "_optimizer_classes", "_optimizer_kwargs":
         if hasattr(table.cores[0], tag):
             setattr(proxy, tag, getattr(table.cores[0], tag))

@@ -25,12 +25,20 @@ class ShardedTTTable(TTTable):
     def __init__(
         self, source: TTTable, device: torch.device, is_local: bool, owner: Any, group: dist.ProcessGroup | None
     ) -> None:
-        super().__init__(source.shape, torch.device("meta"))
+        super().__init__(source.shape, torch.device("meta"), source.order)
         self.is_local, self._owner, self._group = is_local, owner, group
         for k, core in enumerate(source.cores):
             values = torch.empty(core.shape if is_local else 0, dtype=torch.float32, device=device)
             self.cores[k] = nn.Parameter(values, core.requires_grad)
         self.register_state_dict_post_hook(_wrap_owned_cores)
+
+    def agree_on_order(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
+        """Take the first rank's order, as each may have learned its own. It stays on `device` only beside the cores."""
+        if self.order is not None:
+            order = self.order.to(device)
+            if group is not None and group.size() > 1:
+                dist.broadcast(order, group=group, group_src=0)
+            self.order = order if self.is_local else order.cpu()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -43,7 +43,7 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
         device = torch.get_default_device() if device is None else torch.device(device)
         for table in tables:
             if isinstance(table, TTEmbeddingBagConfig):
-                self.embedding_bags[table.name] = TTTable(table.tt_shape, device)
+                self.embedding_bags[table.name] = TTTable(table.tt_shape, device, table.tt_order)
             else:
                 self.embedding_bags[table.name].to_empty(device=device)
 
@@ -53,6 +53,7 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
             Feature(index, key, compressed[index].pooling == PoolingType.MEAN) for key, (index, _) in enumerate(pairs)
         ]
         self._tt_names = [table.name for table in compressed]
+        self._has_orders = any(table.tt_order is not None for table in compressed)
         self._tt_features = [name for _, name in pairs]
         shapes = [table.tt_shape for table in compressed]
         self._lookup = Lookup(self._tt_names, shapes, features, on_bad_id, workspace_bytes)
@@ -104,7 +105,9 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
                 self._last_keys = (list(features.keys()), keys)
             sink = self._update.sink(cores) if torch.is_grad_enabled() else None
         weights = features.weights() if self.is_weighted() else None
-        return self._lookup(cores, features.values(), offsets, weights, batch_size, sink, keys).float()
+        names = self._tt_names if self._has_orders else []
+        orders = [self.embedding_bags[name].order_on(cores[0].device) for name in names]
+        return self._lookup(cores, features.values(), offsets, weights, batch_size, sink, keys, orders).float()
 
     def _pool_each(self, features: KeyedJaggedTensor) -> list[Tensor]:
         """One output block per table and feature, in order."""

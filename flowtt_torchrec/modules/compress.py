@@ -3,11 +3,11 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed.types import ShardedModule
 from torchrec.modules.embedding_configs import DATA_TYPE_NUM_BITS, DataType, EmbeddingBagConfig
@@ -37,6 +37,7 @@ def compress(
     max_bytes: int | None = None,
     from_weights: bool = True,
     report: Callable[[str, float], object] | None = None,
+    orders: Mapping[str, Tensor] | None = None,
 ) -> Model:
     """Replace the large tables of every `EmbeddingBagCollection` in `model` with TT tables, and return the model.
 
@@ -50,16 +51,21 @@ def compress(
         max_bytes: take the highest rank that fits the model's tables, all together, in this many bytes.
         from_weights: False starts the cores at random, as suits an untrained model. Meta tables always start so.
         report: takes each converted table's name and relative error, in place of the warning that states them.
+        orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`.
     """
     collections = _find_collections(model)
     tables = [table for collection in collections for table in collection.embedding_bag_configs()]
-    ranks = _choose_ranks(tables, min_rows, tt_ranks, ratio, max_bytes)
+    orders = orders or {}
+    ranks = _choose_ranks(tables, min_rows, orders, tt_ranks, ratio, max_bytes)
     planned = {}
     for collection in collections:
-        configs = [_compressed(table, min_rows, ranks) for table in collection.embedding_bag_configs()]
+        configs = [_compressed(table, min_rows, ranks, orders) for table in collection.embedding_bag_configs()]
         if configs != collection.embedding_bag_configs():
             _check_swappable(model, collection, configs)
             planned[collection] = configs
+    made = {new.name for old in planned for new in planned[old] if all(new is not table for table in tables)}
+    if unused := sorted(orders.keys() - made):
+        raise ValueError(f"orders has {unused}, but no dense table of that name has min_rows rows and would shrink")
     if not planned:
         warnings.warn(f"compress changed nothing: no dense table of {min_rows} rows or more would shrink", stacklevel=2)
     errors: list[tuple[str, float]] = []
@@ -73,7 +79,9 @@ def compress(
 
 
 def table_bytes(table: EmbeddingBagConfig) -> int:
-    return 4 * table.tt_shape.numel if isinstance(table, TTEmbeddingBagConfig) else dense_bytes(table)
+    if not isinstance(table, TTEmbeddingBagConfig):
+        return dense_bytes(table)
+    return 4 * table.tt_shape.numel + (0 if table.tt_order is None else table.tt_order.nbytes)
 
 
 def dense_bytes(table: EmbeddingBagConfig) -> int:
@@ -92,6 +100,7 @@ def _find_collections(model: nn.Module) -> list[EmbeddingBagCollection]:
 def _choose_ranks(
     tables: list[EmbeddingBagConfig],
     min_rows: int,
+    orders: Mapping[str, Tensor],
     tt_ranks: int | tuple[int, int] | None,
     ratio: float | None,
     max_bytes: int | None,
@@ -106,7 +115,7 @@ def _choose_ranks(
     if max_bytes is None:
         return 32 if tt_ranks is None else tt_ranks
     for rank in range(MAX_RANK, 0, -1):
-        size = sum(table_bytes(_compressed(table, min_rows, rank)) for table in tables)
+        size = sum(table_bytes(_compressed(table, min_rows, rank, orders)) for table in tables)
         if size <= max_bytes:
             return rank
     raise ValueError(
@@ -115,11 +124,14 @@ def _choose_ranks(
     )
 
 
-def _compressed(table: EmbeddingBagConfig, min_rows: int, ranks: int | tuple[int, int]) -> EmbeddingBagConfig:
+def _compressed(
+    table: EmbeddingBagConfig, min_rows: int, ranks: int | tuple[int, int], orders: Mapping[str, Tensor]
+) -> EmbeddingBagConfig:
     """The TT config that replaces `table`, or `table` itself if it stays."""
     if isinstance(table, TTEmbeddingBagConfig) or table.num_embeddings < min_rows:
         return table
-    config = TTEmbeddingBagConfig(**{**stock_fields(table), "data_type": DataType.FP32}, tt_ranks=ranks)
+    fields = stock_fields(table) | {"data_type": DataType.FP32}
+    config = TTEmbeddingBagConfig(**fields, tt_ranks=ranks, tt_order=orders.get(table.name))
     return config if table_bytes(config) < table_bytes(table) else table
 
 
@@ -163,7 +175,7 @@ def _rebuild(
 
 def _new_table(config: TTEmbeddingBagConfig, weight: nn.Parameter) -> TTTable:
     """Empty cores that take over the device of `weight`, whether it is frozen, and its in-backward optimizers."""
-    table = TTTable(config.tt_shape, weight.device)
+    table = TTTable(config.tt_shape, weight.device, config.tt_order)
     optimizers = zip(getattr(weight, "_optimizer_classes", ()), getattr(weight, "_optimizer_kwargs", ()), strict=True)
     for optimizer_class, arguments in optimizers:
         _apply_optimizer_in_backward(optimizer_class, table.parameters(), arguments)
@@ -173,10 +185,11 @@ def _new_table(config: TTEmbeddingBagConfig, weight: nn.Parameter) -> TTTable:
 @torch.no_grad()
 def _fit(name: str, table: TTTable, weight: nn.Parameter) -> float:
     """Set the cores by TT-SVD, and return their relative error."""
+    rows = weight if table.order is None else weight[table.order.argsort().to(weight.device)]
     try:
-        cores = tt_svd(weight, table.shape)
+        cores = tt_svd(rows, table.shape)
     except ValueError as error:
         raise ValueError(f"table {name!r}: {error}") from None
     for core, values in zip(table.cores, cores, strict=True):
         core.copy_(values)
-    return relative_error(cores, table.shape, weight)
+    return relative_error(cores, table.shape, rows)

@@ -35,7 +35,9 @@ def _stock(collection: TTEmbeddingBagCollection) -> EmbeddingBagCollection:
     for name, table in collection.embedding_bags.items():
         if isinstance(table, TTTable):
             trains = any(core.requires_grad for core in table.cores)
-            stock.embedding_bags[name].weight = nn.Parameter(rebuild(list(table.cores), table.shape), trains)
+            rows = rebuild(list(table.cores), table.shape)
+            order = table.order_on(rows.device)
+            stock.embedding_bags[name].weight = nn.Parameter(rows if order is None else rows[order], trains)
         else:
             stock.embedding_bags[name] = table
     # TorchRec remembers the device that it was built on, and copies no weights when it shards a meta collection.

@@ -59,6 +59,8 @@ def load_fbtt(
         for name, saved in zip(names, _saved_cores(state, prefix, len(names)), strict=True):
             if name in loaded:
                 raise ValueError(f"table {name!r} is named twice")
+            if _target(collection, name).order is not None:
+                raise ValueError(f"table {name!r} has a tt_order, but FBTT's cores were trained without one")
             shape = _target(collection, name).shape
             loaded[name] = _shaped(saved, shape, name)
             if (cache := _cache(state, prefix, shape, len(names))) is None:

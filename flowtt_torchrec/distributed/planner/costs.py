@@ -23,7 +23,7 @@ class TableCost:
     """What a TT table costs each rank that holds its cores, with or without a shard."""
 
     shape: TTShape
-    core_bytes: int  # with their gradient and optimizer state
+    core_bytes: int  # with their gradient, optimizer state and order
     update_ms: float
     all_reduce_ms: float
     workspace_bytes: int
@@ -36,7 +36,8 @@ class TableCost:
         copies = 2 + _state_copies(choose_optimizer(name, table.cores[0], fused_params))
         size = table.shape.numel * FLOAT_BYTES
         update_ms = model.train_ms(table_terms(table.shape))
-        return cls(table.shape, copies * size, update_ms, _all_reduce_ms(size, topology), collection.workspace_bytes)
+        held = copies * size + table.order_bytes
+        return cls(table.shape, held, update_ms, _all_reduce_ms(size, topology), collection.workspace_bytes)
 
 
 @dataclass

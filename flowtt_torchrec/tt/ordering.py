@@ -1,0 +1,116 @@
+"""Learns an order of a table's ids under which related ids share a prefix.
+
+An order is an int32 permutation: id `i` takes row `order[i]`.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from flowtt_torchrec.tt.ordering_bisect import arrange
+from flowtt_torchrec.tt.shape import TTShape
+
+MAX_ORDERED_ROWS = 2**31 - 1
+# On Amazon CDs, twice the components or twice the iterations order no better.
+COMPONENTS, POWER_ITERATIONS = 32, 10
+
+
+def order_from_interactions(
+    ids: Tensor | ArrayLike,
+    contexts: Tensor | ArrayLike,
+    num_embeddings: int,
+    *,
+    tt_p_shapes: Sequence[int] | None = None,
+    seed: int = 0,
+) -> Tensor:
+    """The order that brings together the ids that occur in the same contexts. Ids that never occur come last.
+
+    Args:
+        ids: an id of the table for each interaction, such as its item. Give training data only.
+        contexts: any integer for each interaction, such as its user or session.
+        num_embeddings: the table's rows.
+        tt_p_shapes: the table's row factors, if they are not the default ones.
+        seed: seeds the randomized SVD.
+    """
+    p = _row_factors(num_embeddings, tt_p_shapes)
+    ids, contexts = _integers("ids", ids), _integers("contexts", contexts)
+    if len(ids) != len(contexts) or not len(ids):
+        raise ValueError(f"each interaction needs an id and a context, got {len(ids)} ids and {len(contexts)} contexts")
+    for extreme in ids.min(), ids.max():
+        if not 0 <= extreme < num_embeddings:
+            raise ValueError(f"id {extreme} is out of range; valid ids are 0 to {num_embeddings - 1}")
+    ids = ids.astype(np.int32)
+    counts = np.bincount(ids, minlength=num_embeddings)
+    seen = np.flatnonzero(counts)
+    points = _spectral_points(_renumbered(ids), _renumbered(contexts), seed)
+    return _inverse(np.concatenate([seen[arrange(points, counts[seen], p)], np.flatnonzero(counts == 0)]))
+
+
+def order_from_table(weight: Tensor, *, tt_p_shapes: Sequence[int] | None = None) -> Tensor:
+    """The order that brings together the close rows of a trained `[num_embeddings, embedding_dim]` table."""
+    if weight.dim() != 2 or weight.is_meta or not weight.is_floating_point():
+        raise ValueError(
+            f"weight must be a matrix of trained floats, got {weight.dim()}-D {weight.dtype} on {weight.device}"
+        )
+    p = _row_factors(len(weight), tt_p_shapes)
+    points = weight.detach().to("cpu", torch.float32)
+    norms = points.norm(dim=1).numpy()
+    if not np.isfinite(norms).all():
+        raise ValueError(f"row {np.argmin(np.isfinite(norms))} of the table is not finite")
+    return _inverse(arrange(points.numpy(), norms, p))
+
+
+def _row_factors(rows: int, given: Sequence[int] | None) -> tuple[int, ...]:
+    shape = TTShape.choose(rows, 1, 1, given)
+    if rows > MAX_ORDERED_ROWS:
+        raise ValueError(f"an order holds at most {MAX_ORDERED_ROWS} ids, got {rows}")
+    return shape.p
+
+
+def _integers(name: str, values: Tensor | ArrayLike) -> np.ndarray:
+    array = np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+    if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
+        raise ValueError(f"{name} must be 1-D integers, got {array.ndim}-D {array.dtype}")
+    return array
+
+
+def _renumbered(values: np.ndarray) -> np.ndarray:
+    """Each value's place among the distinct values."""
+    if values.min() < 0 or values.max() > 2 * len(values):
+        return np.unique(values, return_inverse=True)[1].astype(np.int32)
+    present = np.zeros(int(values.max()) + 1, bool)
+    present[values] = True
+    return (np.cumsum(present, dtype=np.int32) - 1)[values]
+
+
+def _spectral_points(ids: np.ndarray, contexts: np.ndarray, seed: int) -> np.ndarray:
+    """A unit vector for each id, from the leading singular vectors of the degree-normalized id-context matrix."""
+    # Importing these takes a second, which only those who learn an order should pay.
+    from scipy.sparse import csr_matrix
+    from sklearn.preprocessing import normalize
+    from sklearn.utils.extmath import randomized_svd
+
+    matrix = csr_matrix((np.ones(len(ids), np.float32), (ids, contexts)))
+    del ids, contexts
+    of_id, of_context = np.diff(matrix.indptr), np.bincount(matrix.indices)
+    matrix.data = np.repeat(_degree_weights(of_id), of_id) * _degree_weights(of_context)[matrix.indices]
+    vectors, values, _ = randomized_svd(
+        matrix, min(COMPONENTS, *matrix.shape), n_oversamples=8, n_iter=POWER_ITERATIONS, random_state=seed % 2**32
+    )
+    # The weaker a component, the more of it is noise.
+    vectors *= (values / values[0]) ** 2
+    return normalize(vectors, copy=False)  # type: ignore[no-any-return]
+
+
+def _degree_weights(degrees: np.ndarray) -> np.ndarray:
+    """Without the added mean, each tiny island of the graph would take a leading singular vector for itself."""
+    return ((degrees + degrees.mean()) ** -0.5).astype(np.float32)  # type: ignore[no-any-return]
+
+
+def _inverse(sequence: np.ndarray) -> Tensor:
+    order = np.empty(len(sequence), np.int32)
+    order[sequence] = np.arange(len(sequence), dtype=np.int32)
+    return torch.from_numpy(order)
