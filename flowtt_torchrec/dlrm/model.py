@@ -36,7 +36,7 @@ class ClickModel(nn.Module):
 def build_model(options: Options) -> ClickModel:
     """The MLPs are on the CPU, so that a seed starts them alike on any device; the tables are on the meta device."""
     try:
-        model = ClickModel(_build_dlrm(options))
+        model = build_around(_criteo_tables(options), len(DENSE_NAMES), options)
         if options.embedding == Embedding.tt:
             ranks = options.sizes("tt_ranks", (1, 2))
             compress(model, min_rows=options.min_rows, tt_ranks=(ranks[0], ranks[-1]))
@@ -45,7 +45,26 @@ def build_model(options: Options) -> ClickModel:
     return model
 
 
-def _build_dlrm(options: Options) -> DLRM:
+def build_around(collection: EmbeddingBagCollection, dense_features: int, options: Options) -> ClickModel:
+    try:
+        return ClickModel(_build_dlrm(collection, dense_features, options))
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def _criteo_tables(options: Options) -> EmbeddingBagCollection:
+    def is_tt(rows: int) -> bool:
+        return options.embedding == Embedding.tt and rows >= options.min_rows
+
+    dim = options.embedding_dim
+    tables = [
+        EmbeddingBagConfig(rows, dim, name, feature_names=[name], **(TT_INIT_RANGE if is_tt(rows) else {}))
+        for name, rows in zip(SPARSE_NAMES, options.table_rows, strict=True)
+    ]
+    return EmbeddingBagCollection(tables, device=torch.device("meta"))
+
+
+def _build_dlrm(collection: EmbeddingBagCollection, dense_features: int, options: Options) -> DLRM:
     dim = options.embedding_dim
     bottom = [64, dim] if options.dense_arch_layer_sizes is None else list(options.sizes("dense_arch_layer_sizes"))
     top = list(options.sizes("over_arch_layer_sizes"))
@@ -55,15 +74,7 @@ def _build_dlrm(options: Options) -> DLRM:
         raise ValueError(f"--dense-arch-layer-sizes must end in --embedding-dim, {dim}, got {bottom[-1]}")
     if len(top) < 2 or top[-1] != 1:
         raise ValueError(f"--over-arch-layer-sizes needs two or more sizes and must end in 1, got {top}")
-
-    def is_tt(rows: int) -> bool:
-        return options.embedding == Embedding.tt and rows >= options.min_rows
-
-    tables = [
-        EmbeddingBagConfig(rows, dim, name, feature_names=[name], **(TT_INIT_RANGE if is_tt(rows) else {}))
-        for name, rows in zip(SPARSE_NAMES, options.table_rows, strict=True)
-    ]
-    shared = (EmbeddingBagCollection(tables, device=torch.device("meta")), len(DENSE_NAMES), bottom, top)
+    shared = (collection, dense_features, bottom, top)
     if options.interaction_type == Interaction.dcn:
         return DLRM_DCN(*shared, options.dcn_num_layers, options.dcn_low_rank_dim)
     if options.interaction_type == Interaction.projection:

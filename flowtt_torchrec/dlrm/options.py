@@ -4,19 +4,49 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from flowtt_torchrec.data.criteo import KAGGLE_TABLE_ROWS, SPARSE_NAMES
 from flowtt_torchrec.errors import InputError
 
-Dataset = Enum("Dataset", {"criteo": "criteo"}, type=str)
+Dataset = Enum("Dataset", {"criteo": "criteo", "amazon": "amazon", "movielens": "movielens"}, type=str)
 Embedding = Enum("Embedding", {"tt": "tt", "dense": "dense"}, type=str)
 Interaction = Enum("Interaction", {"original": "original", "dcn": "dcn", "projection": "projection"}, type=str)
 Distribution = Enum("Distribution", {"uniform": "uniform", "pareto": "pareto"}, type=str)
 
 DEFAULT_GLOBAL_BATCH_SIZE = 256
+AUTO = "auto"
+# Where `--dataset amazon` and `movielens` differ. These were chosen on each user's second-to-last item of Amazon CDs.
+INTERACTION_DEFAULTS: dict[str, Any] = {
+    "embedding_dim": 32,
+    "over_arch_layer_sizes": "32,1",
+    "tt_ranks": AUTO,
+    "min_rows": 5000,
+    "epochs": 3,
+    "table_learning_rate": 0.1,
+    "tt_learning_rate": 0.4,
+}
+INTERACTION_BATCH_SIZE = 4096
+_CRITEO_ONLY = (
+    "test_fraction", "validation_fraction", "multi_hot_sizes", "multi_hot_distribution_type", "num_embeddings",
+    "num_embeddings_per_feature",
+)  # fmt: skip
+_INTERACTIONS_ONLY = ("columns", "history", "order", "validate", "tt_ratio", "user_rate_factor")
+
+
+def _choose_defaults(context: Context, dataset: Dataset) -> Dataset:
+    if dataset != Dataset.criteo:
+        context.default_map = INTERACTION_DEFAULTS
+    return Dataset(dataset)
+
+
+_DATASET = Option(
+    help="The kind of --data. amazon and movielens have their own defaults; see docs/interactions.md.",
+    is_eager=True,
+    callback=_choose_defaults,
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +57,7 @@ class Options:
     checkpoint_every: Annotated[int, Option(min=0, help="Steps between saves; the last step too. 0: never.")] = 5000
     seed: Annotated[int, Option(min=0, max=2**32, help="Seeds the weights and the shuffling.")] = 0
 
-    dataset: Annotated[Dataset, Option(help="The schema of --data.")] = Dataset.criteo
+    dataset: Annotated[Dataset, _DATASET] = Dataset.criteo
     data: Annotated[Path | None, Option(help="TSV, CSV or Parquet file, or a folder. Default: synthetic.")] = None
     cache: Annotated[Path | None, Option(help="For the converted rows. Default: OUTPUT/prepared.")] = None
     test_fraction: Annotated[float, Option(min=0, max=1, help="Share of rows, at the end, to test on.")] = 0.1
@@ -35,6 +65,13 @@ class Options:
     shuffle_training_set: Annotated[bool, Option("--shuffle-training-set", help="A new order each epoch.")] = False
     multi_hot_sizes: Annotated[str | None, Option(help="Ids per bag, for each of the 26 features.")] = None
     multi_hot_distribution_type: Annotated[Distribution, Option(help="How added ids are drawn.")] = Distribution.uniform
+
+    columns: Annotated[str | None, Option(help="Amazon, MovieLens: the columns, as in item,user,rating,time.")] = None
+    history: Annotated[int, Option(min=1, max=2**20, help="Amazon, MovieLens: most items in a history.")] = 20
+    order: Annotated[bool, Option(help="Amazon, MovieLens: give related ids the same prefix.")] = True
+    validate: Annotated[bool, Option("--validate", help="Amazon, MovieLens: score second-to-last items.")] = False
+    tt_ratio: Annotated[float, Option(min=1, help="Amazon, MovieLens: how many times smaller the cores are.")] = 30
+    user_rate_factor: Annotated[float, Option(min=0, help="Amazon, MovieLens: scales the user table's rate.")] = 0.1
 
     embedding: Annotated[Embedding, Option(help="How large tables are stored.")] = Embedding.tt
     tt_ranks: Annotated[str, Option(help="One rank, or two with a comma.")] = "32"
@@ -62,6 +99,7 @@ class Options:
 
     adagrad: Annotated[bool, Option("--adagrad/--sgd", help="The optimizer of all parameters.")] = True
     learning_rate: Annotated[float, Option(min=0, help="The rate of the MLPs and dense tables.")] = 0.02
+    table_learning_rate: Annotated[float | None, Option(min=0, help="The dense tables' rate, if it differs.")] = None
     tt_learning_rate: Annotated[float | None, Option(min=0, help="The cores' rate, if it differs.")] = None
     eps: Annotated[float, Option(min=0, help="Adagrad's epsilon.")] = 1e-8
     lr_warmup_steps: Annotated[int, Option(min=0, help="Steps over which the rates rise from 0.")] = 30
@@ -83,6 +121,13 @@ class Options:
         for name, value in vars(self).items():
             if isinstance(value, float) and not math.isfinite(value):
                 raise InputError(f"{flag(name)} must be a finite number, got {value}")
+        for name in _INTERACTIONS_ONLY if self.dataset == Dataset.criteo else _CRITEO_ONLY:
+            if getattr(self, name) != getattr(Options, name):
+                raise InputError(f"{flag(name)} does not apply to --dataset {self.dataset.value}")
+        if self.tt_ranks != AUTO and self.tt_ratio != Options.tt_ratio:
+            raise InputError("give --tt-ranks or --tt-ratio, not both")
+        if self.dataset != Dataset.criteo and self.validation_freq_within_epoch and not self.validate:
+            raise InputError(f"--validation-freq-within-epoch needs --validate with --dataset {self.dataset.value}")
         if self.adagrad and self.eps == 0:
             raise InputError("--eps must be above 0")
         if self.validation_fraction == 0 and self.validation_freq_within_epoch:
@@ -117,7 +162,19 @@ class Options:
         return self.test_fraction if self.validation_freq_within_epoch else 0.0
 
     def rows_per_step(self, world_size: int) -> int:
-        return self.batch_size * world_size if self.batch_size else self.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE
+        default = DEFAULT_GLOBAL_BATCH_SIZE if self.dataset == Dataset.criteo else INTERACTION_BATCH_SIZE
+        return self.batch_size * world_size if self.batch_size else self.global_batch_size or default
+
+    def table_rate(self, name: str, compressed: bool) -> float:
+        own = self.tt_learning_rate if compressed else self.table_learning_rate
+        rate = self.learning_rate if own is None else own
+        return rate * self.user_rate_factor if name == "user" else rate
+
+    @property
+    def bag_size_by_feature(self) -> dict[str, int]:
+        if self.dataset == Dataset.criteo:
+            return dict(zip(SPARSE_NAMES, self.bag_sizes, strict=True))
+        return {"user": 1, "item": 1, "history": self.history}
 
 
 def flag(name: str) -> str:

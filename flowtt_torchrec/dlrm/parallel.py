@@ -27,10 +27,9 @@ from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 def shard(model: ClickModel, options: Options, world: World) -> tuple[DistributedModelParallel, CombinedOptimizer]:
     optimizer_class = torch.optim.Adagrad if options.adagrad else torch.optim.SGD
     arguments: dict[str, Any] = {"lr": options.learning_rate} | ({"eps": options.eps} if options.adagrad else {})
-    tt_arguments = arguments | ({} if options.tt_learning_rate is None else {"lr": options.tt_learning_rate})
 
     for table in model.collection.embedding_bag_configs():
-        own = dict(tt_arguments if isinstance(table, TTEmbeddingBagConfig) else arguments)
+        own = arguments | {"lr": options.table_rate(table.name, isinstance(table, TTEmbeddingBagConfig))}
         parameters = model.collection.embedding_bags[table.name].parameters()
         # The sharded tables read these tags and do the update themselves, so they need no hooks.
         _apply_optimizer_in_backward(optimizer_class, parameters, own, register_hook=False)
@@ -51,9 +50,13 @@ def _plan(model: ClickModel, options: Options, world: World) -> ShardingPlan:
     memory = {"ddr_cap": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // world.local_size}
     if world.device.type == "cuda":
         memory["hbm_cap"] = torch.cuda.get_device_properties(world.device).total_memory // world.ranks_per_gpu
+    bag_sizes = options.bag_size_by_feature
     constraints = {
-        table.name: ParameterConstraints(sharding_types=_sharding_types(table, world), pooling_factors=[bag_size])
-        for table, bag_size in zip(model.collection.embedding_bag_configs(), options.bag_sizes, strict=True)
+        table.name: ParameterConstraints(
+            sharding_types=_sharding_types(table, world),
+            pooling_factors=[bag_sizes[name] for name in table.feature_names],
+        )
+        for table in model.collection.embedding_bag_configs()
     }
     planner = make_planner(
         topology=Topology(world.size, world.device.type, local_world_size=get_local_size(world.size), **memory),

@@ -5,16 +5,19 @@ from typing import NamedTuple
 import numpy as np
 
 from flowtt_torchrec.data.features import SparseFeatures
+from flowtt_torchrec.data.interactions.examples import ExampleLoader
 from flowtt_torchrec.data.loader import Loader
 from flowtt_torchrec.dlrm.options import Distribution, Options
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
 
+AnyLoader = Loader | ExampleLoader
+
 
 class Splits(NamedTuple):
-    train: Loader
-    validation: Loader
-    test: Loader
+    train: AnyLoader
+    validation: AnyLoader
+    test: AnyLoader
 
 
 def split(rows: np.ndarray, options: Options, world: World) -> Splits:

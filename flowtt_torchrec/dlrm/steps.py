@@ -11,10 +11,11 @@ from torchrec.optim.keyed import CombinedOptimizer
 from torchrec.streamable import Pipelineable
 
 from flowtt_torchrec.data.feed import feed
-from flowtt_torchrec.data.loader import Loader
+from flowtt_torchrec.data.loader import ClickBatch, Loader
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.schedule import rate_factor
 from flowtt_torchrec.dlrm.scores import Scores
+from flowtt_torchrec.dlrm.splits import AnyLoader
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
 
@@ -36,7 +37,7 @@ class Stepper:
         timings = self._timings[1:] or self._timings
         return sum(rows for rows, _ in timings) / sum(seconds for _, seconds in timings) if timings else None
 
-    def train(self, loader: Loader, steps: range) -> float:
+    def train(self, loader: AnyLoader, steps: range) -> float:
         """Take `steps` and return their mean loss."""
         started = time.perf_counter()
         self.model.train()
@@ -56,7 +57,7 @@ class Stepper:
         return loss
 
     @torch.no_grad()
-    def evaluate(self, loader: Loader) -> Scores:
+    def evaluate(self, loader: AnyLoader) -> Scores:
         self.model.eval()
         batches = self._batches(loader, range(len(loader)))
         own = torch.cat([torch.stack(self._pipeline.progress(batches)[1:]) for _ in range(len(loader))], dim=1)
@@ -67,8 +68,11 @@ class Stepper:
         _finite(scores.logloss)
         return scores
 
-    def _batches(self, loader: Loader, steps: range) -> Iterator[Pipelineable]:
-        return feed(loader, steps, self._world.device)
+    def _batches(self, loader: AnyLoader, steps: range) -> Iterator[Pipelineable]:
+        if isinstance(loader, Loader):
+            return feed(loader, steps, self._world.device)
+        batches = loader.batches(steps)
+        return map(ClickBatch.pin_memory, batches) if self._world.device.type == "cuda" else batches
 
 
 def _finite(loss: float) -> float:

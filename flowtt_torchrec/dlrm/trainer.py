@@ -7,15 +7,18 @@ from rich.console import Console
 from flowtt_torchrec.data.prepare import prepare
 from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.checkpoints import Checkpoints
+from flowtt_torchrec.dlrm.curves import curves
+from flowtt_torchrec.dlrm.interactions import interaction_tables, load_sequences, split_sequences
 from flowtt_torchrec.dlrm.loop import train_and_test
-from flowtt_torchrec.dlrm.model import build_model
-from flowtt_torchrec.dlrm.options import Options
+from flowtt_torchrec.dlrm.model import ClickModel, build_around, build_model
+from flowtt_torchrec.dlrm.options import Dataset, Options
 from flowtt_torchrec.dlrm.parallel import shard
 from flowtt_torchrec.dlrm.report import compression_table, describe_tables
 from flowtt_torchrec.dlrm.splits import Splits, split
 from flowtt_torchrec.dlrm.steps import Stepper
 from flowtt_torchrec.dlrm.world import World, joined
 from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 from flowtt_torchrec.ops.backend import describe
 from flowtt_torchrec.records import write_record
@@ -28,11 +31,9 @@ def run(options: Options) -> None:
     console = Console(quiet=world.rank > 0, markup=False, highlight=False, emoji=False, soft_wrap=True)
     torch.manual_seed(options.seed)
     torch.set_float32_matmul_precision("high" if options.allow_tf32 else "highest")
-    model = build_model(options)
-    tables = model.collection.embedding_bag_configs()
     # Before the ranks join, since converting a large log takes longer than a collective may wait.
-    rows = _load_rows(options, console)
-    splits = split(rows, options, world)
+    model, splits, rows = (_clicks if options.dataset == Dataset.criteo else _interactions)(options, world, console)
+    tables = model.collection.embedding_bag_configs()
     checkpoints = Checkpoints(options, world, rows)
     if checkpoints.step > len(splits.train) * options.epochs:
         raise InputError(f"the checkpoint, at step {checkpoints.step}, is past the end of --epochs {options.epochs}")
@@ -54,7 +55,9 @@ def run(options: Options) -> None:
             console.print(
                 f"Resuming after step {checkpoints.step:,}" if checkpoints.step else "No checkpoint to resume"
             )
-        results = train_and_test(Stepper(sharded, optimizer, options, world), splits, checkpoints, options, console)
+        stepper = Stepper(sharded, optimizer, options, world)
+        with curves(options.output / "tensorboard" if world.rank == 0 else None, checkpoints.step) as record:
+            results = train_and_test(stepper, splits, checkpoints, options, console, record)
         if world.rank == 0:
             setting = {
                 "data": "synthetic" if options.data is None else str(options.data),
@@ -67,6 +70,22 @@ def run(options: Options) -> None:
             }
             write_record(options.output / "metrics.json", METRICS_VERSION, results | setting | described)
             console.print(f"Wrote {options.output / 'metrics.json'}")
+
+
+def _clicks(options: Options, world: World, console: Console) -> tuple[ClickModel, Splits, np.ndarray]:
+    """The model, the loaders, and the array by which a checkpoint recognizes its data."""
+    model, rows = build_model(options), _load_rows(options, console)
+    return model, split(rows, options, world), rows
+
+
+def _interactions(options: Options, world: World, console: Console) -> tuple[ClickModel, Splits, np.ndarray]:
+    with console.status("Reading and ordering" if options.order else "Reading"):
+        sequences, folder = load_sequences(options)
+    users, items = len(sequences.user_rows), len(sequences.item_rows)
+    console.print(f"{len(sequences.items):,} interactions of {users:,} users with {items:,} items, in {folder}")
+    tables = TTEmbeddingBagCollection(interaction_tables(sequences, options), device=torch.device("meta"))
+    rows = np.column_stack([sequences.user_rows[sequences.users], sequences.item_rows[sequences.items]])
+    return build_around(tables, 1, options), split_sequences(sequences, options, world), rows
 
 
 def _load_rows(options: Options, console: Console) -> np.ndarray:
@@ -83,7 +102,7 @@ def _load_rows(options: Options, console: Console) -> np.ndarray:
 
 
 def _introduce(console: Console, options: Options, world: World, splits: Splits, backend: str) -> None:
-    train, validation, test = (len(loader.rows) for loader in splits)
+    train, validation, test = (len(loader.rows) if len(loader) else 0 for loader in splits)
     console.print(f"Rows: {train:,} to train on, {validation:,} to validate, {test:,} to test")
     console.print(f"Ranks: {world.size} on {world.device.type}. Lookups: {backend}")
     if world.ranks_per_gpu > 1:

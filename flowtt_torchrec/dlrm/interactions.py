@@ -1,0 +1,106 @@
+"""The tables and the data of a run on Amazon reviews or MovieLens."""
+
+from pathlib import Path
+
+from torchrec.modules.embedding_configs import EmbeddingBagConfig, PoolingType
+
+from flowtt_torchrec.data.interactions.examples import ExampleLoader, Examples
+from flowtt_torchrec.data.interactions.prepare import prepare
+from flowtt_torchrec.data.interactions.reader import Interactions
+from flowtt_torchrec.data.interactions.sequences import Sequences
+from flowtt_torchrec.dlrm.options import AUTO, Embedding, Options
+from flowtt_torchrec.dlrm.splits import Splits
+from flowtt_torchrec.dlrm.world import World
+from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.modules.grouped import grouped_config
+from flowtt_torchrec.modules.swap import stock_fields
+from flowtt_torchrec.tt.shape import MAX_RANK, TTShape
+
+# Half-widths of the tables' starting ranges. A user's row starts small and learns slowly, or it memorizes their items.
+ITEM_RANGE, USER_RANGE = 0.05, 0.005
+
+
+def load_sequences(options: Options) -> tuple[Sequences, Path]:
+    """The prepared log, and the folder that holds it."""
+    if options.data is None:
+        raise InputError(f"--dataset {options.dataset.value} needs --data")
+    settings = {name: getattr(options, name) for name in _PREPARED_BY}
+    cache = options.cache or options.output / "prepared"
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+        return prepare(options.data, options.columns, cache, settings, lambda log: to_sequences(log, options))
+    except OSError as error:
+        raise InputError(str(error)) from error
+
+
+_PREPARED_BY = ("validate", "order", "embedding", "embedding_dim", "tt_ranks", "tt_ratio", "min_rows")
+
+
+def to_sequences(log: Interactions, options: Options) -> Sequences:
+    def row_factors(rows: int) -> tuple[int, ...] | None:
+        table = _stored(EmbeddingBagConfig(rows, options.embedding_dim, "ids"), options)
+        return table.tt_shape.p if isinstance(table, TTEmbeddingBagConfig) else None
+
+    sequences = Sequences.of(log, options.validate)
+    if not len(Examples(sequences, options.history, held_out=False)):
+        raise InputError(
+            f"{options.data}: no user has the {3 + options.validate} different items that it takes to both train and "
+            f"test; there are {len(log.users):,} rows, {len(log.user_names):,} users and {len(log.item_names):,} items"
+        )
+    return sequences.ordered(row_factors) if options.order else sequences
+
+
+def interaction_tables(sequences: Sequences, options: Options) -> list[EmbeddingBagConfig]:
+    """The history is the mean of its items' rows, in the same table as the candidate's."""
+    return [
+        _stored(
+            EmbeddingBagConfig(
+                len(rows),
+                options.embedding_dim,
+                name,
+                feature_names=features,
+                weight_init_min=-spread,
+                weight_init_max=spread,
+                pooling=PoolingType.MEAN,
+            ),
+            options,
+        )
+        for name, rows, features, spread in (
+            ("user", sequences.user_rows, ["user"], USER_RANGE),
+            ("item", sequences.item_rows, ["item", "history"], ITEM_RANGE),
+        )
+    ]
+
+
+def _stored(table: EmbeddingBagConfig, options: Options) -> EmbeddingBagConfig:
+    if options.embedding == Embedding.dense or table.num_embeddings < options.min_rows:
+        return table
+    try:
+        if options.tt_ranks == AUTO and options.order:
+            return grouped_config(table, options.tt_ratio)
+        ranks = (_highest_rank(table, options),) if options.tt_ranks == AUTO else options.sizes("tt_ranks", (1, 2))
+        return TTEmbeddingBagConfig(**stock_fields(table), tt_ranks=(ranks[0], ranks[-1]))
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def _highest_rank(table: EmbeddingBagConfig, options: Options) -> int:
+    rows, dim = table.num_embeddings, table.embedding_dim
+    for rank in range(MAX_RANK, 0, -1):
+        if TTShape.choose(rows, dim, rank).numel * options.tt_ratio <= rows * dim:
+            return rank
+    raise ValueError(f"table {table.name!r}: {rows} rows are too few for --tt-ratio {options.tt_ratio:g}")
+
+
+def split_sequences(sequences: Sequences, options: Options, world: World) -> Splits:
+    batch, ranks = options.rows_per_step(world.size), (world.rank, world.size)
+    test_batch = options.test_batch_size * world.size if options.test_batch_size else batch
+    training, held_out = (Examples(sequences, options.history, held_out) for held_out in (False, True))
+    train = ExampleLoader(
+        training, batch, *ranks, options.limit_train_batches, options.drop_last_training_batch, options.seed
+    )
+    if not len(train):
+        raise InputError(f"--drop-last-training-batch leaves nothing: {len(training)} rows are under one batch")
+    limits = (options.limit_val_batches, 0) if options.validate else (0, options.limit_test_batches)
+    return Splits(train, *(ExampleLoader(held_out, test_batch, *ranks, limit) for limit in limits))

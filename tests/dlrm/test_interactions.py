@@ -1,0 +1,57 @@
+"""`flowtt train --dataset amazon` and `movielens`."""
+
+import pyarrow.parquet
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.communities import communities, write_log
+from tests.dlrm.runs import train
+
+SMALL = ["--dataset", "amazon", "--min-rows", "1", "--tt-ratio", "12", "--global-batch-size", "512", "--epochs", "2"]
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    return write_log(tmp_path_factory.mktemp("data") / "log.csv", *communities(count=64)[:2])
+
+
+def test_ordered_cores_learn_what_unordered_ones_cannot_and_curves_are_written(log, tmp_path):
+    ordered = train(tmp_path, *SMALL, "--data", log)
+    unordered = train(tmp_path / "unordered", *SMALL, "--data", log, "--no-order")
+    assert ordered["test_auc"] > max(0.9, unordered["test_auc"] + 0.1)
+    assert ordered["test_rows"] == 2 * 64 * 20
+    assert ordered["dense_embedding_bytes"] >= 12 * ordered["embedding_bytes"]
+    curves = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [point.value for point in curves.Scalars("test/auc")] == [pytest.approx(ordered["test_auc"])]
+    assert curves.Scalars("train/loss")[-1].step == ordered["steps"]
+    (items,) = tmp_path.glob("prepared/*/items.parquet")
+    assert sorted(pyarrow.parquet.read_table(items)["row"].to_pylist()) == list(range(1024))
+
+
+def test_a_resumed_validation_run_ends_as_an_unbroken_one_and_never_tests(log, tmp_path):
+    flags = ["--dataset", "movielens", "--data", log, "--validate", "--limit-train-batches", "2"]
+    unbroken = train(tmp_path / "unbroken", *flags, "--epochs", "2")
+    train(tmp_path, *flags, "--epochs", "1")
+    resumed = train(tmp_path, *flags, "--epochs", "2", "--resume")
+    assert resumed["validation_logloss"] == pytest.approx(unbroken["validation_logloss"], rel=1e-6)
+    assert "test_auc" not in resumed
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--dataset", "amazon"], "needs --data"),
+        (["--dataset", "amazon", "--data", "absent.csv"], "no such file"),
+        (["--dataset", "amazon", "--test-fraction", "0.3"], "--test-fraction does not apply"),
+        (["--dataset", "amazon", "--tt-ranks", "8", "--tt-ratio", "9"], "not both"),
+        (["--history", "5"], "--history does not apply to --dataset criteo"),
+    ],
+)
+def test_unusable_flags_are_named(tmp_path, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        train(tmp_path, *flags)
+
+
+def test_a_log_without_histories_is_refused(tmp_path):
+    with pytest.raises(SystemExit, match="no user has the 3 different items"):
+        train(tmp_path, "--dataset", "amazon", "--data", write_log(tmp_path / "log.csv", [0, 1, 1], [0, 0, 1]))
