@@ -185,11 +185,10 @@ def _new_table(config: TTEmbeddingBagConfig, weight: nn.Parameter) -> TTTable:
 @torch.no_grad()
 def _fit(name: str, table: TTTable, weight: nn.Parameter) -> float:
     """Set the cores by TT-SVD, and return their relative error."""
-    rows = weight if table.order is None else weight[table.order.argsort().to(weight.device)]
     try:
-        cores = tt_svd(rows, table.shape)
+        cores = tt_svd(weight, table.shape, table.order)
     except ValueError as error:
         raise ValueError(f"table {name!r}: {error}") from None
     for core, values in zip(table.cores, cores, strict=True):
         core.copy_(values)
-    return relative_error(cores, table.shape, rows)
+    return relative_error(cores, table.shape, weight, table.order)

@@ -35,9 +35,8 @@ def _stock(collection: TTEmbeddingBagCollection) -> EmbeddingBagCollection:
     for name, table in collection.embedding_bags.items():
         if isinstance(table, TTTable):
             trains = any(core.requires_grad for core in table.cores)
-            rows = rebuild(list(table.cores), table.shape)
-            order = table.order_on(rows.device)
-            stock.embedding_bags[name].weight = nn.Parameter(rows if order is None else rows[order], trains)
+            rows = rebuild(list(table.cores), table.shape, table.order)
+            stock.embedding_bags[name].weight = nn.Parameter(rows, trains)
         else:
             stock.embedding_bags[name] = table
     # TorchRec remembers the device that it was built on, and copies no weights when it shards a meta collection.
