@@ -52,7 +52,7 @@ def write_plot(results: Sequence[Result], path: Path) -> None:
                 list(measured), [getattr(each, f"{step}_ms") for each in measured.values()], 0.4, label=label
             )
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-        axes.set(xlabel=f"{step}, ms", xscale="log")
+        axes.set_xlabel(f"{step}, ms")
         axes.margins(x=0.15)
         axes.set_yticks(range(len(results)), [result.workload for result in results], parse_math=False)
     axes.invert_yaxis()
