@@ -26,7 +26,7 @@ INTERACTION_DEFAULTS: dict[str, Any] = {
     "min_rows": 5000,
     "epochs": 3,
     "table_learning_rate": 0.1,
-    "tt_learning_rate": 0.4,
+    "tt_learning_rate": 0.1,
 }
 INTERACTION_BATCH_SIZE = 4096
 _CRITEO_ONLY = (

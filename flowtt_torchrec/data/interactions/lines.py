@@ -49,9 +49,20 @@ def _json_rows(path: Path, lines: _Lines) -> Iterator[Row]:
         yield _row([str(record[key]).strip() for key in keys], Columns(0, 1, 2 if keys[2:] else None), path, number)
 
 
+def _delimiter(line: str) -> str:
+    return next((mark for mark in ("::", "\t", ";", "|", ",") if mark in line), " ")
+
+
+def _is_header_line(line: str) -> bool:
+    return _delimiter(line) != " " and is_header(line.split(_delimiter(line)))
+
+
 def _delimited_rows(path: Path, head: list[tuple[int, str]], rest: _Lines, names: str | None) -> Iterator[Row]:
     first = head[0][1]
-    delimiter = next((mark for mark in ("::", "\t", ";", "|", ",") if mark in first), " ")
+    delimiter = _delimiter(first)
+    later = [number for number, line in head[1:20] if _is_header_line(line)]
+    if later and not _is_header_line(first):
+        raise InputError(f"{path}: the header is on line {later[0]}; remove the lines above it")
 
     def split(number: int, line: str) -> list[str]:
         if delimiter == "::" or '"' not in line:
@@ -88,8 +99,13 @@ def _delimited_rows(path: Path, head: list[tuple[int, str]], rest: _Lines, names
         yield _row(fields, columns, path, number)
 
 
+def _id(text: str) -> str:
+    """Data frames write a column of whole numbers as 31.0 once it has had a gap."""
+    return text[:-2] if text.endswith(".0") and text[:-2].isdecimal() else text
+
+
 def _row(fields: Sequence[str], columns: Columns, path: Path, number: int) -> Row:
-    user, item = fields[columns.user], fields[columns.item]
+    user, item = _id(fields[columns.user]), _id(fields[columns.item])
     if not user or not item:
         raise InputError(f"{path}, line {number}: the {'item' if user else 'user'} is empty")
     if "\ufffd" in user or "\ufffd" in item:

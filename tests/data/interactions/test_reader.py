@@ -46,7 +46,7 @@ def test_every_form_gives_the_same_rows(tmp_path, text):
 
 
 def test_sequences_without_times_are_read_user_first(tmp_path):
-    assert read(tmp_path, "1 7\n1 8\n2 7\n") == [("1", "7"), ("1", "8"), ("2", "7")]
+    assert read(tmp_path, "1 7\n1 8.0\n2 7\n") == [("1", "7"), ("1", "8"), ("2", "7")]
 
 
 @pytest.mark.parametrize("text", ["7 1\n8 1\n7 2\n", "7,1,5,1000\n7,2,5,1000\n8,1,5,1000\n", "a,b,c\n1,2,3\n"])
@@ -71,6 +71,7 @@ def test_the_flag_names_the_columns(tmp_path):
         (HEADER + CSV.replace("B00005N7P0", ""), "line 3: the item is empty"),
         ("user_id,rating\n1,5\n", "no item column"),
         (HEADER, "no rows"),
+        ("Exported ratings\n" + HEADER + CSV, "the header is on line 2"),
         (CSV.encode("utf-16"), "not UTF-8"),
     ],
 )
