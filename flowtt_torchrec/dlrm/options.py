@@ -36,10 +36,11 @@ _CRITEO_ONLY = (
 _INTERACTIONS_ONLY = ("columns", "history", "order", "validate", "tt_ratio", "user_rate_factor")
 
 
-def _choose_defaults(context: Context, dataset: Dataset) -> Dataset:
+def _choose_defaults(context: Context, dataset: Dataset) -> str:
     if dataset != Dataset.criteo:
         context.default_map = INTERACTION_DEFAULTS
-    return Dataset(dataset)
+    # Some Typer releases convert a callback's result again, and turn a member into None.
+    return str(Dataset(dataset).value)
 
 
 _DATASET = Option(
