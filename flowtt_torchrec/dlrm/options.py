@@ -25,7 +25,7 @@ INTERACTION_DEFAULTS: dict[str, Any] = {
     "tt_ranks": AUTO,
     "min_rows": 5000,
     "epochs": 3,
-    "table_learning_rate": 0.1,
+    "table_learning_rate": 0.05,
     "tt_learning_rate": 0.1,
 }
 INTERACTION_BATCH_SIZE = 4096
