@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator
 
 Result = dict[str, Any]
 NAMES = {"dense": "Dense", "tt": "TT", "qr": "Quotient-remainder", "hashing": "Hashing"}
@@ -62,6 +63,9 @@ def plot(results: list[Result], path: Path) -> None:
                 *zip(*points, strict=True), color=f"C{method}", marker="so^v"[method], **style
             )
         axes.set(title=data.replace("$", r"\$"), xscale="log", xlabel="Bytes of the tables", ylabel="AUC")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+        axes.minorticks_off()
         axes.title.set_fontsize(9)
         axes.grid(alpha=0.3)
     figure.legend(handles.values(), handles.keys(), loc="outside right center")

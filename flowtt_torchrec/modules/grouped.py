@@ -22,7 +22,7 @@ def grouped_config(table: EmbeddingBagConfig, ratio: float = 30) -> TTEmbeddingB
     q3 = -(-dim // MAX_COLUMN_FACTOR**2)
     pairs = [(q1, q2) for q2 in range(1, MAX_COLUMN_FACTOR + 1) for q1 in range(1, q2 + 1) if q1 * q2 * q3 >= dim]
     q = (*min(pairs, key=lambda pair: (math.prod(pair), sum(pair))), q3)
-    # A group then has about half a row's worth of numbers to itself, which did best on Amazon CDs.
+    # A group then has about half a row's worth of numbers to itself, and on Amazon CDs other sizes do about as well.
     p3 = min(int(ratio / 2) + 1, rows, MAX_ROW_FACTOR)
     groups = -(-rows // p3)
     # The first rank comes to about p1 * q1 / 2, and has to stay under its limit.
