@@ -8,7 +8,7 @@ from flowtt_torchrec.data.interactions.examples import ExampleLoader, Examples
 from flowtt_torchrec.data.interactions.prepare import prepare
 from flowtt_torchrec.data.interactions.reader import Interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
-from flowtt_torchrec.dlrm.options import AUTO, Embedding, Options
+from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Options
 from flowtt_torchrec.dlrm.splits import Splits
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
@@ -24,7 +24,7 @@ ITEM_RANGE, USER_RANGE = 0.05, 0.005
 def load_sequences(options: Options) -> tuple[Sequences, Path]:
     """The prepared log, and the folder that holds it."""
     if options.data is None:
-        raise InputError(f"--dataset {options.dataset.value} needs --data")
+        raise InputError(f"--dataset {Dataset(options.dataset).value} needs --data")
     settings = {name: getattr(options, name) for name in _PREPARED_BY}
     cache = options.cache or options.output / "prepared"
     try:

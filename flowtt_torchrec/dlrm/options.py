@@ -124,11 +124,13 @@ class Options:
                 raise InputError(f"{flag(name)} must be a finite number, got {value}")
         for name in _INTERACTIONS_ONLY if self.dataset == Dataset.criteo else _CRITEO_ONLY:
             if getattr(self, name) != getattr(Options, name):
-                raise InputError(f"{flag(name)} does not apply to --dataset {self.dataset.value}")
+                raise InputError(f"{flag(name)} does not apply to --dataset {Dataset(self.dataset).value}")
         if self.tt_ranks != AUTO and self.tt_ratio != Options.tt_ratio:
             raise InputError("give --tt-ranks or --tt-ratio, not both")
         if self.dataset != Dataset.criteo and self.validation_freq_within_epoch and not self.validate:
-            raise InputError(f"--validation-freq-within-epoch needs --validate with --dataset {self.dataset.value}")
+            raise InputError(
+                f"--validation-freq-within-epoch needs --validate with --dataset {Dataset(self.dataset).value}"
+            )
         if self.adagrad and self.eps == 0:
             raise InputError("--eps must be above 0")
         if self.validation_fraction == 0 and self.validation_freq_within_epoch:
