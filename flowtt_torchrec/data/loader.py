@@ -3,7 +3,7 @@
 A step sees the same rows, with the same weight each, on any number of ranks.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,19 +34,15 @@ class ClickBatch(Pipelineable):
         return ClickBatch(*(part.pin_memory() for part in vars(self).values()))
 
 
-@dataclass
-class Loader:
-    rows: np.ndarray
-    sparse_features: Callable[[np.ndarray], KeyedJaggedTensor]
-    global_batch_size: int
-    rank: int = 0
-    world_size: int = 1
-    limit: int | None = None
-    drop_last: bool = False
-    shuffle_seed: int | None = None
+class Batching:
+    """How a loader cuts its rows into steps, and each step into the ranks' shares."""
 
-    def __post_init__(self) -> None:
-        self._order: tuple[int, np.ndarray] | None = None
+    rows: Sized
+    global_batch_size: int
+    rank: int
+    world_size: int
+    limit: int | None
+    drop_last: bool
 
     def __len__(self) -> int:
         """The number of steps in an epoch."""
@@ -65,22 +61,44 @@ class Loader:
         """
         return self.world_size / self.global_batch_size
 
-    def share(self, step: int) -> tuple[np.ndarray, int]:
-        """The positions of this rank's rows in `step`, and how many of them come before the padding."""
-        epoch, index = divmod(step, len(self))
-        count, start = self.rows_in(step), index * self.global_batch_size
+    def places(self, step: int) -> tuple[np.ndarray, int]:
+        """This rank's places in the epoch's order, and how many of them come before the padding."""
+        count, start = self.rows_in(step), step % len(self) * self.global_batch_size
         share = -(-count // self.world_size)
         real = min(max(count - self.rank * share, 0), share)
-        positions = np.arange(start + self.rank * share, start + (self.rank + 1) * share)
-        positions[real:] = start + count - 1
-        return self._shuffled(positions, epoch), real
+        places = np.arange(start + self.rank * share, start + (self.rank + 1) * share)
+        places[real:] = start + count - 1
+        return places, real
+
+    def weights(self, count: int, real: int) -> Tensor:
+        return (torch.arange(count) < real) * self.row_weight
+
+
+@dataclass
+class Loader(Batching):
+    rows: np.ndarray
+    sparse_features: Callable[[np.ndarray], KeyedJaggedTensor]
+    global_batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    limit: int | None = None
+    drop_last: bool = False
+    shuffle_seed: int | None = None
+
+    def __post_init__(self) -> None:
+        self._order: tuple[int, np.ndarray] | None = None
+
+    def share(self, step: int) -> tuple[np.ndarray, int]:
+        """The positions of this rank's rows in `step`, and how many of them come before the padding."""
+        positions, real = self.places(step)
+        return self._shuffled(positions, step // len(self)), real
 
     def batches(self, steps: range) -> Iterator[ClickBatch]:
         """This rank's batches for `steps`, which count on through the epochs."""
         for step in steps:
             positions, real = self.share(step)
             rows = self.rows[positions]
-            weights = (torch.arange(len(rows)) < real) * self.row_weight
+            weights = self.weights(len(rows), real)
             labels = torch.from_numpy(rows["label"].copy())
             yield ClickBatch(dense_features(rows), self.sparse_features(rows), labels, weights)
 

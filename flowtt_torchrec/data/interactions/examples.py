@@ -10,7 +10,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec.data.hashing import uniform
 from flowtt_torchrec.data.interactions.sequences import Sequences
-from flowtt_torchrec.data.loader import ClickBatch
+from flowtt_torchrec.data.loader import Batching, ClickBatch
 
 FEATURES = ("user", "item", "history")
 # A negative that the user has taken is drawn again, at most this often; only a user with most items runs out.
@@ -67,8 +67,8 @@ class Examples:
 
 
 @dataclass
-class ExampleLoader:
-    """As the click logs' `Loader`. With a seed, each epoch has its own order of the pairs and its own negatives."""
+class ExampleLoader(Batching):
+    """With a seed, each epoch has its own order of the pairs and its own negatives."""
 
     rows: Examples
     global_batch_size: int
@@ -81,24 +81,14 @@ class ExampleLoader:
     def __post_init__(self) -> None:
         self._epoch, self._draw, self._pairs = -1, 0, np.arange(len(self.rows) // 2)
 
-    def __len__(self) -> int:
-        whole, rest = divmod(len(self.rows), self.global_batch_size)
-        steps = whole + (rest > 0 and not self.drop_last)
-        return steps if self.limit is None else min(steps, self.limit)
-
-    def rows_in(self, step: int) -> int:
-        return min(self.global_batch_size, len(self.rows) - step % len(self) * self.global_batch_size)
-
     def batches(self, steps: range) -> Iterator[ClickBatch]:
         for step in steps:
-            epoch, index = divmod(step, len(self))
+            epoch = step // len(self)
             if self.seed is not None and epoch != self._epoch:
                 random = np.random.default_rng([self.seed, epoch])
                 self._epoch, self._draw = epoch, int(random.integers(2**62))
                 self._pairs = random.permutation(len(self._pairs))
-            count = self.rows_in(step)
-            share = -(-count // self.world_size)
-            places = np.arange(self.rank * share, (self.rank + 1) * share)
-            pairs, sides = np.divmod(index * self.global_batch_size + np.minimum(places, count - 1), 2)
-            weights = torch.from_numpy(places < count) * (self.world_size / self.global_batch_size)
+            places, real = self.places(step)
+            pairs, sides = np.divmod(places, 2)
+            weights = self.weights(len(places), real)
             yield ClickBatch(*self.rows.inputs(2 * self._pairs[pairs] + sides, self._draw), weights)
