@@ -25,23 +25,26 @@ def dense_features(counts: Tensor) -> Tensor:
     return counts.abs().log1p_().copysign_(counts).nan_to_num_(-1.0)
 
 
-def sparse_features(features: SparseFeatures, categories: Tensor) -> KeyedJaggedTensor:
-    """`categories` is `[rows, 26]`, with the bits of each value in an int32."""
-    count = len(categories)
+def sparse_features(features: SparseFeatures, categories: Tensor) -> list[KeyedJaggedTensor]:
+    """A batch for each step of `categories`, which is `[steps, rows, 26]` with the bits of each value in an int32."""
+    count = categories.shape[1]
     constants = _constants(features, count, categories.device)
     ids = categories.long().bitwise_and_(2**32 - 1).remainder_(constants.table_rows)
     if max(features.bag_sizes) > 1:
         columns, sizes, table_rows, offsets = constants.added
-        draws = _uniform(offsets.addcmul(ids.index_select(1, columns), sizes))
+        draws = _uniform(offsets.addcmul(ids.index_select(2, columns), sizes))
         others = draws.pow_(-1 / PARETO_SHAPE).sub_(1) if features.pareto else draws.mul_(table_rows)
-        ids = torch.cat([ids, others.remainder_(table_rows).long()], dim=1)
-    return KeyedJaggedTensor(
-        keys=list(SPARSE_NAMES),
-        values=ids.take(constants.places),
-        lengths=constants.lengths,
-        stride=count,
-        length_per_key=[size * count for size in features.bag_sizes],
-    )
+        ids = torch.cat([ids, others.remainder_(table_rows).long()], dim=2)
+    return [
+        KeyedJaggedTensor(
+            keys=list(SPARSE_NAMES),
+            values=values,
+            lengths=constants.lengths,
+            stride=count,
+            length_per_key=[size * count for size in features.bag_sizes],
+        )
+        for values in ids.flatten(1).index_select(1, constants.places)
+    ]
 
 
 def _uniform(bits: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Feeds a loader's batches to TorchRec's pipeline, with little work on the thread that launches the GPU's kernels.
 
 Other threads gather Criteo rows, as stored, into pinned memory. The GPU turns them into features on the pipeline's copy
-stream, so multi-hot bags are never built on the host or sent over the bus.
+stream, so multi-hot bags are never built on the host or sent over the bus. Both happen for a block of steps at once.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -16,37 +17,55 @@ from torchrec.streamable import Pipelineable
 from flowtt_torchrec.data.criteo import COLUMNS, DENSE_NAMES, SPARSE_NAMES
 from flowtt_torchrec.data.device_features import dense_features, sparse_features
 from flowtt_torchrec.data.features import SparseFeatures
+from flowtt_torchrec.data.interactions.examples import ExampleLoader
 from flowtt_torchrec.data.loader import ClickBatch, Loader
 from flowtt_torchrec.data.threads import map_ahead
+
+# A block has at most this many steps and ids, unless it is one step. Larger ones would delay the first batch.
+BLOCK_STEPS, BLOCK_IDS = 16, 2**22
+
+
+@dataclass
+class Block:
+    """The rows of consecutive steps of one size."""
+
+    # The bytes of `criteo.ROW`, as `[steps, rows, 40]` float32.
+    words: Tensor
+    features: SparseFeatures
+    # The first `real[step]` rows have this weight, and the others are padding.
+    real: tuple[int, ...]
+    weight: float
+    _batches: dict[torch.device, list[ClickBatch]] = field(default_factory=dict)
+
+    def on(self, device: torch.device, non_blocking: bool) -> list[ClickBatch]:
+        if device not in self._batches:
+            words = self.words.to(device, non_blocking=non_blocking)
+            labels, counts, categories = words.split_with_sizes([1, len(DENSE_NAMES), len(SPARSE_NAMES)], dim=2)
+            sparse = sparse_features(self.features, categories.view(torch.int32))
+            weights = [_weights(words.shape[1], real, self.weight, words.device) for real in self.real]
+            self._batches[device] = list(map(ClickBatch, dense_features(counts), sparse, labels[..., 0], weights))
+        return self._batches[device]
 
 
 @dataclass
 class RawBatch(Pipelineable):
-    """Rows that become a `ClickBatch` as they move to a device."""
+    """One step of a block, which becomes a `ClickBatch` as it moves to a device."""
 
-    # The bytes of `criteo.ROW`, as `[rows, 40]` float32.
-    words: Tensor
-    features: SparseFeatures
-    # The first `real` rows have this weight, and the others are padding.
-    real: int
-    weight: float
+    block: Block
+    step: int
 
     def to(self, device: torch.device, non_blocking: bool = False) -> ClickBatch:
-        words = self.words.to(device, non_blocking=non_blocking)
-        labels, counts, categories = words.split_with_sizes([1, len(DENSE_NAMES), len(SPARSE_NAMES)], dim=1)
-        sparse = sparse_features(self.features, categories.view(torch.int32))
-        weights = _weights(len(words), self.real, self.weight, words.device)
-        return ClickBatch(dense_features(counts), sparse, labels[:, 0], weights)
+        return self.block.on(device, non_blocking)[self.step]
 
     def record_stream(self, stream: torch.Stream) -> None:
         """There is nothing on a device yet."""
 
 
-def feed(loader: Loader, steps: range, device: torch.device) -> Iterator[Pipelineable]:
+def feed(loader: Loader | ExampleLoader, steps: range, device: torch.device) -> Iterator[Pipelineable]:
     """Batches whose `to(device)` gives those of `loader.batches(steps)`."""
     if device.type != "cuda":
         return loader.batches(steps)
-    if isinstance(loader.sparse_features, SparseFeatures):
+    if isinstance(loader, Loader) and isinstance(loader.sparse_features, SparseFeatures):
         return raw_batches(loader, loader.sparse_features, steps, pin_memory=True)
     return map(ClickBatch.pin_memory, loader.batches(steps))
 
@@ -55,18 +74,21 @@ def raw_batches(loader: Loader, features: SparseFeatures, steps: range, pin_memo
     words = np.asarray(loader.rows).view(np.float32).reshape(-1, len(COLUMNS))
 
     # On the caller's thread: pinning on another would open a context on GPU 0.
-    def allocate(step: int) -> tuple[RawBatch, np.ndarray, np.ndarray]:
-        positions, real = loader.share(step)
-        buffer = torch.empty(len(positions), len(COLUMNS), dtype=torch.float32, pin_memory=pin_memory)
-        return RawBatch(buffer, features, real, loader.row_weight), buffer.numpy(), positions
+    def allocate() -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
+        for size, shares in itertools.groupby(map(loader.share, steps), key=lambda share: len(share[0])):
+            count = min(max(BLOCK_IDS // (size * sum(features.bag_sizes)), 1), BLOCK_STEPS)
+            while taken := list(itertools.islice(shares, count)):
+                positions, real = zip(*taken, strict=True)
+                buffer = torch.empty(len(taken), size, len(COLUMNS), dtype=torch.float32, pin_memory=pin_memory)
+                yield Block(buffer, features, real, loader.row_weight), buffer.numpy(), np.stack(positions)
 
     # One call, which releases the GIL while it waits for the disk. In its default mode it would copy twice.
-    def gather(task: tuple[RawBatch, np.ndarray, np.ndarray]) -> RawBatch:
-        batch, buffer, positions = task
+    def gather(task: tuple[Block, np.ndarray, np.ndarray]) -> Block:
+        block, buffer, positions = task
         words.take(positions, axis=0, out=buffer, mode="clip")
-        return batch
+        return block
 
-    return map_ahead(gather, map(allocate, steps))
+    return (RawBatch(block, step) for block in map_ahead(gather, allocate()) for step in range(len(block.real)))
 
 
 @functools.lru_cache(maxsize=8)

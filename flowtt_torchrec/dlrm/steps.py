@@ -11,7 +11,6 @@ from torchrec.optim.keyed import CombinedOptimizer
 from torchrec.streamable import Pipelineable
 
 from flowtt_torchrec.data.feed import feed
-from flowtt_torchrec.data.loader import ClickBatch, Loader
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.schedule import rate_factor
 from flowtt_torchrec.dlrm.scores import Scores
@@ -69,10 +68,7 @@ class Stepper:
         return scores
 
     def _batches(self, loader: AnyLoader, steps: range) -> Iterator[Pipelineable]:
-        if isinstance(loader, Loader):
-            return feed(loader, steps, self._world.device)
-        batches = loader.batches(steps)
-        return map(ClickBatch.pin_memory, batches) if self._world.device.type == "cuda" else batches
+        return feed(loader, steps, self._world.device)
 
 
 def _finite(loss: float) -> float:

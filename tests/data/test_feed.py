@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from flowtt_torchrec.data import feed
 from flowtt_torchrec.data.criteo import KAGGLE_TABLE_ROWS
 from flowtt_torchrec.data.features import SparseFeatures
 from flowtt_torchrec.data.feed import raw_batches
@@ -30,3 +31,11 @@ def test_features_computed_on_the_device_are_the_loaders(device, bag_sizes, pare
             np.testing.assert_array_equal(getattr(actual.sparse, part)(), getattr(expected.sparse, part)(), strict=True)
         assert torch.equal(actual.labels, expected.labels)
         assert torch.equal(actual.weights, expected.weights)
+
+
+@pytest.mark.parametrize(("block_ids", "sizes"), [(1, [1] * 6), (2 * 4 * 26, [2, 2, 1, 1]), (10**6, [5, 1])])
+def test_blocks_hold_steps_of_one_size_within_the_limit(monkeypatch, block_ids, sizes):
+    monkeypatch.setattr(feed, "BLOCK_IDS", block_ids)
+    features = SparseFeatures(KAGGLE_TABLE_ROWS, (1,) * 26)
+    batches = raw_batches(Loader(synthetic_clicks(22), features, 4), features, range(6), pin_memory=False)
+    assert [len(batch.block.words) for batch in batches if batch.step == 0] == sizes
