@@ -5,6 +5,7 @@
 // holds the bags' offsets; each lookup's row, weight and bag; and the output buffer, with a line per bag.
 #pragma once
 
+#include "cache.cuh"
 #include "phase.cuh"
 #include "shape.cuh"
 
@@ -12,6 +13,8 @@ constexpr int TEAM_LANES = THREADS / TEAMS;
 // The columns that a team covers at once; wider features take several sweeps.
 constexpr int TEAM_COLUMNS = TEAM_LANES * VECTOR;
 constexpr int LOOKUPS_PER_THREAD = WINDOW / THREADS;
+// Marks a row as a slot of the cache. Neither that nor the row buffer has as many.
+constexpr int IN_CACHE = 1 << 30;
 
 __device__ __forceinline__ int team_id() { return thread_id() / TEAM_LANES; }
 
@@ -27,15 +30,11 @@ __device__ __forceinline__ int run_length(int size) {
   return round_up(ceil_div(most(size, 1), TEAMS), BATCH);
 }
 
-__device__ __forceinline__ void add_scaled(Floats<VECTOR>& sum, float factor, const Floats<VECTOR>& values) {
-#pragma unroll
-  for (int v = 0; v < VECTOR; ++v) sum.at[v] += factor * values.at[v];
-}
-
 struct Task {
   Feature feature;
   int first_bag, bags;
   int first_slot;    // of the round
+  bool first_round;  // of the feature's table, which also pools the cached rows
   bool first_visit;  // whether no earlier round or launch has written these bags
 
   __device__ __forceinline__ float* pooled(const Call& call, int bag) const {
@@ -51,7 +50,7 @@ struct alignas(16) Bags {
   // The bag of the places beyond a window's end.
   static constexpr int NO_BAG = TASK_BAGS;
 
-  int row[WINDOW];  // in the row buffer; -1 for a bad id, and for a row of another round
+  int row[WINDOW];  // in the row buffer or the cache; -1 for a bad id, and for a row of another round
   float weight[WINDOW];
   u16 bag[WINDOW];
   float output_buffer[(TASK_BAGS + 1 + TEAMS) * TEAM_COLUMNS];  // a line per bag, for NO_BAG, and per team
@@ -93,10 +92,12 @@ struct alignas(16) Bags {
     const int last = window.first + window.size - 1;
     const auto position = [&](int i) { return least(window.first + own_lookup(i), last); };
     int slots[LOOKUPS_PER_THREAD];
+    Vector<int, LOOKUPS_PER_THREAD> cached;
+    i64 ids[LOOKUPS_PER_THREAD];
     if (call.cells) {
-      i64 ids[LOOKUPS_PER_THREAD];
       load_ids(call, window.first + thread_id(), THREADS, last, ids);
       label_bags(task, window);
+      if (CACHED) cached = take_cached(call, feature, ids);
       const auto rows = rows_of(feature, ids);
       Cell cells[LOOKUPS_PER_THREAD];
       u32 masks[LOOKUPS_PER_THREAD];
@@ -115,6 +116,10 @@ struct alignas(16) Bags {
 #pragma unroll
       for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) slots[i] = call.slots[key_index(call, feature, position(i))];
       label_bags(task, window);
+      if (CACHED) {
+        load_ids(call, window.first + thread_id(), THREADS, last, ids);
+        cached = cached_slots(call, feature, ids);
+      }
     }
     if (call.weights) {
 #pragma unroll
@@ -126,6 +131,7 @@ struct alignas(16) Bags {
       const bool inside = own_lookup(i) < window.size;
       const int own = slots[i] - task.first_slot;
       row[own_lookup(i)] = inside && u32(own) < u32(call.round_rows) ? own : -1;
+      if (CACHED && inside && task.first_round && cached.at[i] >= 0) row[own_lookup(i)] = IN_CACHE | cached.at[i];
       if (!inside) bag[own_lookup(i)] = NO_BAG;
     }
   }
@@ -163,7 +169,8 @@ __device__ __forceinline__ void run_task_phase(const Call& call, int round, Phas
     task.first_bag = (first_task + ticket - tasks.first) * tasks.bags_each;
     task.bags = least(tasks.bags_each, call.batch_size - task.first_bag);
     task.first_slot = round * call.round_rows;
-    task.first_visit = call.first_lookup == 0 && tasks.first_slot >= task.first_slot;
+    task.first_round = tasks.first_slot >= task.first_slot;
+    task.first_visit = call.first_lookup == 0 && task.first_round;
     work(task);
   });
 }

@@ -4,10 +4,10 @@
 // (table, d2, d1, d3); a row's number is its slot. A slice is a pair (table, d2), and so names one matrix B.
 #pragma once
 
-#include "hardware.cuh"
+#include "cores.cuh"
 
 struct alignas(16) Table {
-  const float* core[3];
+  const Core* core[3];
   i64 gradient[3];  // where each core's gradient starts in Call::gradient
   u32 p1, p2, p3;
   u32 words;  // cells per prefix
@@ -34,6 +34,12 @@ struct alignas(16) Feature {
 struct alignas(8) Cell {
   u32 bits;
   int first_slot;
+};
+
+// Uncompressed rows of one table, for inference; cache.cuh reads the index.
+struct alignas(16) Cache {
+  const Cell* index;  // null if the table has no cache
+  const float* rows;
 };
 
 // The counts of one slice; after the scan, those of all slices before it.
@@ -99,6 +105,8 @@ struct Call {
   int num_keys;
   int round_rows;
   int unused;
+
+  const Cache* caches;  // one for each table
 };
 
 __device__ __forceinline__ i64 load_index(const void* values, bool wide, i64 at) {

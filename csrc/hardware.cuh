@@ -37,6 +37,12 @@ __device__ __forceinline__ Floats<N> load_constant(const float* address) {
   }
 }
 
+__device__ __forceinline__ float half_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
 #if __CUDA_ARCH__ >= 900
 constexpr bool VECTOR_ATOMICS = true;
 #else

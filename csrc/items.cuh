@@ -51,8 +51,8 @@ struct Twin {
 };
 
 // The two floats of a twin that starts at `column`; with an odd Q3, a row's last twin has only one.
-template <typename Load>
-__device__ __forceinline__ Floats<2> load_twin(const float* from, u32 column, Load load) {
+template <typename Element, typename Load>
+__device__ __forceinline__ Floats<2> load_twin(const Element* from, u32 column, Load load) {
   if constexpr (Q3 % 2 == 0) {
     return load(from, Floats<2>{});
   } else {
@@ -62,7 +62,7 @@ __device__ __forceinline__ Floats<2> load_twin(const float* from, u32 column, Lo
 
 struct FromCore {
   template <int N>
-  __device__ __forceinline__ Floats<N> operator()(const float* from, Floats<N>) const {
+  __device__ __forceinline__ Floats<N> operator()(const Core* from, Floats<N>) const {
     return load_constant<N>(from);
   }
 };

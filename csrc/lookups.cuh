@@ -1,9 +1,9 @@
-// The first step of both groupings: visits every valid id, and reports the others to the host.
+// The first step of both groupings: visits every valid id that is not cached, and reports bad ids to the host.
 //
 // The grid has the same number of blocks for each feature; they stride over its ids.
 #pragma once
 
-#include "call.cuh"
+#include "cache.cuh"
 
 // Independent loads per thread, to cover the latency of device memory.
 constexpr int IDS_IN_FLIGHT = 4;
@@ -30,6 +30,7 @@ __device__ __forceinline__ void for_each_lookup(const Call& call, Visit visit) {
   for (i64 first = begin + i64(blockIdx.x % blocks) * span + threadIdx.x; first < end; first += i64(blocks) * span) {
     i64 ids[IDS_IN_FLIGHT];
     load_ids(call, first, blockDim.x, end - 1, ids);
+    const auto cached = take_cached(call, feature, ids);
     const auto rows = rows_of(feature, ids);
 #pragma unroll
     for (int i = 0; i < IDS_IN_FLIGHT; ++i) {
@@ -37,7 +38,7 @@ __device__ __forceinline__ void for_each_lookup(const Call& call, Visit visit) {
       if (position >= end) break;
       if (rows.at[i] >= 0) {
         visit(feature, table, position, rows.at[i]);
-      } else {
+      } else if (cached.at[i] < 0) {
         found_bad = true;
         bad_id = ids[i];
       }

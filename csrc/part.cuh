@@ -10,7 +10,7 @@ constexpr int PART_GROUPS = TILE / Q1;
 constexpr int CHUNK_PARTS = ceil_div(CHUNK_GROUPS, PART_GROUPS);
 
 struct alignas(16) Part {
-  const float *first_core, *b, *last_core;
+  const Core *first_core, *b, *last_core;
   u32 first_cell, words;  // of the slice, and per prefix
   int groups, first_slot, end_slot;
   int round_slot;
@@ -28,7 +28,7 @@ struct alignas(16) Part {
     Group own = {0, chunk.first_slot + chunk.rows};
     if (first + lane < chunk.groups) own = call.groups[chunk.first_group + first + lane];
     const Table table = call.tables[chunk.table];
-    const float* slice = table.core[1] + i64(chunk.d2) * B_FLOATS;
+    const Core* slice = table.core[1] + i64(chunk.d2) * B_FLOATS;
     // The parts of a chunk run side by side, and together bring its slice B into L2.
     for (u32 i = (index * WARP + lane) * LINE_FLOATS; i < B_FLOATS; i += count * WARP * LINE_FLOATS)
       prefetch_line(slice + i);

@@ -1,4 +1,5 @@
-// Pools bags by gathering from the row buffer, and forms the gradient of the per-sample weights in the same way.
+// Pools bags by gathering from the row buffer and the cache, and forms the gradient of the per-sample weights in the
+// same way.
 //
 // Each team sums its run of lookups into the output buffer: the part up to the first change of bag into the team's
 // own line, and each later part into its bag's line. A bag's parts are then added in order, so the output does not
@@ -11,7 +12,7 @@
 constexpr int ROWS_IN_FLIGHT = 16;
 
 template <bool WEIGHTED>
-__device__ __forceinline__ void sum_run(Bags& bags, const float* rows, int begin, int end) {
+__device__ __forceinline__ void sum_run(Bags& bags, const float* rows, const float* cache, int begin, int end) {
   if (begin >= end) return;
   Floats<VECTOR> sum = {};
   float* const lines = bags.line(0);
@@ -22,7 +23,9 @@ __device__ __forceinline__ void sum_run(Bags& bags, const float* rows, int begin
     Floats<VECTOR> loaded[ROWS_IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < ROWS_IN_FLIGHT; ++i) {
-      loaded[i] = row.at[i] >= 0 ? floats<VECTOR>(rows + i64(row.at[i]) * ROW_STRIDE) : Floats<VECTOR>{};
+      const float* from = CACHED && row.at[i] >= IN_CACHE ? cache : rows;
+      const int slot = CACHED ? row.at[i] & ~IN_CACHE : row.at[i];
+      loaded[i] = row.at[i] >= 0 ? floats<VECTOR>(from + i64(slot) * ROW_STRIDE) : Floats<VECTOR>{};
     }
     issue_loads();
     const auto bag_of = load_vector<ROWS_IN_FLIGHT>(bags.bag + base);
@@ -66,8 +69,9 @@ __device__ __forceinline__ void pool(const Call& call, const Task& task, Bags& b
       if (sweep) __syncthreads();
       const int column = sweep + team_column();
       const float* rows = call.rows + task.feature.first_column + column;
+      const float* cache = CACHED ? call.caches[task.feature.table].rows + task.feature.first_column + column : nullptr;
       if (column < task.feature.width)
-        call.weights ? sum_run<true>(bags, rows, begin, end) : sum_run<false>(bags, rows, begin, end);
+        call.weights ? sum_run<true>(bags, rows, cache, begin, end) : sum_run<false>(bags, rows, cache, begin, end);
       __syncthreads();
       if (column < task.feature.width) write_bags(call, task, bags, window, run, column, overwrite);
     }

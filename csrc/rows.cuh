@@ -56,11 +56,11 @@ class alignas(16) RowBuilder {
     // A unit is 16 rows of 32 columns of B. AHEAD units are in flight.
     constexpr int DEPTHS = R1_PADDED / TILE, AHEAD = DEPTHS % 2 ? 1 : 2, COLUMNS = PASS_Q2 * R2_PADDED;
     const int g = lane_g(), t = lane_t();
-    const float* b = part.b + pass * PASS_Q2 * R2 + 4 * t * Q2 * R2;
+    const Core* b = part.b + pass * PASS_Q2 * R2 + 4 * t * Q2 * R2;
     Floats<4> ahead[AHEAD][4] = {};
     const auto load_b = [&](u32 column, int depth) {
       if (column >= COLUMNS) return;
-      const float* from = b + (R2 == R2_PADDED ? column : column / R2_PADDED * R2);
+      const Core* from = b + (R2 == R2_PADDED ? column : column / R2_PADDED * R2);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int r = depth * TILE + i;
@@ -80,7 +80,7 @@ class alignas(16) RowBuilder {
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       const u32 row = least(pair_of_column(n, g), part.groups * Q1 - 1);
-      const float* from = part.first_core + (part.group[row / Q1].d1 * Q1 + row % Q1) * R1;
+      const Core* from = part.first_core + (part.group[row / Q1].d1 * Q1 + row % Q1) * R1;
 #pragma unroll
       for (int depth = 0; depth < DEPTHS; ++depth) a_values[n][depth] = load_within<R1, 4>(from, depth * TILE + 4 * t);
     }
@@ -141,7 +141,7 @@ class alignas(16) RowBuilder {
   __device__ __forceinline__ float* segment(u32 row, u32 j) { return c_ + (row * PASS_Q2 + j) * SEGMENT + row / 2 * 8; }
 
   // E^T = D^T C^T. An item's slices D are the left factor, with a twin in rows g and g + 8.
-  __device__ __forceinline__ void multiply_rows(const Items<8>& items, const float* core, float* rows, int pass) {
+  __device__ __forceinline__ void multiply_rows(const Items<8>& items, const Core* core, float* rows, int pass) {
     const int g = lane_g(), t = lane_t();
     int pairs[PAIR_TILES];
 #pragma unroll
@@ -151,7 +151,7 @@ class alignas(16) RowBuilder {
       const Twin twin(place, g);
       item.group = place.group;
       item.target = twin.valid ? int(twin.row * ROW_STRIDE + twin.column) : -1;
-      const float* d = core + (d3_[twin.row] * D_FLOATS + t * Q3 + twin.column);
+      const Core* d = core + (d3_[twin.row] * D_FLOATS + t * Q3 + twin.column);
 #pragma unroll
       for (int s = 0; s < R2_PADDED; s += 4) {
         const bool padding = R2 != R2_PADDED && s + t >= R2;

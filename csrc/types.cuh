@@ -32,6 +32,12 @@ __device__ __forceinline__ Floats<N> floats(const float* address) {
   return load_vector<N>(address);
 }
 
+template <int N>
+__device__ __forceinline__ void add_scaled(Floats<N>& sum, float factor, const Floats<N>& values) {
+#pragma unroll
+  for (int v = 0; v < N; ++v) sum.at[v] += factor * values.at[v];
+}
+
 template <typename T>
 __device__ constexpr T least(T a, T b) {
   return a < b ? a : b;

@@ -11,6 +11,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 from flowtt_torchrec.modules.in_backward import InBackwardUpdate
+from flowtt_torchrec.modules.keys import key_places, per_sample
 from flowtt_torchrec.modules.table import TableCores, TTTable
 from flowtt_torchrec.modules.unsharded import warn_if_left_unsharded
 from flowtt_torchrec.ops.batch import pad_batches
@@ -96,12 +97,12 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
         cores: Sequence[Tensor]
         if torch.compiler.is_compiling():
             cores = [core for name in self._tt_names for core in self.embedding_bags[name].cores]
-            keys, sink = _places(features.keys(), self._tt_features), None
+            keys, sink = key_places(features.keys(), self._tt_features), None
         else:
             cores = TableCores(self.embedding_bags, self._tt_names)
             seen, keys = self._last_keys
             if features.keys() != seen or not keys:
-                keys = _places(features.keys(), self._tt_features)
+                keys = key_places(features.keys(), self._tt_features)
                 self._last_keys = (list(features.keys()), keys)
             sink = self._update.sink(cores) if torch.is_grad_enabled() else None
         weights = features.weights() if self.is_weighted() else None
@@ -119,25 +120,14 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
             pooled = self._pool_compressed(features, offsets, max(sizes))
             blocks = list(pooled.split([len(feature.columns) for feature in self._lookup.layout.features], dim=1))
         jagged = features.to_dict() if len(self._tt_names) < len(self.embedding_bags) else {}
-        inverse = features.inverse_indices_or_none()
         outputs = []
         for table in self.embedding_bag_configs():
-            for name, place in zip(table.feature_names, _places(features.keys(), table.feature_names), strict=True):
+            for name, place in zip(table.feature_names, key_places(features.keys(), table.feature_names), strict=True):
                 if isinstance(table, TTEmbeddingBagConfig):
                     block = blocks.pop(0)[: sizes[place]]
                 else:
                     bags = jagged[name]
                     weights = bags.weights() if self.is_weighted() else None
                     block = self.embedding_bags[table.name](bags.values(), bags.offsets(), weights).float()
-                if inverse is not None:
-                    block = block.index_select(0, inverse[1][inverse[0].index(name.split("@")[0])])
-                outputs.append(block)
+                outputs.append(per_sample(features, name, block))
         return outputs
-
-
-def _places(keys: list[str], names: list[str]) -> tuple[int, ...]:
-    places = {key: place for place, key in enumerate(keys)}
-    for name in names:
-        if name not in places:
-            raise KeyError(f"the input has no feature {name!r}")
-    return tuple(places[name] for name in names)

@@ -30,6 +30,11 @@ class BadIdReports:
         self._entries = self._tensor.numpy()
         self.address = self._tensor.data_ptr()
 
+    def add(self, feature: int, value: int) -> None:
+        """Report from the host, as a kernel would."""
+        self._entries[1 + feature] = min(value + (value >= 0), 2**63 - 1)
+        self._entries[0] = 1
+
     def poll(self) -> None:
         """Warn or raise for what the kernels have found since the last call."""
         if not self._entries[0]:

@@ -11,15 +11,13 @@ from torch import Tensor
 
 from flowtt_torchrec.ops import backend
 from flowtt_torchrec.ops.bad_ids import ON_BAD_ID
-from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.batch import Batch, check_batch
 from flowtt_torchrec.ops.layout import Feature, Layout, split_gradient
 from flowtt_torchrec.ops.sink import GradientSink
 from flowtt_torchrec.tt.shape import TTShape
 
 DEFAULT_WORKSPACE_BYTES = 256 * 2**20
 MIN_WORKSPACE_BYTES = 2**20
-# The kernels hold a position in the ids, and a bag's index, in 32 bits.
-MAX_LOOKUPS = 2**31 - 2**16
 
 
 class Lookup:
@@ -83,23 +81,8 @@ class Lookup:
 
     def backend_for(self, cores: Sequence[Tensor], batch: Batch) -> backend.Backend:
         """Check `batch`, and return the backend for its device."""
-        ids, offsets, weights, size, keys, orders = batch
-        device = cores[0].device
-        for name, tensor in ("ids", ids), ("offsets", offsets), ("weights", weights):
-            if tensor is None:
-                continue
-            if tensor.device != device:
-                raise RuntimeError(f"the tables are on {device}, but the {name} are on {tensor.device}")
-            if tensor is not weights and (tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != 1):
-                raise TypeError(f"{name} must be a 1-D int32 or int64 tensor, got {tensor.dim()}-D {tensor.dtype}")
-            if not tensor.is_contiguous():
-                raise ValueError(f"{name} must be contiguous")
-            if tensor.numel() > MAX_LOOKUPS:
-                raise ValueError(f"a batch holds at most {MAX_LOOKUPS} {name}, got {tensor.numel()}")
-        if weights is not None and weights.numel() != ids.numel():
-            raise ValueError(f"the batch has {ids.numel()} ids but {weights.numel()} weights")
-        if offsets.numel() <= (bags := (max(keys, default=-1) + 1) * size):
-            raise ValueError(f"{bags} bags need {bags + 1} offsets, got {offsets.numel()}")
+        device, orders = cores[0].device, batch.orders
+        check_batch(batch, device)
         for name, shape, order in zip(self.layout.names, self.layout.shapes, orders, strict=True) if orders else ():
             found = order is not None and (order.dtype, order.shape, order.stride(), order.device)
             if found and found != (torch.int32, (shape.rows,), (1,), device):

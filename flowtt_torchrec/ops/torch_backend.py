@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from flowtt_torchrec.ops.bad_ids import bad_id_message
-from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.batch import Batch, bags_of
 from flowtt_torchrec.ops.layout import Layout, PlacedFeature, split_gradient
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
@@ -76,6 +76,13 @@ class _Contraction:
         into[0].flatten(1).index_add_(0, groups.d1, groups.untiled(d_c @ self.b.mT))
         into[1].flatten(2).index_add_(0, groups.d2, self.a.mT @ d_c)
         into[2].flatten(2).index_add_(0, groups.d3, self.c.mT @ d_e)
+
+
+def rebuild_rows(cores: Sequence[Tensor], shape: TTShape, rows: Tensor) -> Tensor:
+    """One or more of the cores' rows, without their padding."""
+    groups = _Groups(rows, shape)
+    with torch.autocast(rows.device.type, enabled=False):
+        return _Contraction(cores, groups).rows()[groups.slots, : shape.dim]
 
 
 @dataclass
@@ -161,16 +168,12 @@ class TorchBackend:
         for table, features in enumerate(self._layout.features_of):
             spans, rows = [], []
             for feature in (self._layout.features[index] for index in features):
-                first_bag = batch.keys[feature.key] * batch.size
-                offsets = batch.offsets[first_bag : first_bag + batch.size + 1].long()
-                positions = slice(int(offsets[0]), int(offsets[-1]))
-                if positions.stop > len(batch.ids):
-                    raise ValueError(f"the bag lengths add up to more than the batch's {len(batch.ids)} ids")
+                positions, offsets = bags_of(batch, feature.key)
                 ids = batch.ids[positions].long()
                 valid = (ids >= 0) & (ids < len(feature.rows))
                 if not self._checked and not valid.all():
                     raise IndexError(bad_id_message(self._layout, feature, int(ids[~valid][0])))
-                spans.append((feature, positions, offsets - offsets[0], valid))
+                spans.append((feature, positions, offsets, valid))
                 own, order = ids * valid + feature.rows.start, batch.orders[table] if batch.orders else None
                 rows.append(own if order is None else order[own].long())
             if any(counts := [len(part) for part in rows]):

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from flowtt_torchrec.ops.cuda.compiler import SOURCES, cache_directory
-from flowtt_torchrec.ops.cuda.runtime import Gpu
+from flowtt_torchrec.ops.cuda.runtime import Gpu, Launch
 
 H100_SHARED_BYTES = 228 * 1024
 # Python itself must have been started with the sanitizer's library for this to load.
@@ -66,6 +66,13 @@ class EmulatedGpu(Gpu):
 
     def clear(self, address, size, stream):
         ctypes.memset(address, 0, size)
+
+    def graph(self, steps):
+        def replay(stream):
+            for step in steps:
+                (self.launch if isinstance(step, Launch) else self.clear)(*step, stream)
+
+        return replay
 
     def synchronize(self):
         pass

@@ -250,6 +250,13 @@ void add_atomically(float* address, const Floats<N>& values) {
   for (int i = 0; i < N; ++i) address[i] += values.at[i];
 }
 
+inline float half_to_float(u16 bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                                    : std::ldexp(float(fraction + (exponent ? 1024 : 0)), most(exponent, 1) - 25);
+  return bits >> 15 ? -size : size;
+}
+
 inline void prefetch_line(const void*) {}
 
 inline void issue_loads() {}

@@ -11,6 +11,7 @@ from flowtt_torchrec.ops.cuda import compiler, tiling, update
 # Per multiprocessor. A block may have all but 1 KB of it.
 SHARED_KB = {80: 164, 86: 100, 89: 100, 90: 228, 100: 228}
 SOURCES = ["forward.cu", "backward.cu", "one_hot.cu", "group_bitmap.cu", "group_sort.cu", "optimizer.cu"]
+SOURCES += ["gather.cu", "restage.cu"]
 
 
 @pytest.fixture
@@ -24,6 +25,12 @@ def test_source_compiles(architecture, source):
     sizes = tiling.choose((4, 4, 8), (32, 32), 4, 1024 * SHARED_KB[architecture])
     cubin = compiler.compile_cubin(compiler.SOURCES / source, sizes.constants | update.CONSTANTS, architecture)
     assert cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", ["forward.cu", "one_hot.cu", "group_bitmap.cu", "group_sort.cu"])
+def test_source_compiles_with_a_cache_and_16_bit_cores(source):
+    constants = tiling.choose((2, 4, 4), (32, 32), 4, 1024 * SHARED_KB[80]).constants | {"CACHED": 1, "CORE_FORMAT": 1}
+    assert compiler.compile_cubin(compiler.SOURCES / source, constants, 80).startswith(b"\x7fELF")
 
 
 def test_no_source_is_left_out():

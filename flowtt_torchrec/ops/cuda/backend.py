@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,25 +10,18 @@ from flowtt_torchrec.ops.bad_ids import BadIdReports
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.addresses import CoreAddresses
-from flowtt_torchrec.ops.cuda.family import Family
-from flowtt_torchrec.ops.cuda.grouping import ALIGNMENT, Grouping
+from flowtt_torchrec.ops.cuda.family import Family, by_family
+from flowtt_torchrec.ops.cuda.grouping import Grouping
 from flowtt_torchrec.ops.cuda.runtime import Gpu
-from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP, round_up
 from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.torch_backend import TorchBackend
-
-# Two counters for each of a round's phases, of which there are at most three.
-TICKET_BYTES_PER_ROUND = 2 * 3 * 4
 
 
 class CudaBackend:
     def __init__(self, gpu: Gpu, layout: Layout, on_bad_id: str, workspace_bytes: int) -> None:
         self._gpu, self._layout = gpu, layout
-        members: dict[Any, list[int]] = {}
-        for table, shape in enumerate(layout.shapes):
-            if layout.features_of[table]:
-                members.setdefault((shape.q, shape.ranks), []).append(table)
-        self._families = [Family(gpu, layout, tables, workspace_bytes) for tables in members.values()]
+        members = by_family(layout, range(len(layout.shapes)))
+        self._families = [Family(gpu, layout, tables, workspace_bytes) for tables in members]
         self._reports = BadIdReports(layout, on_bad_id, gpu.pinned)
         self._addresses = CoreAddresses(gpu, layout)
 
@@ -49,14 +41,13 @@ class CudaBackend:
             return self.forward(cores, batch)[0]
         self._reports.poll()
         out = cores[0].new_empty((batch.size, self._layout.width))
-        call, addresses = _describe(batch, out), self._addresses.locate(cores)
+        call, addresses = structs.describe(batch, out), self._addresses.locate(cores)
         call.bad_ids = self._reports.address
         with self._gpu.current_stream() as stream:
             for family in self._families:
                 family.whole.describe(call, batch)
                 family.whole.locate(addresses)
-                threads = WARP * call.num_features * batch.size * family.tiling.q2
-                self._gpu.launch(family.kernels["one_hot"], -(-threads // THREADS), THREADS, call, stream)
+                family.launch_direct("one_hot", call, stream)
         return out
 
     def core_gradient(
@@ -112,7 +103,7 @@ class CudaBackend:
         gradient: Tensor | None = None,
         addresses: list[int] | None = None,
     ) -> None:
-        call = _describe(batch, pooled)
+        call = structs.describe(batch, pooled)
         if gradient is None:
             call.bad_ids = self._reports.address
         else:
@@ -126,26 +117,6 @@ class CudaBackend:
                 # Grouping does not read the cores, so the device has work while the host goes over them.
                 addresses = addresses or self._addresses.locate(cores)
                 grouping.span.wave.locate(addresses)
-                self._launch_fused(kernel, grouping, call, stream)
+                grouping.launch(kernel, call, stream)
                 if not keep:
                     grouping.memory = None
-
-    def _launch_fused(self, kernel: str, grouping: Grouping, call: structs.Call, stream: Any) -> None:
-        gpu, family = self._gpu, grouping.family
-        ticket_bytes = round_up(grouping.max_rounds * TICKET_BYTES_PER_ROUND, ALIGNMENT)
-        memory = gpu.allocate(ticket_bytes + grouping.round_rows * family.row_bytes)
-        call.tickets = memory.data_ptr()
-        call.rows = call.tickets + ticket_bytes
-        gpu.clear(call.tickets, ticket_bytes, stream)
-        resident = family.tiling.backward_blocks if kernel == "backward" else family.tiling.forward_blocks
-        gpu.launch(family.kernels[kernel], resident * gpu.processors, THREADS, call, stream)
-
-
-def _describe(batch: Batch, pooled: Tensor) -> structs.Call:
-    call = structs.Call()
-    ids, offsets, weights = batch.ids, batch.offsets, batch.weights
-    call.ids, call.wide_ids, call.num_lookups = ids.data_ptr(), ids.dtype == torch.int64, ids.numel()
-    call.offsets, call.wide_offsets, call.batch_size = offsets.data_ptr(), offsets.dtype == torch.int64, batch.size
-    call.weights = 0 if weights is None else weights.data_ptr()
-    call.pooled, call.pooled_stride = pooled.data_ptr(), pooled.stride(0)
-    return call

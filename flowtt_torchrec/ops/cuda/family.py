@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flowtt_torchrec.ops.batch import Batch
@@ -24,13 +24,15 @@ SORT_FIXED_CELLS, SORT_CELLS_PER_LOOKUP = 8_000_000, 20
 ONE_HOT_FLOATS = 2**26
 # A lane of the one-hot kernel keeps q1 * q3 sums in registers.
 ONE_HOT_MAX_SUMS = 64
+# Without grouping, eight warps share a bag. With more ids per bag than this on average, they take too long.
+FEW_BAGS_MAX_LENGTH = 32
 
 _SOURCES = {
     "group_bitmap.cu": ("mark_rows", "count_slices", "rank_slices", "schedule"),
     "group_sort.cu": ("write_keys", "flag_heads", "number_rows", "cut_slices"),
     "forward.cu": ("forward", "weight_gradient"),
     "backward.cu": ("backward",),
-    "one_hot.cu": ("one_hot",),
+    "one_hot.cu": ("one_hot", "few_bags"),
 }
 
 
@@ -43,42 +45,85 @@ class Span(NamedTuple):
     sorts: bool
 
 
-class Kernels(dict[str, Any]):
-    """Kernels by name, each compiled when it is first asked for."""
+def by_family(layout: Layout, tables: Iterable[int]) -> list[list[int]]:
+    """Those of `tables` that have features."""
+    members: dict[Any, list[int]] = {}
+    for table in tables:
+        if layout.features_of[table]:
+            members.setdefault((layout.shapes[table].q, layout.shapes[table].ranks), []).append(table)
+    return list(members.values())
 
-    def __init__(self, gpu: Gpu, sizes: tiling.Tiling) -> None:
+
+def vector_of(layout: Layout, tables: Sequence[int]) -> int:
+    """The most floats at a time in which the tables' rows can be read and their outputs written."""
+    features = [layout.features[index] for table in tables for index in layout.features_of[table]]
+    edges = [edge for feature in features for edge in (feature.output, feature.columns.start, feature.columns.stop)]
+    return math.gcd(4, layout.width, *edges)
+
+
+class Kernels(dict[str, Any]):
+    """Kernels by name, each compiled when it is first asked for. `variant` has the macros that are 0 by default."""
+
+    def __init__(self, gpu: Gpu, sizes: tiling.Tiling, variant: Mapping[str, int] | None = None) -> None:
         self._gpu, self._sizes = gpu, sizes
+        self._variant = {name: value for name, value in (variant or {}).items() if value}
 
     def __missing__(self, name: str) -> Any:
         source = next(source for source, names in _SOURCES.items() if name in names)
         if source.startswith("group"):
-            self[name] = self._gpu.kernel(source, name, self._sizes.schedule_constants)
+            self[name] = self._gpu.kernel(source, name, self._sizes.schedule_constants | self._variant)
         else:
-            shared_bytes = 0 if name == "one_hot" else self._sizes.shared_bytes[name == "backward"]
-            self[name] = self._gpu.kernel(source, name, self._sizes.constants, shared_bytes)
+            shared_bytes = 0 if source == "one_hot.cu" else self._sizes.shared_bytes[name == "backward"]
+            self[name] = self._gpu.kernel(source, name, self._sizes.constants | self._variant, shared_bytes)
         return self[name]
 
 
 class Family:
-    def __init__(self, gpu: Gpu, layout: Layout, tables: Sequence[int], workspace_bytes: int) -> None:
+    def __init__(
+        self,
+        gpu: Gpu,
+        layout: Layout,
+        tables: Sequence[int],
+        workspace_bytes: int,
+        variant: Mapping[str, int] | None = None,
+    ) -> None:
         self.gpu, self._layout, self._tables = gpu, layout, tables
-        features = [layout.features[index] for table in tables for index in layout.features_of[table]]
-        self._num_features = len(features)
-        edges = [edge for feature in features for edge in (feature.output, feature.columns.start, feature.columns.stop)]
+        self._num_features = sum(len(layout.features_of[table]) for table in tables)
         shape = layout.shapes[tables[0]]
-        self.tiling = tiling.choose(shape.q, shape.ranks, math.gcd(4, layout.width, *edges), gpu.shared_bytes)
-        self.kernels = Kernels(gpu, self.tiling)
+        self.tiling = tiling.choose(shape.q, shape.ranks, vector_of(layout, tables), gpu.shared_bytes)
+        self.kernels = Kernels(gpu, self.tiling, variant)
         self.grouping_bytes = int(workspace_bytes * GROUPING_SHARE)
         self.row_bytes = 4 * self.tiling.row_stride
         self.max_round_rows = min((workspace_bytes - self.grouping_bytes) // self.row_bytes, MAX_SORT_KEYS)
         self.max_round_rows -= self.max_round_rows % self.tiling.chunk_rows
         self._max_sort_keys = min(workspace_bytes // SORT_BYTES_PER_KEY, MAX_SORT_KEYS)
         self._cells = sum(bitmap_cells(layout.shapes[table]) for table in tables)
+        sizes = self.tiling
+        # The most lookups that are faster without grouping.
+        self._max_direct = (
+            ONE_HOT_FLOATS // (sizes.r1 * sizes.q2 * sizes.r2) * (sizes.q1 * sizes.q3 <= ONE_HOT_MAX_SUMS)
+        )
 
     def suits_one_hot(self, batch: Batch) -> bool:
-        sizes = self.tiling
-        small = self._num_features * batch.size * sizes.r1 * sizes.q2 * sizes.r2 <= ONE_HOT_FLOATS
-        return batch.ids.numel() < batch.offsets.numel() and small and sizes.q1 * sizes.q3 <= ONE_HOT_MAX_SUMS
+        return batch.ids.numel() < batch.offsets.numel() and self._num_features * batch.size <= self._max_direct
+
+    def direct_kernel(self, batch: Batch) -> str | None:
+        """The kernel that serves `batch` without grouping, if one pays."""
+        if self.suits_one_hot(batch):
+            return "one_hot"
+        lookups, bags = batch.ids.numel(), batch.offsets.numel() - 1
+        return "few_bags" if bags < lookups <= min(self._max_direct, FEW_BAGS_MAX_LENGTH * bags) else None
+
+    def launch_direct(self, kernel: str, call: structs.Call, stream: Any) -> None:
+        blocks = call.num_features * call.batch_size * self.tiling.q2
+        if kernel == "one_hot":
+            blocks = -(-blocks * tiling.WARP // tiling.THREADS)
+        self.gpu.launch(self.kernels[kernel], blocks, tiling.THREADS, call, stream)
+
+    def compile_inference(self) -> None:
+        """So that no later batch waits for the compiler, whichever path it takes."""
+        for name in ("mark_rows", "write_keys", "forward", *(["one_hot"] if self._max_direct else [])):
+            _ = self.kernels[name]
 
     def spans(self, batch: Batch) -> list[Span]:
         """Cut a batch so that each span fits the workspace: bitmaps by table, a sort by position."""

@@ -17,6 +17,8 @@ SCHEDULE_THREADS = 1024
 # times, but no more blocks than the whole batch could keep busy.
 ID_BLOCKS, IDS_PER_BLOCK = 8192, 2048
 ALIGNMENT = 256
+# Two counters for each of a round's phases, of which there are at most three.
+TICKET_BYTES_PER_ROUND = 2 * 3 * 4
 
 
 class Grouping:
@@ -54,6 +56,17 @@ class Grouping:
             address += size + -size % ALIGNMENT
         if not built:
             (self._sort if self.span.sorts else self._mark)(call, stream)
+
+    def launch(self, kernel: str, call: structs.Call, stream: Any) -> None:
+        """Run one of the fused kernels on the prepared grouping."""
+        gpu, family = self.family.gpu, self.family
+        ticket_bytes = round_up(self.max_rounds * TICKET_BYTES_PER_ROUND, ALIGNMENT)
+        memory = gpu.allocate(ticket_bytes + self.round_rows * family.row_bytes)
+        call.tickets = memory.data_ptr()
+        call.rows = call.tickets + ticket_bytes
+        gpu.clear(call.tickets, ticket_bytes, stream)
+        resident = family.tiling.backward_blocks if kernel == "backward" else family.tiling.forward_blocks
+        gpu.launch(family.kernels[kernel], resident * gpu.processors, THREADS, call, stream)
 
     def _id_blocks(self) -> int:
         features, blocks = self.span.wave.num_features, -(-self._lookups // IDS_PER_BLOCK)

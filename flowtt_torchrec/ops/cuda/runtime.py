@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,18 @@ from flowtt_torchrec.ops.cuda.compiler import SOURCES, checked, compile_cubin, n
 
 # Asynchronous copies and TF32 tensor cores start with Ampere.
 MIN_ARCHITECTURE = 80
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    blocks: int
+    threads: int
+    argument: ctypes.Structure
+
+
+class Clear(NamedTuple):
+    address: int
+    size: int
 
 
 class Gpu:
@@ -64,6 +77,36 @@ class Gpu:
 
     def clear(self, address: int, size: int, stream: Any) -> None:
         checked(self._driver.cuMemsetD32Async(address, 0, size // 4, stream))
+
+    def graph(self, steps: Sequence[Launch | Clear]) -> Callable[[Any], None]:
+        """A function that runs `steps`, one after another, on the stream that it is given."""
+        driver = self._driver
+        with self.current_stream():
+            graph = checked(driver.cuGraphCreate(0))
+            last: list[Any] = []
+            for step in steps:
+                last = [self._add_node(graph, last, step)]
+            executable = checked(driver.cuGraphInstantiate(graph, 0))
+            checked(driver.cuGraphDestroy(graph))
+
+        def replay(stream: Any) -> None:
+            checked(driver.cuGraphLaunch(executable, stream))
+
+        weakref.finalize(replay, driver.cuGraphExecDestroy, executable)
+        return replay
+
+    def _add_node(self, graph: Any, after: list[Any], step: Launch | Clear) -> Any:
+        if isinstance(step, Clear):
+            node = self._driver.CUDA_MEMSET_NODE_PARAMS()
+            node.dst, node.elementSize, node.width, node.height = step.address, 4, step.size // 4, 1
+            return checked(self._driver.cuGraphAddMemsetNode(graph, after, len(after), node, self._context))
+        node = self._driver.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.sharedMemBytes = step.kernel
+        node.gridDimX, node.blockDimX = step.blocks, step.threads
+        node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+        arguments = ctypes.c_void_p(ctypes.addressof(step.argument))
+        node.kernelParams = ctypes.addressof(arguments)
+        return checked(self._driver.cuGraphAddKernelNode(graph, after, len(after), node))
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)

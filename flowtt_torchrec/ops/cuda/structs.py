@@ -1,8 +1,12 @@
-"""The records that kernels take. csrc/call.cuh and csrc/optimizer.cu explain the fields."""
+"""The records that kernels take. csrc/call.cuh, restage.cu and optimizer.cu explain the fields."""
 
 import ctypes
 from ctypes import c_double, c_int, c_int64, c_uint, c_uint64
 from typing import Any
+
+import torch
+
+from flowtt_torchrec.ops.batch import Batch
 
 # The sizes in bytes of the records that only kernels read and write.
 CELL, COUNTS, GROUP, CHUNK, TASKS, ROUND = 8, 16, 8, 32, 16, 12
@@ -35,7 +39,22 @@ class Call(ctypes.Structure):
         ("pooled_stride", c_int64),
         *_fields(c_int, "num_tables num_features num_slices wide_ids wide_offsets batch_size num_lookups"),
         *_fields(c_int, "first_lookup end_lookup num_keys round_rows unused"),
+        ("caches", c_uint64),
     )
+
+
+def describe(batch: Batch, pooled: torch.Tensor) -> Call:
+    call = Call()
+    ids, offsets, weights = batch.ids, batch.offsets, batch.weights
+    call.ids, call.wide_ids, call.num_lookups = ids.data_ptr(), ids.dtype == torch.int64, ids.numel()
+    call.offsets, call.wide_offsets, call.batch_size = offsets.data_ptr(), offsets.dtype == torch.int64, batch.size
+    call.weights = 0 if weights is None else weights.data_ptr()
+    call.pooled, call.pooled_stride = pooled.data_ptr(), pooled.stride(0)
+    return call
+
+
+class Restage(ctypes.Structure):
+    _fields_ = (("source", Call), *_fields(c_uint64, "ids offsets weights"), *_fields(c_int, "num_keys batch_size"))
 
 
 class Segment(ctypes.Structure):

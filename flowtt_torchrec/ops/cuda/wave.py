@@ -22,7 +22,7 @@ def bitmap_cells(shape: TTShape) -> int:
 
 class Wave:
     def __init__(self, gpu: Gpu, layout: Layout, tables: Sequence[int]) -> None:
-        self._gpu, self._layout = gpu, layout
+        self._gpu, self._layout, self.tables = gpu, layout, tables
         self._features = [(place, index) for place, table in enumerate(tables) for index in layout.features_of[table]]
         self._cores = [[NUM_CORES * table + k for k in range(NUM_CORES)] for table in tables]
         shapes = [layout.shapes[table] for table in tables]

@@ -1,0 +1,86 @@
+"""Replays the lookups of stored tables as a CUDA graph, for any batch up to a size.
+
+The graph is built node by node. A stream capture would make a synchronization on any other thread fail.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.cuda import structs
+from flowtt_torchrec.ops.cuda.frozen import FrozenKernels
+from flowtt_torchrec.ops.cuda.runtime import Clear, Gpu, Launch
+from flowtt_torchrec.ops.cuda.tiling import THREADS
+
+# A replay takes the host as long as this many launches: it also copies the batch in and the output out.
+REPLAY_LAUNCHES = 4
+
+
+class Capacity(NamedTuple):
+    """The batches that a graph takes: those with these `keys`, and no more than this many rows and ids."""
+
+    size: int
+    lookups: int
+    keys: tuple[int, ...]
+    weighted: bool
+
+    def holds(self, batch: Batch) -> bool:
+        return batch.size <= self.size and batch.ids.numel() <= self.lookups and batch.keys == self.keys
+
+    def empty_batch(self, allocate: Callable[[int], Tensor]) -> Batch:
+        ids = allocate(8 * self.lookups).view(torch.int64)
+        offsets = allocate(4 * ((max(self.keys) + 1) * self.size + 1)).view(torch.int32)
+        weights = allocate(4 * self.lookups).view(torch.float32) if self.weighted else None
+        return Batch(ids, offsets, weights, self.size, self.keys)
+
+
+class _Recorder:
+    """Stands in for a `Gpu`: notes launches and clears, and keeps the memory that they use."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.steps: list[Launch | Clear] = []
+        self.buffers: list[Tensor] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._gpu, name)
+
+    def launch(self, kernel: Any, blocks: int, threads: int, argument: ctypes.Structure, stream: Any) -> None:
+        self.steps.append(Launch(kernel, blocks, threads, type(argument).from_buffer_copy(argument)))
+
+    def clear(self, address: int, size: int, stream: Any) -> None:
+        self.steps.append(Clear(address, size))
+
+    def allocate(self, size: int) -> Tensor:
+        self.buffers.append(self._gpu.allocate(size))
+        return self.buffers[-1]
+
+
+class Graph:
+    """Its buffers serve one call at a time."""
+
+    def __init__(self, gpu: Gpu, kernels_on: Callable[[Gpu], FrozenKernels], capacity: Capacity, width: int) -> None:
+        recorder = _Recorder(gpu)
+        self._gpu, self.capacity, self.buffers = gpu, capacity, recorder.buffers
+        batch = capacity.empty_batch(recorder.allocate)
+        self._out = recorder.allocate(4 * capacity.size * width).view(torch.float32).view(-1, width)
+        self._kernels = kernels_on(cast(Gpu, recorder))
+        self._kernels(batch, self._out)
+        self._replay = gpu.graph(recorder.steps)
+        self._restage = gpu.kernel("restage.cu", "restage", {})
+        self._bags = len(batch.offsets)
+        self._to = structs.Restage(ids=batch.ids.data_ptr(), offsets=batch.offsets.data_ptr())
+        self._to.weights = 0 if batch.weights is None else batch.weights.data_ptr()
+        self._to.num_keys, self._to.batch_size = max(capacity.keys) + 1, capacity.size
+
+    def __call__(self, batch: Batch) -> Tensor:
+        self._to.source = structs.describe(batch, self._out)
+        blocks = -(-max(batch.ids.numel(), self._bags) // THREADS)
+        with self._gpu.current_stream() as stream:
+            self._gpu.launch(self._restage, blocks, THREADS, self._to, stream)
+            self._replay(stream)
+        return self._out[: batch.size].clone()
