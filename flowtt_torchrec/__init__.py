@@ -14,6 +14,7 @@ from flowtt_torchrec.modules.config import TTEmbeddingBagConfig  # noqa: E402
 from flowtt_torchrec.modules.decompress import decompress  # noqa: E402
 from flowtt_torchrec.modules.fbtt import load_fbtt  # noqa: E402
 from flowtt_torchrec.modules.grouped import grouped_config  # noqa: E402
+from flowtt_torchrec.serving.prepare import prepare_for_inference  # noqa: E402
 from flowtt_torchrec.tt.ordering import order_from_interactions, order_from_table  # noqa: E402
 
 __all__ = [
@@ -29,5 +30,6 @@ __all__ = [
     "make_planner",
     "order_from_interactions",
     "order_from_table",
+    "prepare_for_inference",
     "save_checkpoint",
 ]

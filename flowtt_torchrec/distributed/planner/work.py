@@ -30,9 +30,13 @@ class Work:
     ) -> "Work":
         """For one of `row_shards` equal shards, when ids follow Zipf's law and the popular ones lie scattered."""
         unique = _distinct_ids(shape.rows, lookups, exponent)
-        prefixes = math.ceil(shape.rows / shape.p[-1]) * (1 - (1 - unique / shape.rows) ** shape.p[-1])
-        counts = (count / row_shards for count in (lookups, unique, min(prefixes, unique)))
+        counts = (count / row_shards for count in (lookups, unique, scattered_prefixes(shape, unique)))
         return cls(shape, width or shape.dim, bags, *counts)
+
+
+def scattered_prefixes(shape: TTShape, unique: float) -> float:
+    """The prefixes of `unique` rows that lie anywhere in the table."""
+    return min(math.ceil(shape.rows / shape.p[-1]) * (1 - (1 - unique / shape.rows) ** shape.p[-1]), unique)
 
 
 def zipf_rank(quantile: np.ndarray, rows: int, exponent: float) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Inference: the form that each table takes within a memory budget, and the module that serves them."""

@@ -1,0 +1,74 @@
+"""The device memory that a frozen model needs whatever forms its tables take."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from flowtt_torchrec.ops.cuda.graph import Capacity
+from flowtt_torchrec.serving.collection import FrozenCollection
+from flowtt_torchrec.serving.engine import Engine
+from flowtt_torchrec.serving.log import Request
+from flowtt_torchrec.serving.tables import PIECE_BYTES, allocation_bytes
+
+# Unless a size is stated, a graph is built for the largest sample up to this size.
+MAX_DEFAULT_GRAPH_SIZE = 1024
+# A graph has room for this many times the samples' ids per row.
+GRAPH_HEADROOM = 1.5
+# What the allocator may add to the few large tensors that a request holds at once.
+SCRATCH_ROUNDING_BYTES = 8 * 2**20
+# What describes a table to the kernels, in all engines that can exist at once.
+DESCRIPTOR_BYTES_PER_TABLE = 16 * 1024
+
+
+def scratch_bytes(
+    calls: Sequence[Callable[[], object]], collections: Sequence[FrozenCollection], device: torch.device
+) -> int:
+    """Make each call once, and return the most that any allocates on a GPU."""
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
+        torch.cuda.reset_peak_memory_stats(device)
+    for call in calls:
+        call()
+        for collection in collections:
+            collection.log.wait()
+    peak = torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before if on_gpu else 0
+    return peak + min(peak, SCRATCH_ROUNDING_BYTES)
+
+
+def plan_graph(collection: FrozenCollection, size: int | None) -> tuple[Capacity | None, int]:
+    """What a graph should hold, if one pays, and the bytes of two: a rebalance builds one beside the live one.
+
+    No placement has a larger graph than the least, in which every TT table is grouped.
+    """
+    batches = [request.batch for request in collection.log.requests()]
+    if size is None:
+        size = max((batch.size for batch in batches if batch.size <= MAX_DEFAULT_GRAPH_SIZE), default=0)
+    if not size or not batches:
+        return None, 0
+    keys, per_row = batches[0].keys, max(batch.ids.numel() / batch.size for batch in batches)
+    # One-hot features leave no doubt about the number of ids.
+    per_row = max(keys) + 1 if per_row <= max(keys) + 1 else GRAPH_HEADROOM * per_row
+    capacity = Capacity(size, math.ceil(size * per_row), keys, collection.is_weighted())
+    tables = collection.tables
+    taken = Engine(tables, tables.least_forms, tables.least, capacity).graph_bytes
+    return capacity if taken else None, 2 * taken
+
+
+def reserved_bytes(module: nn.Module, collections: Sequence[FrozenCollection]) -> int:
+    """The parameters, the cores, and one more request: the copy that is counted, or the one that a rebalance times."""
+    total = sum(allocation_bytes(each.nbytes) for each in itertools.chain(module.parameters(), module.buffers()))
+    for collection in collections:
+        tables = collection.tables
+        total += tables.least_bytes + DESCRIPTOR_BYTES_PER_TABLE * len(tables.least)
+        total += max((_request_bytes(each, tables.layout.width) for each in collection.log.requests()), default=0)
+    return total + PIECE_BYTES
+
+
+def _request_bytes(request: Request, width: int) -> int:
+    ids, offsets, weights, size, *_ = request.batch
+    sizes = [tensor.nbytes for tensor in (ids, offsets, weights) if tensor is not None]
+    return sum(map(allocation_bytes, [*sizes, 4 * size * width]))

@@ -1,0 +1,147 @@
+"""The frozen weights of one collection, and the forms in which the device can hold each table."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrec.modules.embedding_configs import PoolingType
+from torchrec.modules.embedding_modules import EmbeddingBagCollection
+
+from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.ops.bad_ids import BadIdReports
+from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.cuda import runtime
+from flowtt_torchrec.ops.cuda.family import ONE_HOT_FLOATS
+from flowtt_torchrec.ops.cuda.frozen import FrozenKernels
+from flowtt_torchrec.ops.cuda.tiling import round_up
+from flowtt_torchrec.ops.frozen_torch import rows_of
+from flowtt_torchrec.ops.layout import Feature, Layout
+from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES
+from flowtt_torchrec.ops.stored import StoredTable, build_index, index_cells
+from flowtt_torchrec.tt.shape import TTShape
+
+TT, CACHED, DENSE, HOST = "tt", "cached", "dense", "host"
+# Rows that are rebuilt at a time, and the device memory that their ids and offsets take.
+PIECE_ROWS = 2**14
+PIECE_BYTES = 2 * 8 * (PIECE_ROWS + 64)
+# The error of 16-bit cores is measured on this many rows of each table.
+ERROR_ROWS = 1024
+
+
+class Form(NamedTuple):
+    kind: str
+    # The ascending ids that a CACHED table holds uncompressed.
+    ids: np.ndarray | None = None
+
+    def same_as(self, other: "Form") -> bool:
+        return self.kind == other.kind and np.array_equal(self.ids, other.ids)  # type: ignore[arg-type]
+
+
+def allocation_bytes(size: int) -> int:
+    """The most that PyTorch's allocator counts for a tensor: it does not split off less than 1 MiB of a large block."""
+    return round_up(size, 512) + (2**20 if size > 2**20 else 0)
+
+
+class FrozenTables:
+    """Cores and orders stay on the device, and dense tables in host memory. Other forms are built from those."""
+
+    def __init__(self, source: EmbeddingBagCollection, device: torch.device, core_dtype: torch.dtype) -> None:
+        configs = source.embedding_bag_configs()
+        bags = [source.embedding_bags[config.name] for config in configs]
+        self.device, self.gpu = device, runtime.gpu_of(device)
+        self.workspace_bytes = getattr(source, "workspace_bytes", DEFAULT_WORKSPACE_BYTES)
+        # Only the rows and columns of a dense table's shape are read.
+        shapes = [
+            bag.shape if isinstance(bag, TTTable) else TTShape.choose(len(bag.weight), bag.embedding_dim, 1)
+            for bag in bags
+        ]
+        readers = [index for index, config in enumerate(configs) for _ in config.feature_names]
+        features = [
+            Feature(table, key, configs[table].pooling == PoolingType.MEAN) for key, table in enumerate(readers)
+        ]
+        self.layout = Layout([config.name for config in configs], shapes, features)
+        on_bad_id = getattr(source, "on_bad_id", "warn")
+        self.reports = BadIdReports(self.layout, on_bad_id, self.gpu.pinned) if self.gpu else None
+
+        cores = [core for bag in bags if isinstance(bag, TTTable) for core in bag.cores]
+        packed = _pack(cores, device, core_dtype)
+        self.least: list[StoredTable] = []
+        for bag in bags:
+            if isinstance(bag, TTTable):
+                order = None if bag.order is None else bag.order.to(device, copy=True)
+                self.least.append(StoredTable([packed.pop(0) for _ in bag.cores], order))
+            else:
+                self.least.append(StoredTable(rows=bag.weight.detach().to("cpu", torch.float32, copy=True)))
+        self.least_forms = [Form(TT if table.cores else HOST) for table in self.least]
+        sizes = [sum(round_up(core.numel() * core_dtype.itemsize, 16) for core in cores)]
+        sizes += [table.order.nbytes for table in self.least if table.order is not None]
+        self.least_bytes = sum(map(allocation_bytes, sizes))
+        self.core_errors = [
+            _rounding_error(name, bag, core_dtype) if isinstance(bag, TTTable) and core_dtype != torch.float32 else 0.0
+            for name, bag in zip(self.layout.names, bags, strict=True)
+        ]
+
+    def added_bytes(self, table: int, kind: str, cached_rows: int = 0) -> int:
+        """What a form takes on the device beyond the least one."""
+        shape = self.layout.shapes[table]
+        if kind == CACHED:
+            return allocation_bytes(4 * cached_rows * _cache_stride(shape)) + allocation_bytes(
+                8 * index_cells(shape.rows)
+            )
+        return allocation_bytes(4 * shape.rows * shape.dim) if kind == DENSE else 0
+
+    def bytes_of(self, table: int, form: Form) -> int:
+        return self.added_bytes(table, form.kind, 0 if form.ids is None else len(form.ids))
+
+    def build(self, table: int, form: Form) -> StoredTable:
+        least, shape = self.least[table], self.layout.shapes[table]
+        if form.ids is not None:
+            rows = self._rebuild(table, form.ids, _cache_stride(shape))
+            return least._replace(rows=rows, cells=build_index(form.ids, shape.rows).to(self.device))
+        if form.kind != DENSE:
+            return least
+        if least.rows is not None:
+            return StoredTable(rows=least.rows.to(self.device))
+        return StoredTable(rows=self._rebuild(table, np.arange(shape.rows), shape.dim))
+
+    def _rebuild(self, table: int, ids: np.ndarray, stride: int) -> Tensor:
+        least, shape = self.least[table], self.layout.shapes[table]
+        rows = torch.empty(len(ids), stride, dtype=torch.float32, device=self.device)
+        # Few enough for the one-hot kernel, which needs no workspace.
+        step = min(ONE_HOT_FLOATS // least.cores[1][0].numel(), PIECE_ROWS)
+        pieces = zip(torch.from_numpy(ids).split(step), rows.split(step), strict=True)
+        if self.gpu is None or self.reports is None:
+            for piece, out in pieces:
+                out[:, : shape.dim] = rows_of(least, shape, piece)
+            return rows
+        layout = Layout([self.layout.names[table]], [shape], [Feature(0, 0)])
+        kernels = FrozenKernels(self.gpu, layout, {0: least}, self.reports, self.workspace_bytes)
+        offsets = torch.arange(step + 1, dtype=torch.int32, device=self.device)
+        for piece, out in pieces:
+            kernels(Batch(piece.to(self.device), offsets, None, len(piece), (0,)), out)
+        return rows
+
+
+def _cache_stride(shape: TTShape) -> int:
+    """That of the kernels' row buffer."""
+    return round_up(math.prod(shape.q), 4)
+
+
+def _pack(cores: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Copies in one allocation, each aligned to 16 bytes."""
+    sizes = [round_up(core.numel(), 16 // dtype.itemsize) for core in cores]
+    parts = torch.empty(sum(sizes), dtype=dtype, device=device).split(sizes)
+    return [part[: core.numel()].view(core.shape).copy_(core.detach()) for part, core in zip(parts, cores, strict=True)]
+
+
+def _rounding_error(name: str, table: TTTable, dtype: torch.dtype) -> float:
+    """The Frobenius norm of what rounding the cores changes in evenly spaced rows, over that of those rows."""
+    cores = [core.detach().cpu() for core in table.cores]
+    rounded = [core.to(dtype) for core in cores]
+    if not all(core.isfinite().all() for core in rounded):
+        raise ValueError(f"table {name!r}: its cores have values that are not finite in {dtype}")
+    ids = torch.arange(ERROR_ROWS, device="cpu") * table.shape.rows // ERROR_ROWS
+    exact, found = (rows_of(StoredTable(each), table.shape, ids) for each in (cores, rounded))
+    return float((found - exact).norm() / exact.norm().clamp(min=1e-30))
