@@ -1,0 +1,1 @@
+"""The latency and memory of `prepare_for_inference`."""

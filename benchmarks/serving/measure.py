@@ -1,0 +1,94 @@
+"""Requests, latencies and peaks for the serving benchmarks."""
+
+import contextlib
+import dataclasses
+import gc
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+from torchrec import KeyedJaggedTensor
+
+from flowtt_torchrec import prepare_for_inference
+from flowtt_torchrec.bench import reference
+from flowtt_torchrec.bench.subjects import Inputs
+from flowtt_torchrec.bench.workloads import Workload
+
+DEVICE = torch.device("cuda", 0)
+
+
+def draw(workload: Workload, seeds: range, shift: int = 0) -> list[Inputs]:
+    """A `shift` moves every id, so that other rows are hot and the pattern of reuse stays."""
+    return [
+        Inputs.join(
+            [
+                ((ids + shift) % table.rows, lengths)
+                for (ids, lengths), table in zip(workload.batch(seed, str(DEVICE)), workload.tables, strict=True)
+            ],
+            weighted=False,
+        )
+        for seed in seeds
+    ]
+
+
+@dataclasses.dataclass
+class Caller:
+    """Calls a collection on a new `KeyedJaggedTensor`, as a server would."""
+
+    module: nn.Module
+    keys: list[str]
+
+    @classmethod
+    def of(cls, collection: nn.Module) -> "Caller":
+        return cls(collection, list(collection.embedding_bags))
+
+    def features(self, inputs: Inputs) -> KeyedJaggedTensor:
+        return KeyedJaggedTensor(self.keys, inputs.ids, None, inputs.lengths, inputs.offsets)
+
+    def __call__(self, inputs: Inputs) -> torch.Tensor:
+        return self.module(self.features(inputs)).values()
+
+    def prepared(self, samples: Sequence[Inputs], gpu_bytes: float, **options: object) -> "Caller":
+        frozen = prepare_for_inference(self.module, map(self.features, samples), gpu_bytes=gpu_bytes, **options)
+        return Caller(frozen, self.keys)
+
+    def error(self, other: Callable[[Inputs], torch.Tensor], inputs: Inputs) -> float:
+        return reference.check("the served output", self(inputs), other(inputs).double())
+
+    def forms(self) -> str:
+        forms = [table.form for table in self.module.placement.tables.values()]
+        return ", ".join(f"{forms.count(form)} {form}" for form in ("tt", "cached", "dense", "host") if form in forms)
+
+
+def latency_ms(call: Callable[[Inputs], object], inputs: Inputs) -> float:
+    """The GPU is idle before, and the output is ready after."""
+    started = time.perf_counter()
+    call(inputs)
+    torch.cuda.current_stream().synchronize()
+    return 1e3 * (time.perf_counter() - started)
+
+
+def percentiles(calls: Sequence[Callable[[Inputs], object]], batches: Sequence[Inputs], repeats: int) -> np.ndarray:
+    """The median and P99 of each of `calls`. They take turns, in ten stretches, so that they meet the same noise."""
+    times: list[list[float]] = [[] for _ in calls]
+    for stretch in np.array_split(np.arange(repeats), 10):
+        for call, own in zip(calls, times, strict=True):
+            latency_ms(call, batches[-1])
+            own += [latency_ms(call, batches[index % len(batches)]) for index in stretch]
+    return np.percentile(times, [50, 99], axis=1).T
+
+
+@contextlib.contextmanager
+def peak_mb() -> Iterator[Callable[[], float]]:
+    """The most that has been allocated inside the block, since its start or the last `reset_peak_memory_stats`."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    yield lambda: (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
