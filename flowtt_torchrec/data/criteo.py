@@ -3,6 +3,7 @@
 import binascii
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,25 +27,50 @@ ROW = np.dtype([("label", "<f4"), ("dense", "<f4", len(DENSE_NAMES)), ("sparse",
 Convert = Callable[[pa.Array], np.ndarray]
 
 
-def find_columns(names: Sequence[str], where: str) -> list[int]:
-    """The position of each of `COLUMNS` among a file's column names, whatever their case and order."""
+class Block(NamedTuple):
+    """Consecutive rows of a file. Where they are read for scoring, a missing label is NaN."""
+
+    rows: np.ndarray
+    # The `skip` that would continue after these rows.
+    position: int
+    has_labels: bool = True
+    # The `Id` column, if there is one and the rows are read for scoring.
+    ids: pa.Array | None = None
+
+
+def find_columns(names: Sequence[str], where: str, scoring: bool = False) -> list[int]:
+    """The position of each of `COLUMNS` among a file's column names, whatever their case and order.
+
+    For `scoring`, a label that is not there is left out.
+    """
     given = [name.strip().lower() for name in names]
-    missing = [column for column in COLUMNS if column.lower() not in given]
+    wanted = COLUMNS[1:] if scoring and "label" not in given else COLUMNS
+    missing = [column for column in wanted if column.lower() not in given]
     if missing == ["label"]:
         raise InputError(f"{where}: there is no label column, and training needs labels")
     if missing:
-        raise InputError(f"{where}: the columns must include label, I1 to I13 and C1 to C26; missing: {missing}")
+        label = "" if scoring else "label, "
+        raise InputError(f"{where}: the columns must include {label}I1 to I13 and C1 to C26; missing: {missing}")
     if repeated := [column for column in COLUMNS if given.count(column.lower()) > 1]:
         raise InputError(f"{where}: column {repeated[0]} appears more than once")
-    return [given.index(column.lower()) for column in COLUMNS]
+    return [given.index(column.lower()) for column in wanted]
 
 
-def to_rows(columns: Sequence[pa.Array], locate: Callable[[int], str]) -> np.ndarray:
-    """Convert columns, in the order of `COLUMNS`. `locate` names the file and position of a row for errors."""
+def find_id(names: Sequence[str]) -> int | None:
+    return next((index for index, name in enumerate(names) if name.strip().lower() == "id"), None)
+
+
+def to_rows(columns: Sequence[pa.Array], locate: Callable[[int], str], scoring: bool = False) -> np.ndarray:
+    """Convert columns, in the order of `COLUMNS`. `locate` names the file and position of a row for errors.
+
+    For `scoring`, labels may be empty, or their column left out.
+    """
+    if len(columns) < len(COLUMNS):
+        columns = [pa.nulls(len(columns[0]), pa.float32()), *columns]
     # Filled by column and transposed once, which is faster than 40 strided writes.
     words = np.empty((len(COLUMNS), len(columns[0])), "<u4")
     targets = [*words[: -len(SPARSE_NAMES)].view("<f4"), *words[-len(SPARSE_NAMES) :]]
-    kinds = [_LABEL] + [_COUNT] * len(DENSE_NAMES) + [_CATEGORY] * len(SPARSE_NAMES)
+    kinds = [_OPTIONAL_LABEL if scoring else _LABEL] + [_COUNT] * len(DENSE_NAMES) + [_CATEGORY] * len(SPARSE_NAMES)
     for name, column, target, (convert, expected) in zip(COLUMNS, columns, targets, kinds, strict=True):
         try:
             target[:] = convert(column)
@@ -88,6 +114,12 @@ def _labels(column: pa.Array) -> np.ndarray:
     return values
 
 
+def _optional_labels(column: pa.Array) -> np.ndarray:
+    values = _counts(column)
+    _labels(pa.array(values[~np.isnan(values)]))
+    return values
+
+
 def _categories(column: pa.Array) -> np.ndarray:
     if pa.types.is_integer(column.type):
         return column.fill_null(0).to_numpy().astype(np.uint32)
@@ -114,5 +146,6 @@ def _published_categories(column: pa.Array) -> np.ndarray:
 
 _BAD_VALUE = (ValueError, pa.ArrowNotImplementedError)
 _LABEL = (_labels, "0 or 1")
+_OPTIONAL_LABEL = (_optional_labels, "0, 1 or empty")
 _COUNT = (_counts, "a whole number or empty")
 _CATEGORY = (_categories, "up to 8 hexadecimal digits or empty")

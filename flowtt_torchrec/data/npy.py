@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES, to_rows
+from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES, Block, to_rows
 from flowtt_torchrec.errors import InputError
 
 BLOCK_ROWS = 65_536
@@ -29,7 +29,7 @@ def triple(path: Path) -> list[Path]:
     return paths
 
 
-def read_npy(path: Path, skip: int = 0) -> Iterator[tuple[np.ndarray, int]]:
+def read_npy(path: Path, skip: int = 0, scoring: bool = False) -> Iterator[Block]:
     """Yield blocks of rows, each with the number of rows read so far, after the first `skip` rows."""
     widths = dict(zip(triple(path), _WIDTHS.values(), strict=True))
     labels_path, dense_path, _ = widths
@@ -39,10 +39,12 @@ def read_npy(path: Path, skip: int = 0) -> Iterator[tuple[np.ndarray, int]]:
     for start in range(skip, lengths[path.name], BLOCK_ROWS):
         # Mapped anew for each block, so that the pages already read are let go.
         labels, dense, sparse = (_mapped(file, width)[start : start + BLOCK_ROWS] for file, width in widths.items())
-        if (labels == -1).all():
+        has_labels = bool((labels != -1).any())
+        if not has_labels and not scoring:
             raise InputError(f"{labels_path}: all -1, which TorchRec writes for a test set without labels")
-        columns = [*labels.T, *_counts(dense, dense_path, start).T, *sparse.T]
-        yield to_rows(list(map(pa.array, columns)), partial(_locate, path, start)), start + len(labels)
+        columns = [*(labels.T if has_labels else ()), *_counts(dense, dense_path, start).T, *sparse.T]
+        rows = to_rows(list(map(pa.array, columns)), partial(_locate, path, start), scoring)
+        yield Block(rows, start + len(rows), has_labels)
 
 
 def _mapped(path: Path, width: int) -> np.ndarray:

@@ -40,7 +40,7 @@ def prepare(
     a prepared folder. Without `overwrite`, rows in `folder` that came from other paths are an error.
     """
     if is_prepared(data):
-        return _open(data)
+        return open_prepared(data)
     files = list_files(data)
     if folder.resolve() == data.resolve():
         raise InputError(f"{data} is the data itself, so it cannot also hold the converted rows")
@@ -72,14 +72,14 @@ def prepare(
             write_record(manifest_path, FORMAT_VERSION, dataclasses.asdict(manifest))
         if manifest.rows == 0:
             raise InputError(f"{data}: there are no rows")
-        return _open(folder)
+        return open_prepared(folder)
 
 
 def is_prepared(folder: Path) -> bool:
     return (folder / _MANIFEST).is_file() and (folder / _ROWS).is_file()
 
 
-def _open(folder: Path) -> np.ndarray:
+def open_prepared(folder: Path) -> np.ndarray:
     manifest = _read_manifest(folder)
     if not manifest.finished or manifest.rows == 0:
         raise InputError(f"{folder}: its preparation stopped after {manifest.rows:,} rows; run flowtt prepare again")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from flowtt_torchrec.data.criteo import Block
 from flowtt_torchrec.data.npy import read_npy, triple
 from flowtt_torchrec.data.parquet import read_parquet
 from flowtt_torchrec.data.text import read_text
@@ -43,7 +44,12 @@ def parts_of(path: Path) -> list[Path]:
 
 def read_file(path: Path, skip: int) -> Iterator[tuple[np.ndarray, int]]:
     """Yield blocks of rows, each with the `skip` that would continue after it."""
+    return ((block.rows, block.position) for block in read_blocks(path, skip))
+
+
+def read_blocks(path: Path, skip: int = 0, scoring: bool = False) -> Iterator[Block]:
+    """For `scoring`, the file needs no labels, and its `Id` column is kept."""
     try:
-        yield from _READERS.get(path.suffix.lower(), read_text)(path, skip)
+        yield from _READERS.get(path.suffix.lower(), read_text)(path, skip, scoring)
     except (OSError, EOFError, zlib.error, csv.Error, pa.ArrowException) as error:
         raise InputError(f"{path}: unreadable, damaged or cut short: {error}") from error
