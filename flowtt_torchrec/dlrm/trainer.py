@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from rich.console import Console
 
+from flowtt_torchrec.data.interactions.prepare import Prepared
 from flowtt_torchrec.data.prepare import prepare
 from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.checkpoints import Checkpoints
@@ -24,6 +25,8 @@ from flowtt_torchrec.ops.backend import describe
 from flowtt_torchrec.records import write_record
 
 METRICS_VERSION = 1
+# The model, the loaders, the array by which a checkpoint recognizes its data, and the log that it carries.
+_Setup = tuple[ClickModel, Splits, np.ndarray, Prepared | None]
 
 
 def run(options: Options) -> None:
@@ -32,9 +35,12 @@ def run(options: Options) -> None:
     torch.manual_seed(options.seed)
     torch.set_float32_matmul_precision("high" if options.allow_tf32 else "highest")
     # Before the ranks join, since converting a large log takes longer than a collective may wait.
-    model, splits, rows = (_clicks if options.dataset == Dataset.criteo else _interactions)(options, world, console)
+    model, splits, rows, log = (_clicks if options.dataset == Dataset.criteo else _interactions)(
+        options, world, console
+    )
     tables = model.collection.embedding_bag_configs()
-    checkpoints = Checkpoints(options, world, rows)
+    tested = splits.validation if options.validate else splits.test
+    checkpoints = Checkpoints(options, world, rows, sum(map(tested.rows_in, range(len(tested)))), log)
     if checkpoints.step > len(splits.train) * options.epochs:
         raise InputError(f"the checkpoint, at step {checkpoints.step}, is past the end of --epochs {options.epochs}")
 
@@ -72,20 +78,19 @@ def run(options: Options) -> None:
             console.print(f"Wrote {options.output / 'metrics.json'}")
 
 
-def _clicks(options: Options, world: World, console: Console) -> tuple[ClickModel, Splits, np.ndarray]:
-    """The model, the loaders, and the array by which a checkpoint recognizes its data."""
+def _clicks(options: Options, world: World, console: Console) -> _Setup:
     model, rows = build_model(options), _load_rows(options, console)
-    return model, split(rows, options, world), rows
+    return model, split(rows, options, world), rows, None
 
 
-def _interactions(options: Options, world: World, console: Console) -> tuple[ClickModel, Splits, np.ndarray]:
+def _interactions(options: Options, world: World, console: Console) -> _Setup:
     with console.status("Reading and ordering" if options.order else "Reading"):
         sequences, folder = load_sequences(options)
     users, items = len(sequences.user_rows), len(sequences.item_rows)
     console.print(f"{len(sequences.items):,} interactions of {users:,} users with {items:,} items, in {folder}")
     tables = TTEmbeddingBagCollection(interaction_tables(sequences, options), device=torch.device("meta"))
-    rows = np.column_stack([sequences.user_rows[sequences.users], sequences.item_rows[sequences.items]])
-    return build_around(tables, 1, options), split_sequences(sequences, options, world), rows
+    log = Prepared.read(folder)._replace(sequences=sequences) if world.rank == 0 else None
+    return build_around(tables, 1, options), split_sequences(sequences, options, world), sequences.rows(), log
 
 
 def _load_rows(options: Options, console: Console) -> np.ndarray:

@@ -9,10 +9,10 @@ from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec.data.hashing import uniform
+from flowtt_torchrec.data.interactions.pairs import Pairs
 from flowtt_torchrec.data.interactions.sequences import Sequences
 from flowtt_torchrec.data.loader import Batching, ClickBatch
 
-FEATURES = ("user", "item", "history")
 # A negative that the user has taken is drawn again, at most this often; only a user with most items runs out.
 REDRAWS = 16
 
@@ -26,27 +26,22 @@ class Examples:
         self._lengths = np.minimum(np.arange(len(users)) - np.searchsorted(users, users), history)
         self.targets = np.flatnonzero((sequences.held_out == held_out) & (self._lengths > 0))
         self._popular = items[training]
-        self._taken = np.sort(self._pair_keys(users[training], self._popular))
+        self._taken = np.sort(sequences.keys(users[training], self._popular))
 
     def __len__(self) -> int:
         return 2 * len(self.targets)
 
-    def inputs(self, examples: np.ndarray, draw: int) -> tuple[Tensor, KeyedJaggedTensor, Tensor]:
-        """The dense feature, the sparse features and the labels. Each `draw` has its own negatives."""
-        sequences, entries, positive = self._sequences, self.targets[examples // 2], examples % 2 == 0
-        items = sequences.items[entries]
+    def pairs(self, examples: np.ndarray, draw: int) -> tuple[Pairs, np.ndarray]:
+        """The examples, and which of them are positive. Each `draw` has its own negatives."""
+        entries, positive = self.targets[examples // 2], examples % 2 == 0
+        items = self._sequences.items[entries]
         items[~positive] = self._negatives(entries[~positive], draw)
-        lengths = self._lengths[entries]
-        history = sequences.items[np.repeat(entries - np.cumsum(lengths), lengths) + np.arange(lengths.sum())]
-        rows = [sequences.user_rows[sequences.users[entries]], sequences.item_rows[items], sequences.item_rows[history]]
-        sparse = KeyedJaggedTensor(
-            keys=list(FEATURES),
-            values=torch.from_numpy(np.concatenate(rows)),
-            lengths=torch.from_numpy(np.concatenate([np.ones(2 * len(entries)), lengths]).astype(np.int32)),
-            stride=len(entries),
-            length_per_key=[len(part) for part in rows],
-        )
-        return torch.from_numpy(lengths)[:, None].log1p(), sparse, torch.from_numpy(positive).float()
+        return Pairs(self._sequences.users[entries], items, entries, self._lengths[entries]), positive
+
+    def inputs(self, examples: np.ndarray, draw: int) -> tuple[Tensor, KeyedJaggedTensor, Tensor]:
+        """The dense feature, the sparse features and the labels."""
+        pairs, positive = self.pairs(examples, draw)
+        return *pairs.inputs(self._sequences), torch.from_numpy(positive).float()
 
     def _negatives(self, entries: np.ndarray, draw: int) -> np.ndarray:
         users, positives = self._sequences.users[entries], self._sequences.items[entries]
@@ -56,14 +51,11 @@ class Examples:
         for attempt in range(REDRAWS):
             places = uniform(keys[open_] + attempt, salt=2 * draw + self._held_out) * len(self._popular)
             negatives[open_] = drawn = self._popular[places.astype(np.int64)]
-            pairs = self._pair_keys(users[open_], drawn)
+            pairs = self._sequences.keys(users[open_], drawn)
             taken = self._taken.take(np.searchsorted(self._taken, pairs), mode="clip") == pairs
             if not len(open_ := open_[taken | (drawn == positives[open_])]):
                 break
         return negatives
-
-    def _pair_keys(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        return users * len(self._sequences.item_rows) + items  # type: ignore[no-any-return]
 
 
 @dataclass

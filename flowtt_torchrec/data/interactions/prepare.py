@@ -6,10 +6,11 @@ A prepared folder holds `sequences.npz`, the row of each name in `users.parquet`
 
 import hashlib
 import json
+import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,52 @@ from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.records import read_record, write_record
 
 FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class Prepared(NamedTuple):
+    """What a prepared folder holds. The names are in the order of the reader's numbers."""
+
+    sequences: Sequences
+    user_names: pa.Array
+    item_names: pa.Array
+
+    @classmethod
+    def read(cls, folder: Path) -> "Prepared":
+        try:
+            read_record(folder / MANIFEST, FORMAT_VERSION)
+            with np.load(folder / "sequences.npz", allow_pickle=False) as arrays:
+                sequences = Sequences(**arrays)
+            return cls(
+                sequences,
+                _read_names(folder / "users.parquet", sequences.user_rows),
+                _read_names(folder / "items.parquet", sequences.item_rows),
+            )
+        except InputError:
+            raise
+        except (OSError, EOFError, ValueError, TypeError, KeyError, zipfile.BadZipFile) as error:
+            raise InputError(f"{folder} is damaged: {error}") from error
+
+    def write(self, folder: Path, **manifest: Any) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        np.savez(folder / "sequences.npz", **vars(self.sequences))
+        for kind, names, rows in (
+            ("users", self.user_names, self.sequences.user_rows),
+            ("items", self.item_names, self.sequences.item_rows),
+        ):
+            pyarrow.parquet.write_table(pa.table({"name": names, "row": rows}), folder / f"{kind}.parquet")
+        for path in folder.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        write_record(folder / MANIFEST, FORMAT_VERSION, manifest)
+
+
+def _read_names(path: Path, rows: np.ndarray) -> pa.Array:
+    with pyarrow.parquet.ParquetFile(path) as file:
+        table = file.read()
+    if not np.array_equal(table["row"], rows):
+        raise ValueError(f"{path.name} does not list the rows of sequences.npz")
+    return table["name"].combine_chunks()
 
 
 def prepare(
@@ -33,23 +80,10 @@ def prepare(
     folder = cache / f"interactions-{hashlib.sha256(json.dumps([source, settings]).encode()).hexdigest()[:12]}"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / "lock"):
-        if not (folder / "manifest.json").exists():
+        if not (folder / MANIFEST).exists():
             log = read_interactions(data, columns)
-            _write(folder, log, convert(log))
-            write_record(folder / "manifest.json", FORMAT_VERSION, {"source": source, "settings": settings})
-    read_record(folder / "manifest.json", FORMAT_VERSION)
+            Prepared(convert(log), log.user_names, log.item_names).write(folder, source=source, settings=settings)
     try:
-        with np.load(folder / "sequences.npz", allow_pickle=False) as arrays:
-            return Sequences(**arrays), folder
-    except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile) as error:
-        raise InputError(f"{folder} is damaged; delete it, and it is prepared again: {error}") from error
-
-
-def _write(folder: Path, log: Interactions, sequences: Sequences) -> None:
-    folder.mkdir(exist_ok=True)
-    np.savez(folder / "sequences.npz", **vars(sequences))
-    for kind, names, rows in (
-        ("users", log.user_names, sequences.user_rows),
-        ("items", log.item_names, sequences.item_rows),
-    ):
-        pyarrow.parquet.write_table(pa.table({"name": names, "row": rows}), folder / f"{kind}.parquet")
+        return Prepared.read(folder).sequences, folder
+    except InputError as error:
+        raise InputError(f"{error}. Delete the folder, and it is prepared again") from error

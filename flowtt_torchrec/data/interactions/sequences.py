@@ -49,6 +49,14 @@ class Sequences:
             self, user_rows=learn(users, items, len(self.user_rows)), item_rows=learn(items, users, len(self.item_rows))
         )
 
+    def keys(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """One number for each pair of a user and an item."""
+        return users * len(self.item_rows) + items  # type: ignore[no-any-return]
+
+    def rows(self) -> np.ndarray:
+        """The user's and the item's table row for each entry, by which a checkpoint recognizes its data."""
+        return np.column_stack([self.user_rows[self.users], self.item_rows[self.items]])
+
 
 def _last_of_several(users: np.ndarray) -> np.ndarray:
     same = users[1:] == users[:-1]
