@@ -36,7 +36,7 @@ class ClickModel(nn.Module):
 def build_model(options: Options) -> ClickModel:
     """The MLPs are on the CPU, so that a seed starts them alike on any device; the tables are on the meta device."""
     try:
-        model = build_around(_criteo_tables(options), len(DENSE_NAMES), options)
+        model = build_around(criteo_tables(options), len(DENSE_NAMES), options)
         if options.embedding == Embedding.tt:
             ranks = options.sizes("tt_ranks", (1, 2))
             compress(model, min_rows=options.min_rows, tt_ranks=(ranks[0], ranks[-1]))
@@ -52,7 +52,7 @@ def build_around(collection: EmbeddingBagCollection, dense_features: int, option
         raise InputError(str(error)) from error
 
 
-def _criteo_tables(options: Options) -> EmbeddingBagCollection:
+def criteo_tables(options: Options) -> EmbeddingBagCollection:
     def is_tt(rows: int) -> bool:
         return options.embedding == Embedding.tt and rows >= options.min_rows
 

@@ -20,16 +20,24 @@ class Splits(NamedTuple):
     test: AnyLoader
 
 
+def first_test_row(rows: int, options: Options) -> int:
+    return rows - round(rows * options.test_fraction)
+
+
+def click_features(options: Options) -> SparseFeatures:
+    pareto = options.multi_hot_distribution_type == Distribution.pareto
+    return SparseFeatures(options.table_rows, options.bag_sizes, pareto)
+
+
 def split(rows: np.ndarray, options: Options, world: World) -> Splits:
-    test_start = len(rows) - round(len(rows) * options.test_fraction)
+    test_start = first_test_row(len(rows), options)
     validation_start = test_start - round(len(rows) * options.validation_share)
     if not 0 < validation_start <= test_start < len(rows):
         raise InputError(
             f"{len(rows)} rows, with --test-fraction {options.test_fraction} and --validation-fraction "
             f"{options.validation_share}, leave none to {'train' if validation_start <= 0 else 'test'} on"
         )
-    pareto = options.multi_hot_distribution_type == Distribution.pareto
-    features = SparseFeatures(options.table_rows, options.bag_sizes, pareto)
+    features = click_features(options)
     batch = options.rows_per_step(world.size)
     test_batch = options.test_batch_size * world.size if options.test_batch_size else batch
     ranks = world.rank, world.size

@@ -1,7 +1,8 @@
-"""Runs `flowtt train` in this process or as a job."""
+"""Runs `flowtt` in this process or as a job."""
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -16,18 +17,28 @@ BRIEF = [*SMALL, "--limit_train_batches", "4", "--limit_test_batches", "2", "--g
 
 def train(output, *flags):
     """The metrics of a run; an error is a SystemExit that holds its message."""
-    argv = ["flowtt", "train", "--output", str(output), *map(str, flags)]
+    flowtt("train", "--output", output, *flags)
+    return metrics(output)
+
+
+def flowtt(*arguments):
+    argv = ["flowtt", *map(str, arguments)]
     with mock.patch.object(sys, "argv", argv), mock.patch.dict(os.environ):
         try:
             main()
         except SystemExit as stop:
             if stop.code:
                 raise
-    return metrics(output)
 
 
 def metrics(output):
     return json.loads((output / "metrics.json").read_text())
+
+
+def job(ranks, *arguments):
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    command = [sys.executable, *launcher, *map(str, arguments)]
+    return subprocess.run(command, env=job_environment(), capture_output=True, text=True, timeout=300)
 
 
 def job_environment():

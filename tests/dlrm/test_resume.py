@@ -1,8 +1,6 @@
 """An interrupted run ends with the weights of an uninterrupted one."""
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,7 @@ from flowtt_torchrec import load_checkpoint
 from flowtt_torchrec.dlrm.model import build_model
 from flowtt_torchrec.dlrm.options import Options
 from tests.data.logs import fields, text
-from tests.dlrm.runs import SMALL, job_environment, metrics, train
+from tests.dlrm.runs import SMALL, job, metrics, train
 
 # Two shuffled epochs of five steps. Batches of 51 rows do not divide between two ranks.
 FLAGS = [
@@ -22,12 +20,6 @@ FLAGS = [
     # Adagrad divides by the gradient's size, which can turn the rounding of a near-zero one into a whole step.
     *("--eps", "1e-4"),
 ]
-
-
-def job(ranks, *arguments):
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
-    command = [sys.executable, *launcher, *map(str, arguments)]
-    return subprocess.run(command, env=job_environment(), capture_output=True, text=True, timeout=300)
 
 
 def kill(moment, output, ranks=1):

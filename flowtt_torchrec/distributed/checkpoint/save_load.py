@@ -73,7 +73,7 @@ def load_checkpoint(
     state = model.state_dict()
     with _on_every_rank(process_group):
         reader = Reader(Path(folder))
-        header = _read_header(reader)
+        header = read_header(reader)
         values = {f"model.{key}": value for key, value in state.items()}
         _check_model(reader, values)
         saved: dict[str, dict[str, str]] = collections.defaultdict(dict)
@@ -101,7 +101,7 @@ def _listed(optimizer: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
     return [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
 
 
-def _read_header(reader: Reader) -> Any:
+def read_header(reader: Reader) -> Any:
     if "header" not in reader.entries:
         raise InputError(f"{reader.path} was not written by save_checkpoint")
     header = json.loads(reader.read_into({"header": reader.empty("header")})["header"].numpy().tobytes())

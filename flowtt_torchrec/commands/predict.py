@@ -1,0 +1,20 @@
+"""`flowtt predict`."""
+
+import inspect
+from typing import Any
+
+from flowtt_torchrec.dlrm.predict.run import Request, run
+from flowtt_torchrec.errors import InputError
+
+
+def predict(**flags: Any) -> None:
+    """Score a file, labelled or not, with a checkpoint of flowtt train from any number of ranks."""
+    try:
+        run(Request(**flags))
+    except OSError as error:
+        raise InputError(str(error)) from error
+
+
+# Typer reads the flags from these, so each is declared only once, in `Request`.
+predict.__signature__ = inspect.signature(Request)  # type: ignore[attr-defined]
+predict.__annotations__ = Request.__annotations__

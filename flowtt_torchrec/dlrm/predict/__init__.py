@@ -1,0 +1,1 @@
+"""`flowtt predict`: scores a file with the checkpoint of a `flowtt train` run."""

@@ -1,0 +1,104 @@
+"""One scoring run, from the checkpoint to the output file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import pyarrow as pa
+import torch
+from rich.console import Console
+from torch import Tensor
+from typer import Option
+
+from flowtt_torchrec.data.sources import list_files, parts_of
+from flowtt_torchrec.dlrm.checkpoints import LATEST, find_step
+from flowtt_torchrec.dlrm.model import ClickModel
+from flowtt_torchrec.dlrm.options import Dataset
+from flowtt_torchrec.dlrm.predict.clicks import click_work
+from flowtt_torchrec.dlrm.predict.output import check_output, table_writer
+from flowtt_torchrec.dlrm.predict.pairs import file_work, held_out_work
+from flowtt_torchrec.dlrm.predict.trained import Trained, load_trained
+from flowtt_torchrec.dlrm.predict.work import Work
+from flowtt_torchrec.dlrm.scores import Scores
+from flowtt_torchrec.errors import InputError
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags of `flowtt predict`."""
+
+    checkpoint: Annotated[Path, Option(help="A run's --output, its checkpoints folder, or one step folder.")]
+    output: Annotated[Path, Option(help="File for the scores: CSV, or by its name .tsv, .gz or .parquet.")]
+    data: Annotated[Path | None, Option(help="The rows to score, in any form that flowtt train reads.")] = None
+    test_rows: Annotated[bool, Option("--test-rows", help="Score only the rows that the run tested on.")] = False
+    columns: Annotated[str | None, Option(help="Amazon, MovieLens: the columns, as in user,item.")] = None
+    cache: Annotated[Path | None, Option(help="The run's --cache, if its checkpoint lacks the names.")] = None
+    batch_size: Annotated[int, Option(min=1, help="Most rows scored at once.")] = 4096
+    cpu: Annotated[bool, Option("--cpu", help="Score on the CPU even if there is a GPU.")] = False
+
+
+def run(request: Request) -> Scores | None:
+    """Write the output, and return the figures of the rows that have labels, if any do."""
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if request.data is None and not request.test_rows:
+        raise InputError("give the rows to score as --data, or pass --test-rows")
+    device = torch.device("cuda:0" if torch.cuda.is_available() and not request.cpu else "cpu")
+    step = find_step(request.checkpoint)
+    cache = request.cache or step.resolve().parent.parent / "prepared"
+    check_output(request.output, _inputs(step, cache, request.data))
+    trained = load_trained(step, cache)
+    console.print(f"Scoring on {device.type} with {step}, a model of {Dataset(trained.options.dataset).value} data")
+    works = _works(trained, request, device)
+    # The only place where the model leaves the CPU.
+    model = trained.model.to(device)
+
+    rows, scored, labelled = 0, 0, []
+    with table_writer(request.output) as write, console.status("Scoring") as status:
+        for work in works:
+            logits = _logits(model, work, device)
+            probabilities = pa.array(logits.sigmoid().numpy(), mask=~work.scored)
+            write(pa.table(work.columns | {"probability": probabilities}))
+            if "label" in work.columns:
+                labels = torch.tensor(work.columns["label"].fill_null(-1).to_numpy())
+                labelled.append((logits[labels >= 0], labels[labels >= 0]))
+            rows, scored = rows + len(logits), scored + int(work.scored.sum())
+            status.update(f"Scoring: {rows:,} rows")
+
+    console.print(f"Wrote {rows:,} rows to {request.output}")
+    if scored < rows:
+        hint = "" if scored else ". If the columns were mistaken, name them with --columns"
+        console.print(f"{rows - scored:,} of them have no probability, as their user or item is unknown{hint}")
+    if not any(len(labels) for _, labels in labelled):
+        return None
+    scores = Scores.of(*map(torch.cat, zip(*labelled, strict=True)))
+    console.print(str(scores))
+    return scores
+
+
+def _inputs(step: Path, cache: Path, data: Path | None) -> list[Path]:
+    """The files and folders that the output must leave alone."""
+    parent = step.resolve().parent
+    paths = [step, *cache.glob("interactions-*"), *([parent] if (parent / LATEST).exists() else [])]
+    return paths if data is None else [*paths, data, *(part for file in list_files(data) for part in parts_of(file))]
+
+
+def _works(trained: Trained, request: Request, device: torch.device) -> Iterator[Work]:
+    if trained.log is None:
+        if request.columns is not None:
+            raise InputError("--columns does not apply to a model of Criteo data")
+        return click_work(trained, request.data, request.test_rows, request.batch_size, device)
+    if request.test_rows or request.data is None:
+        return held_out_work(trained, trained.log, request.data, request.columns, request.batch_size)
+    return file_work(trained, trained.log, request.data, request.columns, request.batch_size)
+
+
+@torch.no_grad()
+def _logits(model: ClickModel, work: Work, device: torch.device) -> Tensor:
+    """On the CPU, with 0 for a row that is not scored."""
+    logits = np.zeros(len(work.scored), np.float32)
+    if work.batch is not None:
+        batch = work.batch.to(device, non_blocking=False)
+        logits[work.scored] = model.dlrm(batch.dense, batch.sparse).squeeze(-1).cpu().numpy()
+    return torch.from_numpy(logits)

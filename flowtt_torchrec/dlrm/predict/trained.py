@@ -1,0 +1,91 @@
+"""Rebuilds a trained model from its checkpoint alone: unsharded, on the CPU, with no process group."""
+
+import contextlib
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchrec.modules.embedding_configs import EmbeddingBagConfig
+
+from flowtt_torchrec.data.criteo import DENSE_NAMES
+from flowtt_torchrec.data.interactions.prepare import MANIFEST, Prepared
+from flowtt_torchrec.distributed.checkpoint.reader import Reader
+from flowtt_torchrec.distributed.checkpoint.save_load import load_checkpoint, read_header
+from flowtt_torchrec.dlrm.checkpoints import LOG_FOLDER
+from flowtt_torchrec.dlrm.fingerprint import Fingerprint
+from flowtt_torchrec.dlrm.interactions import interaction_tables
+from flowtt_torchrec.dlrm.model import ClickModel, build_around, criteo_tables
+from flowtt_torchrec.dlrm.options import Dataset, Embedding, Options, flag
+from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.modules.swap import stock_fields
+from flowtt_torchrec.tt.shape import NUM_CORES
+
+_TABLES = "model.dlrm.sparse_arch.embedding_bag_collection.embedding_bags"
+# The first two are not recorded as they were given. The tables' shapes come from the checkpoint, not from the others.
+_UNUSED_SETTINGS = ("data", "validation_fraction", "tt_ranks", "tt_ratio", "min_rows")
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: ClickModel
+    # The run's flags, but for those on how tables are stored.
+    options: Options
+    # That of the training data.
+    fingerprint: str
+    # How many of its test rows the run was to score; None if the checkpoint does not say.
+    test_rows: int | None
+    # None for Criteo.
+    log: Prepared | None
+
+
+def load_trained(step: Path, cache: Path) -> Trained:
+    """`cache` is searched for the prepared log if the folder `step` does not hold it."""
+    reader = Reader(step)
+    record = read_header(reader)["extra"]
+    if not isinstance(record, dict) or not isinstance(record.get("settings"), dict) or "data" not in record["settings"]:
+        raise InputError(f"{step} was not saved by flowtt train, so it does not record its model")
+    options, fingerprint = _options(record["settings"], step), record["settings"]["data"]
+    if options.dataset == Dataset.criteo:
+        log, tables, dense_features = None, criteo_tables(options).embedding_bag_configs(), len(DENSE_NAMES)
+    else:
+        log = _find_log(step, cache, fingerprint)
+        tables, dense_features = interaction_tables(log.sequences, options), 1
+    collection = TTEmbeddingBagCollection([_as_saved(table, reader) for table in tables], device=torch.device("meta"))
+    model = build_around(collection.to_empty(device="cpu"), dense_features, options)
+    load_checkpoint(step, model, optimizer_state=False)
+    return Trained(model.eval(), options, fingerprint, record.get("test_rows"), log)
+
+
+def _options(settings: dict[str, Any], step: Path) -> Options:
+    if unknown := sorted(settings.keys() - {field.name for field in fields(Options)}):
+        raise InputError(f"{step} was trained with {flag(unknown[0])}, which this release does not have")
+    used = {name: value for name, value in settings.items() if name not in _UNUSED_SETTINGS}
+    return replace(Options(**used), embedding=Embedding.dense)
+
+
+def _as_saved(table: EmbeddingBagConfig, reader: Reader) -> EmbeddingBagConfig:
+    if (key := f"{_TABLES}.{table.name}.definition") not in reader.entries:
+        return table
+    _, _, _, *shape = reader.read_into({key: reader.empty(key)})[key].tolist()
+    p, q, ranks = (shape[start : start + NUM_CORES] for start in range(0, 3 * NUM_CORES, NUM_CORES))
+    return TTEmbeddingBagConfig(**stock_fields(table), tt_p_shapes=p, tt_q_shapes=q, tt_ranks=ranks[: NUM_CORES - 1])
+
+
+def _find_log(step: Path, cache: Path, fingerprint: str) -> Prepared:
+    if (step / LOG_FOLDER / MANIFEST).exists():
+        log = Prepared.read(step / LOG_FOLDER)
+        if Fingerprint.of(log.sequences.rows()) != fingerprint:
+            raise InputError(f"{step / LOG_FOLDER} belongs to another run than the weights beside it")
+        return log
+    for folder in (cache, *sorted(cache.glob("interactions-*"))):
+        with contextlib.suppress(InputError):
+            log = Prepared.read(folder)
+            if Fingerprint.of(log.sequences.rows()) == fingerprint:
+                return log
+    raise InputError(
+        f"{step} does not hold the names of its users and items, and {cache} has no prepared log that matches it. "
+        "Give the run's prepared folder as --cache, or repeat its flowtt train command with --resume, which adds them"
+    )
