@@ -1,6 +1,7 @@
 """`flowtt predict`."""
 
 import inspect
+import logging
 from typing import Any
 
 from flowtt_torchrec.dlrm.predict.run import Request, run
@@ -9,6 +10,8 @@ from flowtt_torchrec.errors import InputError
 
 def predict(**flags: Any) -> None:
     """Score a file, labelled or not, with a checkpoint of flowtt train from any number of ranks."""
+    # A note on TorchRec's use of PyTorch, which a user of this command cannot act on.
+    logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
     try:
         run(Request(**flags))
     except OSError as error:

@@ -115,7 +115,8 @@ def _parse(lines: list[str], layout: _Layout, path: Path, first_line: int) -> Bl
     # Pyarrow reads the numbers of a clean block itself. Any other block is gone through line by line.
     with contextlib.suppress(InputError):
         block = _convert(lines, layout, pa.float32(), str)
-        if block is not None and lines[-1].endswith("\n"):
+        # Where no label is needed, a line of nothing but delimiters passes for a row.
+        if block is not None and lines[-1].endswith("\n") and not (layout.scoring and any(map(_is_blank, lines))):
             return block
     numbers = [number for number, line in enumerate(lines, first_line) if not _is_blank(line)]
     lines = [lines[number - first_line] for number in numbers]

@@ -1,5 +1,6 @@
 """One scoring run, from the checkpoint to the output file."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 from rich.console import Console
-from torch import Tensor
 from typer import Option
 
 from flowtt_torchrec.data.sources import list_files, parts_of
@@ -54,15 +54,18 @@ def run(request: Request) -> Scores | None:
     # The only place where the model leaves the CPU.
     model = trained.model.to(device)
 
-    rows, scored, labelled = 0, 0, []
+    rows = scored = 0
+    # Two growing buffers: a small array kept from each batch fragments the heap, to 50 times their size.
+    kept_logits, kept_labels = array("f"), array("b")
     with table_writer(request.output) as write, console.status("Scoring") as status:
         for work in works:
             logits = _logits(model, work, device)
-            probabilities = pa.array(logits.sigmoid().numpy(), mask=~work.scored)
+            probabilities = pa.array(torch.from_numpy(logits).sigmoid().numpy(), mask=~work.scored)
             write(pa.table(work.columns | {"probability": probabilities}))
             if "label" in work.columns:
-                labels = torch.tensor(work.columns["label"].fill_null(-1).to_numpy())
-                labelled.append((logits[labels >= 0], labels[labels >= 0]))
+                labels = work.columns["label"].fill_null(-1).to_numpy()
+                kept_logits.frombytes(logits[labels >= 0].tobytes())
+                kept_labels.frombytes(labels[labels >= 0].tobytes())
             rows, scored = rows + len(logits), scored + int(work.scored.sum())
             status.update(f"Scoring: {rows:,} rows")
 
@@ -70,9 +73,11 @@ def run(request: Request) -> Scores | None:
     if scored < rows:
         hint = "" if scored else ". If the columns were mistaken, name them with --columns"
         console.print(f"{rows - scored:,} of them have no probability, as their user or item is unknown{hint}")
-    if not any(len(labels) for _, labels in labelled):
+    if not kept_labels:
         return None
-    scores = Scores.of(*map(torch.cat, zip(*labelled, strict=True)))
+    scores = Scores.of(
+        torch.frombuffer(kept_logits, dtype=torch.float32), torch.frombuffer(kept_labels, dtype=torch.int8)
+    )
     console.print(str(scores))
     return scores
 
@@ -95,10 +100,10 @@ def _works(trained: Trained, request: Request, device: torch.device) -> Iterator
 
 
 @torch.no_grad()
-def _logits(model: ClickModel, work: Work, device: torch.device) -> Tensor:
-    """On the CPU, with 0 for a row that is not scored."""
+def _logits(model: ClickModel, work: Work, device: torch.device) -> np.ndarray:
+    """A row that is not scored has 0."""
     logits = np.zeros(len(work.scored), np.float32)
     if work.batch is not None:
         batch = work.batch.to(device, non_blocking=False)
         logits[work.scored] = model.dlrm(batch.dense, batch.sparse).squeeze(-1).cpu().numpy()
-    return torch.from_numpy(logits)
+    return logits

@@ -111,6 +111,7 @@ FORMS = {
     "Kaggle's test.txt": (text(UNLABELLED), ""),
     "a delimiter after the last field": (text(UNLABELLED, newline="\t\n"), ""),
     "blank lines": (text(UNLABELLED, newline="\n" * 20), ""),
+    "a line of delimiters": (text([*UNLABELLED[:3], [""] * 39, *UNLABELLED[3:]]), ""),
     "a header": (text([HEADER[1:], *UNLABELLED], ","), ""),
     "Kaggle's test.csv": (text([["Id", *HEADER[1:]], *with_ids(UNLABELLED)], ","), "Id"),
     "ids and no header": (text(with_ids(UNLABELLED)), "Id"),
