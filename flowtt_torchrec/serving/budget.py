@@ -1,5 +1,6 @@
 """The device memory that a frozen model needs whatever forms its tables take."""
 
+import gc
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -29,6 +30,8 @@ def scratch_bytes(
     """Make each call once, and return the most that any allocates on a GPU."""
     on_gpu = device.type == "cuda"
     if on_gpu:
+        # Garbage that was freed during the calls would hide as much of their memory.
+        gc.collect()
         before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
         torch.cuda.reset_peak_memory_stats(device)
     for call in calls:

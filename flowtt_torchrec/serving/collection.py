@@ -27,7 +27,7 @@ class FrozenCollection(nn.Module):
         self.device, self._configs, self._weighted = device, source.embedding_bag_configs(), source.is_weighted()
         self.tables = FrozenTables(source, device, core_dtype)
         self.engine = Engine(self.tables, self.tables.least_forms, self.tables.least)
-        self.lock, self.log = threading.Lock(), RequestLog()
+        self.lock, self.log = threading.Lock(), RequestLog(device)
         self._names = [name for table in self._configs for name in table.feature_names]
         self._output_keys = [name for names in get_embedding_names_by_table(self._configs) for name in names]
         self._widths = [len(feature.columns) for feature in self.tables.layout.features]
