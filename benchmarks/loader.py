@@ -31,7 +31,7 @@ from flowtt_torchrec.dlrm.steps import Stepper
 from flowtt_torchrec.dlrm.world import World, joined
 
 DISTINCT_ROWS, COPIES = 65_536, 16
-RESIDENT_BATCHES, TURNS, TURN_SECONDS = 8, 3, 0.25
+RESIDENT_BATCHES, TURNS, TURN_SECONDS = 8, 7, 0.25
 # Each model, with its batch sizes and whether the rows are shuffled.
 CASES = {
     "Default DLRM": (Options(batch_size=8192), [(2048, False), (8192, False), (8192, True), (65_536, False)]),

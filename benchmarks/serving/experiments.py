@@ -41,7 +41,14 @@ def small(output: Path) -> None:
     """Small batches in 5% of dense's memory, beside the trained module and FBGEMM."""
     row("Workload", "Forms", "Served, ms: P50", "P99", "Predicted P99", "Without graph: P50", "Trained: P50", "P99",
         "FBGEMM: P50", "P99", "Peak, MB", "FBGEMM's", "Error")  # fmt: skip
-    for name, size in ("kaggle", 1), ("kaggle", 256), ("kaggle", 2048), ("meta-40", 8), ("meta-40", 256):
+    for name, size in (
+        ("kaggle", 1),
+        ("kaggle", 256),
+        ("kaggle", 2048),
+        ("mlperf", 256),
+        ("meta-40", 8),
+        ("meta-40", 256),
+    ):
         workload = _resized(name, size)
         samples, timed = (draw(workload, seeds) for seeds in (range(100, 132), range(32)))
         trained, budget = _trained(workload), 0.05 * _dense_bytes(workload)

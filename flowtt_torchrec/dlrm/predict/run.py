@@ -1,5 +1,6 @@
 """One scoring run, from the checkpoint to the output file."""
 
+import itertools
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 from rich.console import Console
+from torch import nn
 from typer import Option
 
 from flowtt_torchrec.data.sources import list_files, parts_of
 from flowtt_torchrec.dlrm.checkpoints import LATEST, find_step
-from flowtt_torchrec.dlrm.model import ClickModel
 from flowtt_torchrec.dlrm.options import Dataset
 from flowtt_torchrec.dlrm.predict.clicks import click_work
 from flowtt_torchrec.dlrm.predict.output import check_output, table_writer
@@ -23,6 +24,11 @@ from flowtt_torchrec.dlrm.predict.trained import Trained, load_trained
 from flowtt_torchrec.dlrm.predict.work import Work
 from flowtt_torchrec.dlrm.scores import Scores
 from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.serving.prepare import prepare_for_inference
+
+# With --gpu-bytes, the tables are placed for this many of the first batches.
+SAMPLE_BATCHES = 8
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,9 @@ class Request:
     cache: Annotated[Path | None, Option(help="The run's --cache, if its checkpoint lacks the names.")] = None
     batch_size: Annotated[int, Option(min=1, help="Most rows scored at once.")] = 4096
     cpu: Annotated[bool, Option("--cpu", help="Score on the CPU even if there is a GPU.")] = False
+    gpu_bytes: Annotated[
+        int | None, Option(min=0, help="Most GPU memory; tables that do not fit stay on the host.")
+    ] = None
 
 
 def run(request: Request) -> Scores | None:
@@ -50,16 +59,16 @@ def run(request: Request) -> Scores | None:
     check_output(request.output, _inputs(step, cache, request.data))
     trained = load_trained(step, cache)
     console.print(f"Scoring on {device.type} with {step}, a model of {Dataset(trained.options.dataset).value} data")
-    works = _works(trained, request, device)
-    # The only place where the model leaves the CPU.
-    model = trained.model.to(device)
+    # A frozen model moves its inputs itself, within its budget.
+    inputs_on = device if request.gpu_bytes is None else _CPU
+    model, works = _placed(trained.model.dlrm, _works(trained, request, inputs_on), request.gpu_bytes, device)
 
     rows = scored = 0
     # Two growing buffers: a small array kept from each batch fragments the heap, to 50 times their size.
     kept_logits, kept_labels = array("f"), array("b")
     with table_writer(request.output) as write, console.status("Scoring") as status:
         for work in works:
-            logits = _logits(model, work, device)
+            logits = _logits(model, work, inputs_on)
             probabilities = pa.array(torch.from_numpy(logits).sigmoid().numpy(), mask=~work.scored)
             write(pa.table(work.columns | {"probability": probabilities}))
             if "label" in work.columns:
@@ -99,11 +108,28 @@ def _works(trained: Trained, request: Request, device: torch.device) -> Iterator
     return file_work(trained, trained.log, request.data, request.columns, request.batch_size)
 
 
+def _placed(
+    model: nn.Module, works: Iterator[Work], gpu_bytes: int | None, device: torch.device
+) -> tuple[nn.Module, Iterator[Work]]:
+    """The model on `device`, and `works` from their start."""
+    if gpu_bytes is None:
+        return model.to(device), works
+    works, ahead = itertools.tee(works)
+    batches = (work.batch.to(_CPU, non_blocking=False) for work in ahead if work.batch is not None)
+    samples = [(batch.dense, batch.sparse) for batch in itertools.islice(batches, SAMPLE_BATCHES)]
+    if not samples:
+        return model, works
+    try:
+        return prepare_for_inference(model, samples, gpu_bytes=gpu_bytes, device=device, count_every=0), works
+    except ValueError as error:
+        raise InputError(str(error).replace("gpu_bytes=", "--gpu-bytes ")) from error
+
+
 @torch.no_grad()
-def _logits(model: ClickModel, work: Work, device: torch.device) -> np.ndarray:
+def _logits(model: nn.Module, work: Work, device: torch.device) -> np.ndarray:
     """A row that is not scored has 0."""
     logits = np.zeros(len(work.scored), np.float32)
     if work.batch is not None:
         batch = work.batch.to(device, non_blocking=False)
-        logits[work.scored] = model.dlrm(batch.dense, batch.sparse).squeeze(-1).cpu().numpy()
+        logits[work.scored] = model(batch.dense, batch.sparse).squeeze(-1).cpu().numpy()
     return logits

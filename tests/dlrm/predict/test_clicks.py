@@ -57,6 +57,13 @@ def test_the_trainers_figures_are_reproduced_from_the_file_and_from_prepared_row
     assert_reproduces(metrics(run), run / "checkpoints", tmp_path, data=run / "prepared", cpu=cpu)
 
 
+def test_scores_within_a_gpu_budget_are_the_same_and_too_small_a_one_is_refused(run, data, expected, tmp_path, cpu):
+    columns, _ = predict(run, tmp_path, data=data, cpu=cpu, batch_size=1000, gpu_bytes=10**8)
+    assert columns["probability"] == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(InputError, match="--gpu-bytes 5 cannot be met: the model needs at least"):
+        predict(run, tmp_path, data=data, cpu=cpu, gpu_bytes=5)
+
+
 @pytest.mark.parametrize(
     "flags",
     [
