@@ -73,7 +73,8 @@ class FrozenTables:
                 order = None if bag.order is None else bag.order.to(device, copy=True)
                 self.least.append(StoredTable([packed.pop(0) for _ in bag.cores], order))
             else:
-                self.least.append(StoredTable(rows=bag.weight.detach().to("cpu", torch.float32, copy=True)))
+                rows = torch.empty(bag.weight.shape, dtype=torch.float32, device="cpu")
+                self.least.append(StoredTable(rows=rows.copy_(bag.weight.detach())))
         self.least_forms = [Form(TT if table.cores else HOST) for table in self.least]
         sizes = [sum(round_up(core.numel() * core_dtype.itemsize, 16) for core in cores)]
         sizes += [table.order.nbytes for table in self.least if table.order is not None]
