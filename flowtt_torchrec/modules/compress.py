@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec.distributed.types import ShardedModule
 from torchrec.modules.embedding_configs import DATA_TYPE_NUM_BITS, DataType, EmbeddingBagConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
@@ -18,7 +17,7 @@ from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCo
 
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
-from flowtt_torchrec.modules.swap import Model, replace_modules, stock_fields
+from flowtt_torchrec.modules.swap import Model, find_collections, replace_modules, stock_fields
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.tt.rebuild import relative_error
 from flowtt_torchrec.tt.shape import MAX_RANK
@@ -53,7 +52,7 @@ def compress(
         report: takes each converted table's name and relative error, in place of the warning that states them.
         orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`.
     """
-    collections = _find_collections(model)
+    collections = find_collections(model, EmbeddingBagCollection, "call compress before DistributedModelParallel")
     tables = [table for collection in collections for table in collection.embedding_bag_configs()]
     orders = orders or {}
     ranks = _choose_ranks(tables, min_rows, orders, tt_ranks, ratio, max_bytes)
@@ -86,15 +85,6 @@ def table_bytes(table: EmbeddingBagConfig) -> int:
 
 def dense_bytes(table: EmbeddingBagConfig) -> int:
     return table.num_embeddings * table.embedding_dim * DATA_TYPE_NUM_BITS[table.data_type] // 8
-
-
-def _find_collections(model: nn.Module) -> list[EmbeddingBagCollection]:
-    if any(isinstance(module, ShardedModule) for module in model.modules()):
-        raise ValueError("the model is already sharded; call compress before DistributedModelParallel")
-    collections = [module for module in model.modules() if isinstance(module, EmbeddingBagCollection)]
-    if not collections:
-        raise ValueError(f"{type(model).__name__} holds no EmbeddingBagCollection")
-    return collections
 
 
 def _choose_ranks(

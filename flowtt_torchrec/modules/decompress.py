@@ -2,12 +2,11 @@
 
 import torch
 from torch import nn
-from torchrec.distributed.types import ShardedModule
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
-from flowtt_torchrec.modules.swap import Model, replace_modules, stock_fields
+from flowtt_torchrec.modules.swap import Model, find_collections, refuse_subclasses, replace_modules, stock_fields
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.tt.rebuild import rebuild
 
@@ -18,14 +17,9 @@ def decompress(model: Model) -> Model:
     Each table is rebuilt on the device of its cores; dense tables keep their parameters.
     `model` is changed in place, unless it is itself a collection. On an error it is left as it was.
     """
-    if any(isinstance(module, ShardedModule) for module in model.modules()):
-        raise ValueError("the model is sharded; load its checkpoint into an unsharded model, and decompress that")
-    collections = [module for module in model.modules() if isinstance(module, TTEmbeddingBagCollection)]
-    if not collections:
-        raise ValueError(f"{type(model).__name__} holds no TTEmbeddingBagCollection")
-    for collection in collections:
-        if type(collection) is not TTEmbeddingBagCollection:
-            raise ValueError(f"the model holds a {type(collection).__name__}, whose own methods would be lost")
+    advice = "load its checkpoint into an unsharded model, and decompress that"
+    collections = find_collections(model, TTEmbeddingBagCollection, advice)
+    refuse_subclasses(collections)
     return replace_modules(model, {collection: _stock(collection) for collection in collections})
 
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torchrec.distributed.types import ShardedModule
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
+from flowtt_torchrec.modules.swap import find_collections, refuse_subclasses
 from flowtt_torchrec.ops.cuda.frozen import CORE_FORMATS
 from flowtt_torchrec.serving.collection import FrozenCollection
 from flowtt_torchrec.serving.model import FrozenModel
@@ -65,14 +64,9 @@ def prepare_for_inference(
 
 
 def _collections(model: nn.Module) -> list[EmbeddingBagCollection]:
-    if any(isinstance(module, ShardedModule) for module in model.modules()):
-        raise ValueError("the model is sharded; load its checkpoint into an unsharded model, and prepare that")
-    collections = [module for module in model.modules() if isinstance(module, EmbeddingBagCollection)]
-    if not collections:
-        raise ValueError(f"{type(model).__name__} holds no EmbeddingBagCollection")
-    for collection in collections:
-        if type(collection) not in (EmbeddingBagCollection, TTEmbeddingBagCollection):
-            raise ValueError(f"the model holds a {type(collection).__name__}, whose own methods would be lost")
+    advice = "load its checkpoint into an unsharded model, and prepare that"
+    collections = find_collections(model, EmbeddingBagCollection, advice)
+    refuse_subclasses(collections)
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise ValueError(f"{name} is on the meta device; load the trained weights first")
