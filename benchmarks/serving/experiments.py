@@ -34,7 +34,10 @@ def _dense_bytes(workload: Workload) -> int:
 
 
 def _resized(name: str, size: int) -> Workload:
-    return dataclasses.replace(WORKLOADS[name], batch_size=size)
+    """mlperf has half its rows, on all sides, so that its dense tables fit the GPU."""
+    divisor, workload = 2 if name == "mlperf" else 1, WORKLOADS[name]
+    tables = tuple(dataclasses.replace(table, rows=table.rows // divisor) for table in workload.tables)
+    return dataclasses.replace(workload, tables=tables, batch_size=size)
 
 
 def small(output: Path) -> None:
