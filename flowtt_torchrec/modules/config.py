@@ -25,8 +25,9 @@ class TTEmbeddingBagConfig(EmbeddingBagConfig):
         tt_ranks: the two inner ranks, or one number for both.
         tt_p_shapes: three row factors whose product is at least `num_embeddings`; near-equal by default.
         tt_q_shapes: three column factors whose product is at least `embedding_dim`; near-equal by default.
-        tt_init: how the cores are drawn: "gaussian"; TT-Rec's "sampled_gaussian", which has no values near 0; or
-            "grouped", under which the rows of a prefix group start nearly equal.
+        tt_init: how the cores are drawn: "gaussian"; TT-Rec's "sampled_gaussian", which has no values near 0;
+            "grouped", under which the rows of a prefix group start nearly equal; or "smooth", under which
+            neighbouring groups also start alike and learn together.
         tt_order: a permutation of the ids, kept with the table at 4 bytes a row: id `i` names row `tt_order[i]`.
     """
 

@@ -32,5 +32,5 @@ def grouped_config(table: EmbeddingBagConfig, ratio: float = 30) -> TTEmbeddingB
     for rank in range(MAX_RANK, 0, -1):
         if TTShape(rows, dim, p, q, (rank, q3)).numel * ratio <= rows * dim:
             fields = stock_fields(table) | {"data_type": DataType.FP32}
-            return TTEmbeddingBagConfig(**fields, tt_ranks=(rank, q3), tt_p_shapes=p, tt_q_shapes=q, tt_init="grouped")
+            return TTEmbeddingBagConfig(**fields, tt_ranks=(rank, q3), tt_p_shapes=p, tt_q_shapes=q, tt_init="smooth")
     raise ValueError(f"table {table.name!r}: {rows} rows of {dim} are too few to be made {ratio:g} times smaller")

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from flowtt_torchrec.tt.shape import TTShape
 
-INITS = ("gaussian", "sampled_gaussian", "grouped")
+INITS = ("gaussian", "sampled_gaussian", "grouped", "smooth")
 # TT-Rec's sampled Gaussian keeps only the draws at least this many deviations from 0.
 TAIL_START = 2.0
-# How far apart the slices of the last core start under "grouped", relative to what they share.
-GROUP_SPREAD = 0.1
+# The noise on a core that "grouped" or "smooth" gives a pattern, relative to that pattern.
+SPREAD = 0.1
+# The first core's size under "smooth", relative to the others'. Its draws are soon overwritten; the patterns last.
+FIRST_CORE_SCALE = 0.05
 
 
 @torch.no_grad()
@@ -25,9 +27,9 @@ def init_cores(cores: Sequence[Tensor], shape: TTShape, std: float, mean: float 
         raise ValueError(f"the standard deviation must not be negative, got {std}")
     if mean and std and min(shape.ranks) < 2:
         raise ValueError(f"an initial range that is not centred on 0 needs tt_ranks of 2 or more, got {shape.ranks}")
-    for core in cores:
-        _draw(core, init, is_last=core is cores[-1])
-        if mean:
+    _draw(cores, init)
+    if mean:
+        for core in cores:
             core[:, 0].mul_(core is cores[0])
             core[..., 0].mul_(core is cores[-1])
     scale = (std / _mean_square(cores, shape).sqrt()) ** (1 / len(cores)) if std else 0.0
@@ -37,14 +39,37 @@ def init_cores(cores: Sequence[Tensor], shape: TTShape, std: float, mean: float 
             core[:, 0, :, 0] = math.copysign(abs(mean) ** (1 / len(cores)), mean if core is cores[0] else 1)
 
 
-def _draw(core: Tensor, init: str, is_last: bool) -> None:
-    core.normal_()
-    if init == "sampled_gaussian":
-        tail = math.erfc(TAIL_START / math.sqrt(2)) / 2
-        core.copy_(torch.special.ndtri((1 - torch.rand_like(core)) * tail).copysign(core))
-    elif init == "grouped" and is_last:
+def _draw(cores: Sequence[Tensor], init: str) -> None:
+    for core in cores:
+        core.normal_()
+        if init == "sampled_gaussian":
+            tail = math.erfc(TAIL_START / math.sqrt(2)) / 2
+            core.copy_(torch.special.ndtri((1 - torch.rand_like(core)) * tail).copysign(core))
+    first, middle, last = cores
+    if init in ("grouped", "smooth"):
         # Signs, since one shared draw near 0 would leave only the spread.
-        core.mul_(GROUP_SPREAD).add_(torch.ones_like(core[0]).copysign(torch.randn_like(core[0])))
+        last.mul_(SPREAD).add_(_signs_like(last[0]))
+    if init == "smooth":
+        first.mul_(FIRST_CORE_SCALE)
+        middle.mul_(SPREAD).add_(_cosine_basis(middle) * _signs_like(middle[0]))
+
+
+def _signs_like(tensor: Tensor) -> Tensor:
+    return torch.ones_like(tensor).copysign(torch.randn_like(tensor))
+
+
+def _cosine_basis(core: Tensor) -> Tensor:
+    """`[p, rank, q, 1]` with a mean square of 1: channel `a` is the `a // q`-th cosine of the digit, in column `a % q`.
+
+    The core before it then holds cosine coefficients, so a step for one prefix group also moves its neighbours.
+    Channels are not mixed, so that Adagrad finds a rate for each frequency.
+    """
+    digits, channels, columns = (torch.arange(size, device=core.device) for size in core.shape[:3])
+    frequencies = channels // len(columns)
+    waves = torch.cos(math.pi * (digits[:, None] + 0.5) / len(digits) * frequencies)
+    amplitudes = (torch.where(frequencies > 0, 2, 1) / (1 + frequencies)).sqrt()
+    basis = (waves * amplitudes)[:, :, None] * (channels[:, None] % len(columns) == columns)
+    return (basis / basis.square().mean().sqrt())[..., None]
 
 
 def _mean_square(cores: Sequence[Tensor], shape: TTShape) -> Tensor:
