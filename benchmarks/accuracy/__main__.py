@@ -16,29 +16,21 @@ import torch
 
 from benchmarks.accuracy import report
 from benchmarks.accuracy.runs import Run, train
+from benchmarks.accuracy.settings import BEST, PER_TABLE, Settings
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.records import read_record, write_record
 from flowtt_torchrec.tt.init import INITS
 
-FORMAT_VERSION = 1
-# Each method's rates of the tables and of the MLPs, chosen under `--validate` on Amazon CDs.
-RATES = {
-    "dense": (0.05, 0.02),
-    "tt": (0.2, 0.02),
-    "tt-ordered": (0.1, 0.02),
-    "qr": (0.4, 0.02),
-    "qr-ordered": (0.1, 0.02),
-    "hashing": (0.4, 0.1),
-    "hashing-ordered": (0.2, 0.02),
-}
+FORMAT_VERSION = 2
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, nargs="+", help="logs, or folders whose .gz files are logs")
     parser.add_argument("--output", type=Path, default=Path("runs/accuracy"))
-    parser.add_argument("--methods", nargs="+", choices=RATES, default=list(RATES))
+    parser.add_argument("--methods", nargs="+", choices=BEST, default=list(BEST))
     parser.add_argument("--ratios", type=float, nargs="+", default=[30.0], help="how many times smaller than dense")
+    parser.add_argument("--per-table", action="store_true", help="hold each table to the ratio, not only their total")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--validate", action="store_true", help="score second-to-last items, for tuning")
     parser.add_argument("--rates", type=float, nargs="+", help="table rates to try, in place of the tuned ones")
@@ -54,10 +46,12 @@ def plan(arguments: argparse.Namespace) -> list[Run]:
     runs = set()
     for log, ratio, seed, name in itertools.product(logs, arguments.ratios, range(arguments.seeds), arguments.methods):
         method, _, order = name.partition("-")
-        rates, mlp_rates = arguments.rates or RATES[name][:1], arguments.mlp_rates or RATES[name][1:]
+        tuned = (PER_TABLE if arguments.per_table else BEST)[name]
+        rates, mlp_rates = arguments.rates or [tuned.rate], arguments.mlp_rates or [tuned.mlp_rate]
         for rate, mlp_rate, init in itertools.product(rates, mlp_rates, arguments.inits):
             size, init = 30.0 if method == "dense" else ratio, init if method == "tt" else None
-            runs.add(Run(log, arguments.validate, size, order, seed, method, rate, mlp_rate, init))
+            settings = tuned._replace(rate=rate, mlp_rate=mlp_rate, init=init)
+            runs.add(Run(log, arguments.validate, size, order, seed, method, settings))
     return sorted(runs)
 
 
@@ -67,10 +61,10 @@ def main() -> None:
     folder = arguments.output / ("validation" if arguments.validate else "test")
     folder.mkdir(parents=True, exist_ok=True)
     for run in plan(arguments):
-        fields = run._asdict() | {"data": run.data.name}
-        name = ",".join(
-            f"{key}={value}" for key, value in fields.items() if key != "validate" and value not in (None, "")
-        )
+        fields = run._asdict() | {"data": run.data.name} | run.settings._asdict()
+        del fields["settings"]
+        unsaid = Settings._field_defaults | {"validate": run.validate, "order": ""}
+        name = ",".join(f"{key}={value}" for key, value in fields.items() if (key, value) not in unsaid.items())
         if not (folder / f"{name}.json").exists():
             started = time.monotonic()
             results = train(run, device, folder / "tensorboard" / name)

@@ -15,7 +15,9 @@ STYLES = {"": {"ls": ":", "fillstyle": "none"}, "ordered": {}}
 
 
 def _label(result: Result) -> str:
-    return ", ".join(filter(None, [NAMES[result["method"]], result["order"]]))
+    return ", ".join(
+        filter(None, [NAMES[result["method"]], result["order"], result["one_user_row"] and "one user row"])
+    )
 
 
 def _grouped(results: list[Result], key: Callable[[Result], Any]) -> dict[Any, list[Result]]:

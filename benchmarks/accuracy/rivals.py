@@ -6,22 +6,33 @@ import torch
 from torch import Tensor, nn
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
 
-
-def _start(rows: int, table: EmbeddingBagConfig) -> nn.Parameter:
-    return nn.Parameter(table.init_fn(torch.empty(rows, table.embedding_dim)))
+from benchmarks.accuracy.settings import Settings
 
 
-def _least_divisor(rows: int, dim: int, floats: int) -> int:
+def _start(rows: int, table: EmbeddingBagConfig, correlation: float) -> nn.Parameter:
+    """Rows with the table's starting deviation, each with `correlation` to the one before it."""
+    weight = table.init_fn(torch.empty(rows, table.embedding_dim))
+    for row in range(1, rows if correlation else 0):
+        weight[row] = correlation * weight[row - 1] + math.sqrt(1 - correlation**2) * weight[row]
+    return nn.Parameter(weight)
+
+
+def _least_divisor(rows: int, dim: int, floats: int, step: int) -> int:
     """Where no quotient-remainder table fits, that of the smallest one."""
-    return min(range(1, math.isqrt(rows) + 2), key=lambda k: max((-(-rows // k) + k) * dim, floats))
+    return min(range(step, math.isqrt(rows) + step + 1, step), key=lambda k: max((-(-rows // k) + k) * dim, floats))
 
 
 class Hashed(nn.Module):
     """Runs of neighbouring ids share a bucket. For ids in random order that is a random hash; it also uses an order."""
 
-    def __init__(self, table: EmbeddingBagConfig, floats: int) -> None:
+    def __init__(self, table: EmbeddingBagConfig, floats: int, settings: Settings) -> None:
         super().__init__()
-        self.rows, self.weight = table.num_embeddings, _start(floats // table.embedding_dim, table)
+        rows, buckets, step = table.num_embeddings, floats // table.embedding_dim, settings.run_step
+        if step > 1:
+            run = -(-rows // (buckets * step)) * step
+            buckets = -(-rows // run)
+            rows = buckets * run
+        self.rows, self.weight = rows, _start(buckets, table, settings.correlation)
 
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """A matrix, and the row of it that each id has."""
@@ -34,11 +45,11 @@ class QuotientRemainder(nn.Module):
     The remainder rows start near 1, so that neighbouring ids start alike, as in a TT table's prefix group.
     """
 
-    def __init__(self, table: EmbeddingBagConfig, floats: int) -> None:
+    def __init__(self, table: EmbeddingBagConfig, floats: int, settings: Settings) -> None:
         super().__init__()
         rows, dim = table.num_embeddings, table.embedding_dim
-        divisor = _least_divisor(rows, dim, floats)
-        self.quotients = _start(-(-rows // divisor), table)
+        divisor = _least_divisor(rows, dim, floats, settings.run_step)
+        self.quotients = _start(-(-rows // divisor), table, settings.correlation)
         self.remainders = nn.Parameter(1 + 0.1 * torch.randn(divisor, dim))
 
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,10 +5,13 @@ import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
+from torchrec import EmbeddingBagConfig
 
 from benchmarks.accuracy.rivals import Hashed, QuotientRemainder, RivalCollection
+from benchmarks.accuracy.settings import Settings
 from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig
 from flowtt_torchrec.data.interactions.reader import read_interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
@@ -20,7 +23,9 @@ from flowtt_torchrec.dlrm.options import INTERACTION_DEFAULTS, Dataset, Embeddin
 from flowtt_torchrec.dlrm.schedule import rate_factor
 from flowtt_torchrec.dlrm.scores import Scores
 from flowtt_torchrec.dlrm.world import World
+from flowtt_torchrec.modules.swap import stock_fields
 from flowtt_torchrec.ops.backend import describe
+from flowtt_torchrec.tt.shape import MAX_RANK
 
 RIVALS = {"hashing": Hashed, "qr": QuotientRemainder}
 STEPS_PER_POINT = 20
@@ -36,10 +41,7 @@ class Run(NamedTuple):
     order: str
     seed: int
     method: str
-    rate: float
-    mlp_rate: float
-    # Replaces the `tt_init` of the TT tables.
-    init: str | None = None
+    settings: Settings
 
     @property
     def options(self) -> Options:
@@ -56,28 +58,58 @@ def _sequences(options: Options) -> Sequences:
 
 
 @functools.lru_cache(1)
-def _batches(options: Options, device: torch.device) -> tuple[Sequences, list[ClickBatch], list[ClickBatch]]:
-    sequences = _sequences(dataclasses.replace(options, seed=0))
-    train, validation, test = split_sequences(sequences, options, World(0, 1, 1, device))
+def _batches(
+    options: Options, one_user_row: bool, device: torch.device
+) -> tuple[Sequences, list[ClickBatch], list[ClickBatch]]:
+    sequences = _sequences(dataclasses.replace(options, seed=0, epochs=INTERACTION_DEFAULTS["epochs"]))
+    fed = dataclasses.replace(sequences, user_rows=np.zeros_like(sequences.user_rows)) if one_user_row else sequences
+    train, validation, test = split_sequences(fed, options, World(0, 1, 1, device))
     held_out = validation if options.validate else test
     steps = (train, len(train) * options.epochs), (held_out, len(held_out))
     return sequences, *([batch.to(device) for batch in loader.batches(range(count))] for loader, count in steps)
 
 
+def _has_one_user_row(run: Run) -> bool:
+    """Only where the trainer would compress both tables."""
+    sequences = _sequences(dataclasses.replace(run.options, seed=0))
+    return run.settings.one_user_row and all(map(_is_tt, interaction_tables(sequences, run.options)))
+
+
+def _scaled(table: EmbeddingBagConfig, scale: float) -> EmbeddingBagConfig:
+    spread = scale * table.weight_init_max
+    return dataclasses.replace(table, weight_init_min=-spread, weight_init_max=spread, init_fn=None)
+
+
+def _tables(run: Run, sequences: Sequences, options: Options) -> list[EmbeddingBagConfig]:
+    """The trainer's tables under `options`, changed as the run's settings say."""
+    users, items = interaction_tables(sequences, options)
+    users, items = _scaled(users, run.settings.user_scale), _scaled(items, run.settings.item_scale)
+    if not _has_one_user_row(run):
+        return [users, items]
+    if _is_tt(items):
+        floats = users.tt_shape.numel + items.tt_shape.numel - users.embedding_dim
+        wider = (
+            dataclasses.replace(items, tt_ranks=(rank, items.tt_shape.ranks[1])) for rank in range(MAX_RANK, 0, -1)
+        )
+        items = next(table for table in wider if table.tt_shape.numel <= floats)
+    return [EmbeddingBagConfig(**stock_fields(users) | {"num_embeddings": 1}), items]
+
+
 def _collection(run: Run, sequences: Sequences) -> nn.Module:
-    """Tables that the trainer would leave dense are dense under every method; the rest get ordered TT's bytes."""
-    tables = interaction_tables(
-        sequences, dataclasses.replace(run.options, order=run.options.order or run.method != "tt")
-    )
-    dense = interaction_tables(sequences, dataclasses.replace(run.options, embedding=Embedding.dense))
+    """Tables that TT leaves dense are dense under every method; the rest get ordered TT's bytes."""
+    settings = run.settings
+    tables = _tables(run, sequences, dataclasses.replace(run.options, order=run.options.order or run.method != "tt"))
+    dense = _tables(run, sequences, dataclasses.replace(run.options, embedding=Embedding.dense))
     if run.method == "tt":
-        return TTEmbeddingBagCollection([dataclasses.replace(t, tt_init=run.init) if run.init else t for t in tables])
+        return TTEmbeddingBagCollection(
+            [dataclasses.replace(t, tt_init=settings.init) if settings.init and _is_tt(t) else t for t in tables]
+        )
     if run.method == "dense":
         return TTEmbeddingBagCollection(dense)
     bags = [
-        RIVALS[run.method](plain, table.tt_shape.numel)
-        if isinstance(table, TTEmbeddingBagConfig)
-        else Hashed(plain, plain.num_embeddings * plain.embedding_dim)
+        RIVALS[run.method](plain, table.tt_shape.numel, settings)
+        if _is_tt(table)
+        else Hashed(plain, plain.num_embeddings * plain.embedding_dim, Settings(settings.rate))
         for plain, table in zip(dense, tables, strict=True)
     ]
     return RivalCollection(dense, bags)
@@ -85,19 +117,22 @@ def _collection(run: Run, sequences: Sequences) -> nn.Module:
 
 def train(run: Run, device: torch.device, folder: Path) -> dict[str, Any]:
     """The results of `run`; its curves go to `folder`."""
-    options = run.options
-    sequences, batches, held_out = _batches(options, device)
+    settings = run.settings
+    options = dataclasses.replace(run.options, epochs=settings.epochs)
+    sequences, batches, held_out = _batches(options, _has_one_user_row(run), device)
     torch.manual_seed(run.seed)
     model = build_around(_collection(run, sequences), 1, options).to(device)
     bags = model.collection.embedding_bags
     groups = [{"params": [p for name, p in model.named_parameters() if "embedding_bags" not in name]}]
     own_rate = "table_learning_rate" if run.method == "dense" else "tt_learning_rate"
     for table in interaction_tables(sequences, options):
-        rate = dataclasses.replace(options, **{own_rate: run.rate}).table_rate
+        rate = dataclasses.replace(
+            options, user_rate_factor=settings.user_rate_factor, **{own_rate: settings.rate}
+        ).table_rate
         groups.append(
             {"params": bags[table.name].parameters(), "lr": rate(table.name, run.method != "dense" and _is_tt(table))}
         )
-    optimizer = torch.optim.Adagrad(groups, run.mlp_rate, eps=options.eps)
+    optimizer = torch.optim.Adagrad(groups, settings.mlp_rate, eps=options.eps)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(options, step + 1))
     with curves(folder) as record:
         for step, batch in enumerate(batches, 1):
@@ -112,7 +147,8 @@ def train(run: Run, device: torch.device, folder: Path) -> dict[str, Any]:
             logits = torch.cat([model(batch)[1][1] for batch in held_out]).cpu()
         scores = Scores.of(logits, torch.cat([batch.labels for batch in held_out]).cpu())
         record(len(batches), {f"{'validation' if run.validate else 'test'}/auc": scores.auc})
-    results = {"auc": scores.auc, "bytes": sum(4 * parameter.numel() for parameter in bags.parameters())}
+    size = sum(4 * parameter.numel() for parameter in bags.parameters())
+    results = {"auc": scores.auc, "bytes": size, "one_user_row": _has_one_user_row(run)}
     if run.method == "tt":
         results |= {"backend": describe(device), "trace": _trace(batches, model.collection.embedding_bag_configs()[1])}
     return results
