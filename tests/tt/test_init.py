@@ -8,6 +8,7 @@ from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig, grou
 from flowtt_torchrec.tt.init import init_cores
 from flowtt_torchrec.tt.rebuild import rebuild
 from flowtt_torchrec.tt.shape import TTShape
+from tests.conftest import CUDA
 from tests.reference import rows_of
 
 
@@ -81,6 +82,7 @@ def test_a_step_for_one_row_of_a_grouped_config_moves_its_neighbours_and_not_dis
     assert moved[6:].max() < 0.05 * moved[5, 10]
 
 
+@pytest.mark.parametrize("place", ["cpu", CUDA])
 @pytest.mark.parametrize(
     ("p", "q", "ranks", "mean"),
     [
@@ -90,9 +92,9 @@ def test_a_step_for_one_row_of_a_grouped_config_moves_its_neighbours_and_not_dis
         ((5, 6, 7), (2, 3, 4), (2, 2), -0.5),
     ],
 )
-def test_smooth_cores_of_any_shape_have_the_exact_deviation(p, q, ranks, mean):
+def test_smooth_cores_of_any_shape_have_the_exact_deviation(p, q, ranks, mean, place):
     shape = TTShape(math.prod(p), math.prod(q), p, q, ranks)
-    cores = [torch.empty(size) for size in shape.core_shapes]
+    cores = [torch.empty(size, device=place) for size in shape.core_shapes]
     init_cores(cores, shape, 0.1, mean, "smooth")
     assert (rebuild(cores, shape) - mean).square().mean().sqrt().item() == pytest.approx(0.1, rel=1e-4)
 
