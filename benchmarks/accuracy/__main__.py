@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.accuracy import report
 from benchmarks.accuracy.runs import Run, train
-from benchmarks.accuracy.settings import BEST, PER_TABLE, Settings
+from benchmarks.accuracy.settings import PER_TABLE, TOTAL, Settings
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.records import read_record, write_record
 from flowtt_torchrec.tt.init import INITS
@@ -28,9 +28,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, nargs="+", help="logs, or folders whose .gz files are logs")
     parser.add_argument("--output", type=Path, default=Path("runs/accuracy"))
-    parser.add_argument("--methods", nargs="+", choices=BEST, default=list(BEST))
+    parser.add_argument("--methods", nargs="+", choices=PER_TABLE, default=list(PER_TABLE))
     parser.add_argument("--ratios", type=float, nargs="+", default=[30.0], help="how many times smaller than dense")
-    parser.add_argument("--per-table", action="store_true", help="hold each table to the ratio, not only their total")
+    parser.add_argument("--total", action="store_true", help="hold the tables' total to the ratio, not each table")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--validate", action="store_true", help="score second-to-last items, for tuning")
     parser.add_argument("--rates", type=float, nargs="+", help="table rates to try, in place of the tuned ones")
@@ -46,7 +46,7 @@ def plan(arguments: argparse.Namespace) -> list[Run]:
     runs = set()
     for log, ratio, seed, name in itertools.product(logs, arguments.ratios, range(arguments.seeds), arguments.methods):
         method, _, order = name.partition("-")
-        tuned = (PER_TABLE if arguments.per_table else BEST)[name]
+        tuned = (TOTAL if arguments.total else PER_TABLE)[name]
         rates, mlp_rates = arguments.rates or [tuned.rate], arguments.mlp_rates or [tuned.mlp_rate]
         for rate, mlp_rate, init in itertools.product(rates, mlp_rates, arguments.inits):
             size, init = 30.0 if method == "dense" else ratio, init if method == "tt" else None

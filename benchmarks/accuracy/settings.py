@@ -34,7 +34,7 @@ PER_TABLE = {
     ),
 }
 # Only the total is. Every ordered method then does best to spend it all on the items.
-BEST = PER_TABLE | {
+TOTAL = PER_TABLE | {
     "tt-ordered": Settings(0.2, mlp_rate=0.06, item_scale=3.0, one_user_row=True),
     "qr-ordered": Settings(0.3, user_rate_factor=0.01, one_user_row=True, correlation=0.98, run_step=8),
     "hashing-ordered": Settings(0.4, mlp_rate=0.1, item_scale=6.0, one_user_row=True, correlation=0.95),
