@@ -87,7 +87,7 @@ class FrozenModel(nn.Module):
                 f"gpu_bytes={gpu_bytes:,} cannot be met: the model needs at least {self._reserved:,} bytes, with every "
                 f"dense table in host memory and no cache. Of those, {scratch:,} are a request's scratch memory"
             )
-        self._room = min(gpu_bytes - self._reserved, _free_bytes(self.device) - scratch)
+        self._room = min(gpu_bytes - self._reserved, max(_free_bytes(self.device) - scratch, 0))
         self._balancer = Balancer(collections, capacities)
         tables_ms = self._balancer.balance(self._room)
 

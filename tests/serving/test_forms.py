@@ -1,5 +1,7 @@
 """Every form, on every path, gives the trained model's output."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -67,6 +69,15 @@ def test_cached_rows_are_pooled_once_over_many_rounds_and_spans(kernel_device, g
     lengths = torch.tensor([0, 1, 0, 1, 1]).repeat_interleave(40) * 250
     features = KeyedJaggedTensor(list(KEYS), torch.randint(20_000, (int(lengths.sum()),)), lengths=lengths)
     assert_same_output(served, expected_of(model), features, kernel_device)
+
+
+def test_making_a_table_dense_does_not_turn_a_sort_into_a_bitmap(emulated, monkeypatch):
+    """A bitmap can take far more workspace. Each table has about 200 cells."""
+    monkeypatch.setattr(family, "SORT_FIXED_CELLS", 300)
+    monkeypatch.setattr(family, "SORT_CELLS_PER_LOOKUP", 0)
+    for kind in "tt", "dense":
+        in_forms(trained(), torch.device("cpu"), ["tt", "host", kind, "host"])(requests(longest=200)[0])
+    assert emulated.launched.count("write_keys") == 2
 
 
 def test_request_that_never_misses(kernel_device, grouped):
@@ -145,6 +156,21 @@ def test_features_from_the_host_and_from_other_streams(longest):
     assert_close(served(features).values(), twin(features).values())
     with torch.cuda.stream(torch.cuda.Stream()):
         assert_same_output(served, twin, features, device)
+
+
+@pytest.mark.gpu
+def test_threads_on_their_own_streams_share_a_graph():
+    model, device = trained(), torch.device("cuda", 0)
+    served, twin = in_forms(model, device, MIXED, graph=(64, 10**5)), expected_of(model)
+
+    def client(features):
+        expected, features = twin(features).values(), features.to(device)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for output in [served(features).values() for _ in range(100)]:
+                assert_close(output, expected)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(client, requests(4, size=64, longest=200)))
 
 
 @pytest.mark.parametrize("kinds", PLACEMENTS)

@@ -97,12 +97,13 @@ class Family:
         self.max_round_rows = min((workspace_bytes - self.grouping_bytes) // self.row_bytes, MAX_SORT_KEYS)
         self.max_round_rows -= self.max_round_rows % self.tiling.chunk_rows
         self._max_sort_keys = min(workspace_bytes // SORT_BYTES_PER_KEY, MAX_SORT_KEYS)
-        self._cells = sum(bitmap_cells(layout.shapes[table]) for table in tables)
-        sizes = self.tiling
+        # With the tables of this shape that a frozen model holds dense: without them it could turn from a sort to a
+        # bitmap, and need more workspace than its budget has set aside.
+        alike = next(members for members in by_family(layout, range(len(layout.shapes))) if tables[0] in members)
+        self._cells = sum(bitmap_cells(layout.shapes[table]) for table in alike)
+        (q1, q2, q3), (r1, r2) = shape.q, shape.ranks
         # The most lookups that are faster without grouping.
-        self._max_direct = (
-            ONE_HOT_FLOATS // (sizes.r1 * sizes.q2 * sizes.r2) * (sizes.q1 * sizes.q3 <= ONE_HOT_MAX_SUMS)
-        )
+        self._max_direct = ONE_HOT_FLOATS // (r1 * q2 * r2) if q1 * q3 <= ONE_HOT_MAX_SUMS else 0
 
     def suits_one_hot(self, batch: Batch) -> bool:
         return batch.ids.numel() < batch.offsets.numel() and self._num_features * batch.size <= self._max_direct
