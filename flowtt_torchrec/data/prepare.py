@@ -12,7 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from flowtt_torchrec.data.criteo import ROW
-from flowtt_torchrec.data.sources import list_files, parts_of, read_file
+from flowtt_torchrec.data.sources import list_files, parts_of, read_blocks
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.records import read_record, write_record
 
@@ -102,7 +102,7 @@ def _stored_rows(folder: Path) -> int:
 def _read_rest(files: list[Path], manifest: _Manifest) -> Iterator[np.ndarray]:
     """Yield the rows that the manifest does not cover yet, moving it past each block."""
     for path in files[manifest.files_done :]:
-        for rows, position in read_file(path, manifest.position):
+        for rows, position, *_ in read_blocks(path, manifest.position):
             manifest.rows += len(rows)
             manifest.position = position
             yield rows

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from flowtt_torchrec.data.criteo import Block
@@ -40,11 +39,6 @@ def list_files(data: Path) -> list[Path]:
 def parts_of(path: Path) -> list[Path]:
     """Every file that reading `path` opens."""
     return triple(path) if path.suffix == ".npy" else [path]
-
-
-def read_file(path: Path, skip: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Yield blocks of rows, each with the `skip` that would continue after it."""
-    return ((block.rows, block.position) for block in read_blocks(path, skip))
 
 
 def read_blocks(path: Path, skip: int = 0, scoring: bool = False) -> Iterator[Block]:

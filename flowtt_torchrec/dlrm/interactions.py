@@ -5,7 +5,7 @@ from pathlib import Path
 from torchrec.modules.embedding_configs import EmbeddingBagConfig, PoolingType
 
 from flowtt_torchrec.data.interactions.examples import ExampleLoader, Examples
-from flowtt_torchrec.data.interactions.prepare import prepare
+from flowtt_torchrec.data.interactions.prepare import Prepared, prepare
 from flowtt_torchrec.data.interactions.reader import Interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
 from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Options
@@ -21,7 +21,7 @@ from flowtt_torchrec.tt.shape import MAX_RANK, TTShape
 ITEM_RANGE, USER_RANGE = 0.05, 0.005
 
 
-def load_sequences(options: Options) -> tuple[Sequences, Path]:
+def load_log(options: Options) -> tuple[Prepared, Path]:
     """The prepared log, and the folder that holds it."""
     if options.data is None:
         raise InputError(f"--dataset {Dataset(options.dataset).value} needs --data")

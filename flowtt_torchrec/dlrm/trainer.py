@@ -9,7 +9,7 @@ from flowtt_torchrec.data.prepare import prepare
 from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.checkpoints import Checkpoints
 from flowtt_torchrec.dlrm.curves import curves
-from flowtt_torchrec.dlrm.interactions import interaction_tables, load_sequences, split_sequences
+from flowtt_torchrec.dlrm.interactions import interaction_tables, load_log, split_sequences
 from flowtt_torchrec.dlrm.loop import train_and_test
 from flowtt_torchrec.dlrm.model import ClickModel, build_around, build_model
 from flowtt_torchrec.dlrm.options import Dataset, Options
@@ -85,11 +85,11 @@ def _clicks(options: Options, world: World, console: Console) -> _Setup:
 
 def _interactions(options: Options, world: World, console: Console) -> _Setup:
     with console.status("Reading and ordering" if options.order else "Reading"):
-        sequences, folder = load_sequences(options)
+        log, folder = load_log(options)
+    sequences = log.sequences
     users, items = len(sequences.user_rows), len(sequences.item_rows)
     console.print(f"{len(sequences.items):,} interactions of {users:,} users with {items:,} items, in {folder}")
     tables = TTEmbeddingBagCollection(interaction_tables(sequences, options), device=torch.device("meta"))
-    log = Prepared.read(folder)._replace(sequences=sequences) if world.rank == 0 else None
     return build_around(tables, 1, options), split_sequences(sequences, options, world), sequences.rows(), log
 
 

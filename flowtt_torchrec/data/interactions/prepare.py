@@ -73,8 +73,8 @@ def _read_names(path: Path, rows: np.ndarray) -> pa.Array:
 
 def prepare(
     data: Path, columns: str | None, cache: Path, settings: Any, convert: Callable[[Interactions], Sequences]
-) -> tuple[Sequences, Path]:
-    """The sequences of `data`, and their folder under `cache`. `settings` is all that `convert` depends on."""
+) -> tuple[Prepared, Path]:
+    """The prepared log of `data`, and its folder under `cache`. `settings` is all that `convert` depends on."""
     check_file(data)
     source = [str(data.resolve()), data.stat().st_size, data.stat().st_mtime_ns, columns]
     folder = cache / f"interactions-{hashlib.sha256(json.dumps([source, settings]).encode()).hexdigest()[:12]}"
@@ -84,6 +84,6 @@ def prepare(
             log = read_interactions(data, columns)
             Prepared(convert(log), log.user_names, log.item_names).write(folder, source=source, settings=settings)
     try:
-        return Prepared.read(folder).sequences, folder
+        return Prepared.read(folder), folder
     except InputError as error:
         raise InputError(f"{error}. Delete the folder, and it is prepared again") from error
