@@ -1,6 +1,5 @@
 """The frozen weights of one collection, and the forms in which the device can hold each table."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.family import ONE_HOT_FLOATS
 from flowtt_torchrec.ops.cuda.frozen import FrozenKernels
-from flowtt_torchrec.ops.cuda.tiling import round_up
+from flowtt_torchrec.ops.cuda.tiling import round_up, row_stride
 from flowtt_torchrec.ops.frozen_torch import rows_of
 from flowtt_torchrec.ops.layout import Feature, Layout
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES
@@ -88,7 +87,7 @@ class FrozenTables:
         """What a form takes on the device beyond the least one."""
         shape = self.layout.shapes[table]
         if kind == CACHED:
-            return allocation_bytes(4 * cached_rows * _cache_stride(shape)) + allocation_bytes(
+            return allocation_bytes(4 * cached_rows * row_stride(shape.q)) + allocation_bytes(
                 8 * index_cells(shape.rows)
             )
         return allocation_bytes(4 * shape.rows * shape.dim) if kind == DENSE else 0
@@ -99,7 +98,7 @@ class FrozenTables:
     def build(self, table: int, form: Form) -> StoredTable:
         least, shape = self.least[table], self.layout.shapes[table]
         if form.ids is not None:
-            rows = self._rebuild(table, form.ids, _cache_stride(shape))
+            rows = self._rebuild(table, form.ids, row_stride(shape.q))
             return least._replace(rows=rows, cells=build_index(form.ids, shape.rows).to(self.device))
         if form.kind != DENSE:
             return least
@@ -123,11 +122,6 @@ class FrozenTables:
         for piece, out in pieces:
             kernels(Batch(piece.to(self.device), offsets, None, len(piece), (0,)), out)
         return rows
-
-
-def _cache_stride(shape: TTShape) -> int:
-    """That of the kernels' row buffer."""
-    return round_up(math.prod(shape.q), 4)
 
 
 def _pack(cores: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -93,7 +93,7 @@ class Family:
         self.tiling = tiling.choose(shape.q, shape.ranks, vector_of(layout, tables), gpu.shared_bytes)
         self.kernels = Kernels(gpu, self.tiling, variant)
         self.grouping_bytes = int(workspace_bytes * GROUPING_SHARE)
-        self.row_bytes = 4 * self.tiling.row_stride
+        self.row_bytes = 4 * tiling.row_stride(shape.q)
         self.max_round_rows = min((workspace_bytes - self.grouping_bytes) // self.row_bytes, MAX_SORT_KEYS)
         self.max_round_rows -= self.max_round_rows % self.tiling.chunk_rows
         self._max_sort_keys = min(workspace_bytes // SORT_BYTES_PER_KEY, MAX_SORT_KEYS)

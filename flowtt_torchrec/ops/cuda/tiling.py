@@ -27,6 +27,11 @@ def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
+def row_stride(q: tuple[int, ...]) -> int:
+    """The floats between rows of the row buffer, and of a cache."""
+    return round_up(math.prod(q), 4)
+
+
 @dataclass(frozen=True)
 class Tiling:
     """The fields, in upper case, are the macros of csrc/; csrc/shape.cuh and csrc/schedule.cuh explain them."""
@@ -47,10 +52,6 @@ class Tiling:
     slice_buffers: int = 1
     forward_blocks: int = 2
     backward_blocks: int = 2
-
-    @property
-    def row_stride(self) -> int:
-        return round_up(self.q1 * self.q2 * self.q3, 4)
 
     @property
     def shared_bytes(self) -> tuple[int, int]:
@@ -82,7 +83,7 @@ class Tiling:
 def choose(q: tuple[int, ...], ranks: tuple[int, ...], vector: int, shared_bytes: int) -> Tiling:
     """The widest pass and then the tallest chunk with which two blocks, or else one, fit in `shared_bytes`."""
     (q1, q2, q3), (r1, r2) = q, ranks
-    row = round_up(math.prod(q), 4)
+    row = row_stride(q)
     lanes = min(WARP, max(1 << (row // vector - 1).bit_length(), 2))
     candidates = [
         Tiling(
