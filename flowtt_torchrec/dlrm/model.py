@@ -12,10 +12,6 @@ from flowtt_torchrec.dlrm.options import Embedding, Interaction, Options
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.compress import compress
 
-# TorchRec starts a table of N rows within 1/sqrt(N) of 0. A core's gradient is a product of the other cores, so cores
-# that small learn slowly: on the Criteo sample this range gives 0.001 more validation AUC. Dense tables lose by it.
-TT_INIT_RANGE = {"weight_init_min": -0.03, "weight_init_max": 0.03}
-
 
 class ClickModel(nn.Module):
     def __init__(self, dlrm: DLRM) -> None:
@@ -53,12 +49,9 @@ def build_around(collection: EmbeddingBagCollection, dense_features: int, option
 
 
 def criteo_tables(options: Options) -> EmbeddingBagCollection:
-    def is_tt(rows: int) -> bool:
-        return options.embedding == Embedding.tt and rows >= options.min_rows
-
     dim = options.embedding_dim
     tables = [
-        EmbeddingBagConfig(rows, dim, name, feature_names=[name], **(TT_INIT_RANGE if is_tt(rows) else {}))
+        EmbeddingBagConfig(rows, dim, name, feature_names=[name])
         for name, rows in zip(SPARSE_NAMES, options.table_rows, strict=True)
     ]
     return EmbeddingBagCollection(tables, device=torch.device("meta"))

@@ -27,16 +27,46 @@ def init_cores(cores: Sequence[Tensor], shape: TTShape, std: float, mean: float 
         raise ValueError(f"the standard deviation must not be negative, got {std}")
     if mean and std and min(shape.ranks) < 2:
         raise ValueError(f"an initial range that is not centred on 0 needs tt_ranks of 2 or more, got {shape.ranks}")
+    first, middle, last = cores
     _draw(cores, init)
+    # The patterns of "grouped" and "smooth" set the cores' relative sizes themselves.
+    scaled = cores if std and init in ("grouped", "smooth") else [middle]
+    if len(scaled) == 1:
+        _size_outer_cores(first, last, shape, std, orthonormal=init == "gaussian")
     if mean:
         for core in cores:
-            core[:, 0].mul_(core is cores[0])
-            core[..., 0].mul_(core is cores[-1])
-    scale = (std / _mean_square(cores, shape).sqrt()) ** (1 / len(cores)) if std else 0.0
-    for core in cores:
+            core[:, 0].mul_(core is first)
+            core[..., 0].mul_(core is last)
+    scale = (std / _mean_square(cores, shape).sqrt()) ** (1 / len(scaled)) if std else 0.0
+    for core in scaled:
         core.mul_(scale)
-        if mean:
-            core[:, 0, :, 0] = math.copysign(abs(mean) ** (1 / len(cores)), mean if core is cores[0] else 1)
+    for core in cores if mean else ():
+        core[:, 0, :, 0] = math.copysign(abs(mean) ** (1 / len(cores)), mean if core is first else 1)
+
+
+def _size_outer_cores(first: Tensor, last: Tensor, shape: TTShape, std: float, orthonormal: bool) -> None:
+    """Size the outer cores so that a gradient step moves a row as far as it would move a dense one.
+
+    For a row `A B D`, a step on `B` changes the row by `A A^T G D^T D`, where a dense row changes by `G`. The two are
+    equal if `A` and `D` are orthonormal. The steps on `A` and `D` add little while `B`, which carries `std`, is small.
+    For a large `std` they would dominate, and the outer cores grow to where the three steps' sum is least.
+    """
+    (q1, q2, q3), (r1, r2) = shape.q, shape.ranks
+    gain = max(std**2 * q2 * (q3 * r1 + q1 * r2) / 2, 1) ** (1 / 6)
+    for slices in first[:, 0], last[..., 0].mT:
+        if orthonormal:
+            _orthonormalize(slices if slices.shape[1] <= slices.shape[2] else slices.mT)
+        else:
+            slices.div_(slices.square().mean().sqrt() * math.sqrt(max(slices.shape[1:])))
+        slices.mul_(gain)
+
+
+def _orthonormalize(slices: Tensor) -> None:
+    """Gram-Schmidt on the rows of each slice. They are few, and `torch.linalg.qr` loops over the slices on a GPU."""
+    for index, row in enumerate(slices.split(1, dim=1)):
+        earlier = slices[:, :index]
+        row.sub_(((earlier * row).sum(2, keepdim=True) * earlier).sum(1, keepdim=True))
+        row.div_(row.norm(dim=2, keepdim=True).clamp(min=1e-12))
 
 
 def _draw(cores: Sequence[Tensor], init: str) -> None:
