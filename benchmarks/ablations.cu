@@ -1,4 +1,5 @@
 // Alternatives to the default kernels, built from the same pieces. ablations.py times them.
+#include "backward.cu"
 #include "forward.cu"
 #include "group_sort.cu"
 
@@ -80,4 +81,41 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
     });
   });
   for (int i = thread_index(); i < CHECKPOINTS; i += gridDim.x * THREADS) checkpoint_slots[i] = 0;
+}
+
+// CoreGradients with a second buffer, into which the next chunk's slices arrive while this one's rows are summed.
+struct PingPong : CoreGradients {
+  Slices other;
+
+  __device__ __forceinline__ void run_phase(const Call& call, int round, Phases& phases, bool last) {
+    const ChunkRange range(call, round);
+    const int size = range.chunks * PASSES;
+    clear_shared(*this);
+    for (int step = 0;; ++step) {
+      Header &current = headers[step % 3], &next = headers[(step + 1) % 3];
+      Slices &own = step % 2 ? other : staged, &following = step % 2 ? staged : other;
+      await_copies();
+      __syncthreads();
+      if (step >= 2 && current.ticket >= size) return phases.finish(thread_id() ? 0 : step - 2, size, last);
+      const int ticket = thread_id() == 0 ? phases.take_ticket() : 0;
+      request_groups(call, range, next);
+      RowGradients rows(call, current);
+      multiply_prefixes(current.chunk.groups, own, prefixes);
+      await_copies();
+      __syncthreads();
+      if (thread_id() == 0) request_chunk(call, range, ticket, headers[(step + 2) % 3]);
+      request_slices(next, following);
+      rows.run(prefixes);
+      auto digits = request_digits(call, next);
+      prefetch_rows(call, next);
+      __syncthreads();
+      add_outer_products(call, current, own);
+      digits.write(next.d3);
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
+    backward_ping_pong(const __grid_constant__ Call call) {
+  backward_with(call, shared_memory<PingPong>());
 }

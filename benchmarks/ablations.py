@@ -12,14 +12,14 @@ from torch import Tensor
 from benchmarks import variants
 from flowtt_torchrec.bench.measure import ROTATED_BATCHES, median_ms
 from flowtt_torchrec.bench.subjects import Inputs, TTSubject
-from flowtt_torchrec.bench.workloads import WORKLOADS, Table, Workload
+from flowtt_torchrec.bench.workloads import WORKLOADS, TableLoad, Workload
 
 DEVICE, REPEATS = torch.device("cuda", 0), 20
 # Without deduplication, a hot id adds to its slices' fp32 gradients tens of thousands of times.
 TOLERANCE = 1e-4
 
 
-def ordered_ids(table: Table, batch_size: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+def ordered_ids(table: TableLoad, batch_size: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
     """Small ids are the popular ones, so a few prefix groups are full and the rest nearly empty."""
     lengths = torch.randint(2 * table.pooling + 1, (batch_size,), generator=rng, device=rng.device)
     exponents = torch.rand(int(lengths.sum()), generator=rng, device=rng.device, dtype=torch.float64)
@@ -48,7 +48,9 @@ def one_hot() -> None:
     subject = TTSubject(WORKLOADS["kaggle"].tables, DEVICE, "sgd", False)
     for name, chosen in ("one-hot path", True), ("grouped", False):
         variants.apply(
-            lambda family, own=chosen: setattr(family, "suits_one_hot", lambda _: own), subject.module, DEVICE
+            lambda family, own=chosen: setattr(family, "direct_kernel", lambda _: "one_hot" if own else None),
+            subject.module,
+            DEVICE,
         )
         workloads = [dataclasses.replace(WORKLOADS["kaggle"], batch_size=size) for size in sizes]
         batches = [[subject.adapt(each.batch(seed)) for seed in range(ROTATED_BATCHES)] for each in workloads]

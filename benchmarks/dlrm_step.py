@@ -8,32 +8,26 @@ The dense model has half the rows in each table, to fit 80 GB. Batches are alrea
 import dataclasses
 import gc
 import itertools
-import statistics
-import time
 
 import torch
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import TrainPipelineSparseDist
 
-from flowtt_torchrec.bench.workloads import Table, zipf_ids
-from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES
+from flowtt_torchrec.bench.workloads import TableLoad, zipf_ids
+from flowtt_torchrec.data.criteo import DENSE_NAMES, MLPERF_BAG_SIZES, MLPERF_ROWS, SPARSE_NAMES
 from flowtt_torchrec.data.loader import ClickBatch
 from flowtt_torchrec.dlrm.model import build_model
 from flowtt_torchrec.dlrm.options import Embedding, Interaction, Options
 from flowtt_torchrec.dlrm.parallel import shard
 from flowtt_torchrec.dlrm.world import World, joined
+from flowtt_torchrec.timing import median_ms
 
-ROWS = (
-    40_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 40_000_000, 3_067_956, 405_282, 10,
-    2_209, 11_938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12_973, 108, 36,
-)  # fmt: skip
-BAG_SIZES = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 BATCH, WARM_UP, REPEATS = 8192, 6, 20
 MLPERF = Options(
     embedding_dim=128,
     dense_arch_layer_sizes="512,256,128",
     over_arch_layer_sizes="1024,1024,512,256,1",
-    multi_hot_sizes=",".join(map(str, BAG_SIZES)),
+    multi_hot_sizes=",".join(map(str, MLPERF_BAG_SIZES)),
     batch_size=BATCH,
     adagrad=False,
     learning_rate=1e-4,
@@ -42,7 +36,10 @@ MLPERF = Options(
 
 def draw(rows: list[int], seed: int, device: torch.device) -> ClickBatch:
     rng = torch.Generator(device).manual_seed(seed)
-    drawn = [zipf_ids(Table(full, hot, (4, 4, 8)), BATCH, rng) for full, hot in zip(ROWS, BAG_SIZES, strict=True)]
+    drawn = [
+        zipf_ids(TableLoad(full, hot, (4, 4, 8)), BATCH, rng)
+        for full, hot in zip(MLPERF_ROWS, MLPERF_BAG_SIZES, strict=True)
+    ]
     ids = torch.cat([own % size for (own, _), size in zip(drawn, rows, strict=True)])
     sparse = KeyedJaggedTensor(list(SPARSE_NAMES), ids, lengths=torch.cat([own for _, own in drawn]).int()).sync()
     dense, labels = torch.rand(BATCH, len(DENSE_NAMES), device=device), torch.rand(BATCH, device=device).round()
@@ -51,7 +48,7 @@ def draw(rows: list[int], seed: int, device: torch.device) -> ClickBatch:
 
 def step_ms(embedding: Embedding, interaction: Interaction, world: World) -> list[float]:
     """With fp32 matrix products, and with TF32 ones."""
-    rows = [size if embedding == Embedding.tt else -(-size // 2) for size in ROWS]
+    rows = [size if embedding == Embedding.tt else -(-size // 2) for size in MLPERF_ROWS]
     sizes = ",".join(map(str, rows))
     options = dataclasses.replace(
         MLPERF, embedding=embedding, interaction_type=interaction, num_embeddings_per_feature=sizes
@@ -62,13 +59,7 @@ def step_ms(embedding: Embedding, interaction: Interaction, world: World) -> lis
     medians = []
     for precision in "highest", "high":
         torch.set_float32_matmul_precision(precision)
-        times = []
-        for _ in range(WARM_UP + REPEATS):
-            start = time.perf_counter()
-            pipeline.progress(batches)
-            torch.cuda.synchronize()
-            times.append(time.perf_counter() - start)
-        medians.append(1e3 * statistics.median(times[WARM_UP:]))
+        medians.append(median_ms([lambda: pipeline.progress(batches)] * WARM_UP, world.device, REPEATS))
     return medians
 
 

@@ -8,13 +8,13 @@ The phases of the two fused kernels are timed as kernels of their own (stages.cu
 import collections
 
 import torch
-from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import variants
 from flowtt_torchrec.bench.measure import ROTATED_BATCHES
 from flowtt_torchrec.bench.subjects import TTSubject
 from flowtt_torchrec.bench.workloads import WORKLOADS, Workload
+from flowtt_torchrec.internals import apply_optimizer_in_backward
 
 DEVICE = torch.device("cuda", 0)
 STAGES = {
@@ -34,7 +34,7 @@ def kernel_times(workload: Workload) -> dict[str, float]:
     subject = TTSubject(workload.tables, DEVICE, "sgd", False)
     batches = [subject.adapt(workload.batch(seed)) for seed in range(ROTATED_BATCHES)]
     grad = torch.randn(workload.batch_size, sum(table.dim for table in workload.tables), device=DEVICE)
-    _apply_optimizer_in_backward(torch.optim.SGD, subject.module.parameters(), {"lr": 0.0})
+    apply_optimizer_in_backward(torch.optim.SGD, subject.module.parameters(), {"lr": 0.0})
 
     def profiled(variant: variants.Variant, backward: bool = True) -> dict[str, float]:
         variants.apply(variant, subject.module, DEVICE)

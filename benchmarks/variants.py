@@ -7,17 +7,17 @@ from pathlib import Path
 import torch
 
 from flowtt_torchrec import TTEmbeddingBagCollection
-from flowtt_torchrec.ops import backend
 from flowtt_torchrec.ops.cuda.family import Family, Kernels
+from flowtt_torchrec.ops.lookup import create_backend
 
 Variant = Callable[[Family], None]
 
 
 def apply(variant: Variant, collection: TTEmbeddingBagCollection, device: torch.device) -> None:
     """Give `collection` a fresh backend, changed by `variant`."""
-    lookup = collection._lookup
-    lookup._backends[device] = backend.create(device, lookup.layout, *lookup._options)
-    for family in lookup._backends[device]._families:
+    lookup = collection.lookup
+    lookup.backends[device] = create_backend(lookup.layout, collection.tt_tables(), *lookup.options)
+    for family in lookup.backends[device].families:
         variant(family)
 
 
@@ -52,8 +52,11 @@ def sorting(flag_heads: str | None = None) -> Variant:
 def ping_pong(family: Family) -> None:
     """A second buffer for the backward kernel's slices, in chunks low enough that two blocks still fit."""
     groups = min(family.tiling.chunk_groups, 64 // family.tiling.q1)
-    family.tiling = dataclasses.replace(family.tiling, slice_buffers=2, chunk_groups=groups)
+    family.tiling = dataclasses.replace(family.tiling, chunk_groups=groups)
     family.kernels = Kernels(family.gpu, family.tiling)
+    shared_bytes = family.tiling.shared_bytes[1] + family.tiling.slices_bytes
+    source = Path(__file__).with_name("ablations.cu")
+    family.kernels["backward"] = family.gpu.kernel(source, "backward_ping_pong", family.tiling.constants, shared_bytes)
 
 
 ABLATIONS: dict[str, Variant] = {

@@ -21,13 +21,18 @@ __device__ __forceinline__ void clear_rows(const Call& call, int round, Phases& 
   });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) backward(const __grid_constant__ Call call) {
-  BackwardMemory& memory = shared_memory<BackwardMemory>();
+template <typename Gradients>
+__device__ __forceinline__ void backward_with(const Call& call, Gradients& gradients) {
   Phases phases(call);
   const int last = last_round(call);
   for (int round = 0; round <= last; ++round) {
     clear_rows(call, round, phases);
-    run_task_phase(call, round, phases, false, [&](const Task& task) { memory.scatter.run(call, task); });
-    memory.gradients.run_phase(call, round, phases, round == last);
+    run_task_phase(call, round, phases, false,
+                   [&](const Task& task) { shared_memory<BackwardMemory>().scatter.run(call, task); });
+    gradients.run_phase(call, round, phases, round == last);
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) backward(const __grid_constant__ Call call) {
+  backward_with(call, shared_memory<BackwardMemory>().gradients);
 }

@@ -72,10 +72,13 @@ struct alignas(16) Bags {
   template <typename Visit>
   __device__ __forceinline__ void for_each_window(const Call& call, const Task& task, Visit visit) {
     const Table table = call.tables[task.feature.table];
-    for (int i = thread_id(); i <= task.bags; i += THREADS)
-      start[i] = bag_start(call, task.feature, task.first_bag + i);
-    __syncthreads();
-    const int end = least(start[task.bags], call.end_lookup);
+    bool falls = false;
+    for (int i = thread_id(); i <= task.bags; i += THREADS) {
+      const int own = start[i] = bag_start(call, task.feature, task.first_bag + i);
+      falls |= own > bag_start(call, task.feature, task.first_bag + least(i + 1, task.bags));
+    }
+    // Bags that overlap would read lines that nothing wrote, so such a task is taken to be empty.
+    const int end = __syncthreads_or(falls) ? 0 : least(start[task.bags], call.end_lookup);
     for (int first = most(start[0], call.first_lookup);; first += WINDOW) {
       const Window window = {first, clamped(end - first, 0, WINDOW)};
       if (window.size) stage(call, task, table, window);

@@ -27,7 +27,7 @@ struct alignas(16) Feature {
   int mean;
   int first_column, width;
   int output;  // its first column in Call::pooled
-  int report;  // its entry in Call::bad_ids
+  int report;  // its entry in Call::reports
 };
 
 // 32 consecutive values of d3 in one prefix: which occur, and the slot of the first that does.
@@ -74,7 +74,7 @@ struct Call {
   const Table* tables;  // one more than there are, to mark the ends
   const Feature* features;
   const int* table_of_slice;
-  i64* bad_ids;  // in host memory; null when this batch has been checked before
+  i64* reports;  // in host memory; null when this batch has been checked before
 
   const void* ids;
   const void* offsets;
@@ -104,7 +104,7 @@ struct Call {
   int first_lookup, end_lookup;  // the positions that this launch sequence covers
   int num_keys;
   int round_rows;
-  int unused;
+  int checked_bags;  // all bags of the batch, if this launch is the one that checks its offsets; else 0
 
   const Cache* caches;  // one for each table
 };

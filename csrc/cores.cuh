@@ -3,7 +3,7 @@
 
 #include "hardware.cuh"
 
-// 0 is fp32, 1 is fp16 and 2 is bf16, as in ops/cuda/frozen.py.
+// 0 is fp32, 1 is fp16 and 2 is bf16, as in ops/cuda/backend.py.
 #ifndef CORE_FORMAT
 #define CORE_FORMAT 0
 #endif

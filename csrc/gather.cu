@@ -8,6 +8,7 @@
 constexpr int ROWS_IN_FLIGHT = 8;
 
 extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ Call call) {
+  check_offsets(call);
   const int blocks = gridDim.x / call.num_features;
   const Feature feature = call.features[blockIdx.x / blocks];
   const float* table = call.caches[feature.table].rows;

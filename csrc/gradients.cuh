@@ -2,7 +2,7 @@
 //
 // A block owns one pass of a chunk. It forms C again (prefixes.cuh); adds dD and sums dC per prefix, in place of C
 // (row_gradients.cuh); and only then forms dA = dC B^T and dB = A^T dC. Shared memory holds the Headers of three
-// chunks under way, one Slices or a ping-pong pair of them, and one Prefixes.
+// chunks under way, one Slices and one Prefixes.
 #pragma once
 
 #include "digits.cuh"
@@ -10,7 +10,7 @@
 
 struct CoreGradients {
   Header headers[3];
-  Slices slices[SLICE_BUFFERS];
+  Slices staged;
   Prefixes prefixes;
 
   __device__ __forceinline__ void run_phase(const Call& call, int round, Phases& phases, bool last) {
@@ -19,7 +19,7 @@ struct CoreGradients {
     const ChunkRange range(call, round);
     const int size = range.chunks * PASSES;
     clear_shared(headers);
-    clear_shared(slices);
+    clear_shared(staged);
     Header *current = headers, *next = headers + 1, *after = headers + 2;
     for (int step = 0;; ++step) {
       await_copies();
@@ -29,28 +29,19 @@ struct CoreGradients {
       const int ticket = thread_id() == 0 ? phases.take_ticket() : 0;
       request_groups(call, range, *next);
       RowGradients rows(call, *current);
-      Slices &staged = slices[step % SLICE_BUFFERS], &next_slices = slices[(step + 1) % SLICE_BUFFERS];
       multiply_prefixes(current->chunk.groups, staged, prefixes);
       await_copies();
       __syncthreads();
 
       if (thread_id() == 0) request_chunk(call, range, ticket, *after);
-      if constexpr (SLICE_BUFFERS == 2) request_slices(*next, next_slices);
       rows.run(prefixes);
       auto digits = request_digits(call, *next);
       prefetch_rows(call, *next);
       __syncthreads();
 
-      if (current->chunk.groups) {
-        const Table& table = current->table;
-        const i64 slice = i64(current->chunk.d2) * B_FLOATS + current->pass() * PASS_Q2 * R2;
-        first_core(*current, staged, call.gradient + table.gradient[0]);
-        middle_core(*current, staged, call.gradient + table.gradient[1] + slice);
-      }
-      if constexpr (SLICE_BUFFERS == 1) {
-        __syncthreads();
-        request_slices(*next, next_slices);
-      }
+      add_outer_products(call, *current, staged);
+      __syncthreads();
+      request_slices(*next, staged);
       digits.write(next->d3);
       Header* const done = current;
       current = next;
@@ -59,7 +50,7 @@ struct CoreGradients {
     }
   }
 
- private:
+ protected:
   // Eight threads share a group. With two cells each they cover a table of 134 million rows at once.
   using Digits = DigitReader<THREADS, WARP, 2>;
 
@@ -74,6 +65,13 @@ struct CoreGradients {
     const float* rows = call.rows + i64(header.first_row) * ROW_STRIDE;
     for (int i = thread_id() * LINE_FLOATS; i < header.chunk.rows * ROW_STRIDE; i += THREADS * LINE_FLOATS)
       prefetch_line(rows + i);
+  }
+
+  __device__ __forceinline__ void add_outer_products(const Call& call, const Header& header, const Slices& staged) {
+    if (!header.chunk.groups) return;
+    const i64 slice = i64(header.chunk.d2) * B_FLOATS + header.pass() * PASS_Q2 * R2;
+    first_core(header, staged, call.gradient + header.table.gradient[0]);
+    middle_core(header, staged, call.gradient + header.table.gradient[1] + slice);
   }
 
   // dA = dC B^T. A warp owns 16 x 16 of it.
@@ -118,7 +116,7 @@ struct CoreGradients {
 #pragma unroll 2
       for (int base = 0; base < height; base += DEPTH) {
         const int row = base + t;
-        // Rows beyond the chunk hold what earlier chunks left.
+        // Rows beyond the chunk hold what earlier chunks left, in both factors; a NaN there would survive times 0.
         const float* from = prefixes.at(row, column + 2 * g);
         const Floats<2> upper = row < height ? floats<2>(from) : Floats<2>{};
         const Floats<2> lower = row + 4 < height ? floats<2>(from + 4 * C_STRIDE) : Floats<2>{};
@@ -126,7 +124,8 @@ struct CoreGradients {
 #pragma unroll
         for (int tile = 0; tile < TILES; ++tile) {
           const float* a = staged.a + row * A_STRIDE + r + tile * TILE;
-          const Floats<2> near = floats<2>(a), far = floats<2>(a + 4 * A_STRIDE);
+          const Floats<2> near = row < height ? floats<2>(a) : Floats<2>{};
+          const Floats<2> far = row + 4 < height ? floats<2>(a + 4 * A_STRIDE) : Floats<2>{};
           const Fragment<4> left = left_factor(near.at[0], near.at[1], far.at[0], far.at[1]);
           d_b[tile][0].add(left, even);
           d_b[tile][1].add(left, odd);

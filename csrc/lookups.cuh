@@ -1,4 +1,5 @@
-// The first step of both groupings: visits every valid id that is not cached, and reports bad ids to the host.
+// The first step of both groupings: visits every valid id that is not cached, and reports bad ids and offsets to the
+// host.
 //
 // The grid has the same number of blocks for each feature; they stride over its ids.
 #pragma once
@@ -8,18 +9,34 @@
 // Independent loads per thread, to cover the latency of device memory.
 constexpr int IDS_IN_FLIGHT = 4;
 
-// Called by one thread. ops/bad_ids.py reads the report.
+// Called by one thread. ops/batch.py reads the report.
 __device__ __forceinline__ void report_bad_id(const Call& call, const Feature& feature, i64 id) {
-  if (!call.bad_ids) return;
+  if (!call.reports) return;
   constexpr i64 LARGEST = 0x7fffffffffffffff;
-  *static_cast<volatile i64*>(call.bad_ids + feature.report) = id < 0 || id == LARGEST ? id : id + 1;
+  *static_cast<volatile i64*>(call.reports + feature.report) = id < 0 || id == LARGEST ? id : id + 1;
   __threadfence_system();
-  *static_cast<volatile i64*>(call.bad_ids) = 1;
+  *static_cast<volatile i64*>(call.reports) = 1;
+}
+
+// The whole grid checks that the offsets rise from 0 to the number of ids.
+__device__ __forceinline__ void check_offsets(const Call& call) {
+  bool bad = false;
+  for (i64 bag = i64(blockIdx.x) * blockDim.x + threadIdx.x; bag < call.checked_bags;
+       bag += i64(gridDim.x) * blockDim.x) {
+    const i64 begin = load_index(call.offsets, call.wide_offsets, bag);
+    const i64 end = load_index(call.offsets, call.wide_offsets, bag + 1);
+    bad |= end < begin || (bag == 0 && begin != 0) || (bag + 1 == call.checked_bags && end != call.num_lookups);
+  }
+  if (!bad) return;
+  *static_cast<volatile i64*>(call.reports + 1) = 1;
+  __threadfence_system();
+  *static_cast<volatile i64*>(call.reports) = 1;
 }
 
 // Calls visit(feature, table, position, row).
 template <typename Visit>
 __device__ __forceinline__ void for_each_lookup(const Call& call, Visit visit) {
+  check_offsets(call);
   const int blocks = gridDim.x / call.num_features, span = blockDim.x * IDS_IN_FLIGHT;
   const Feature feature = call.features[blockIdx.x / blocks];
   const Table table = call.tables[feature.table];

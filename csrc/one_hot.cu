@@ -99,6 +99,7 @@ class BagColumns {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) one_hot(const __grid_constant__ Call call) {
+  check_offsets(call);
   const i64 warp = i64(blockIdx.x) * WARPS + warp_id();
   if (warp / Q2 >= i64(call.num_features) * call.batch_size) return;
   const BagColumns bag(call, warp / Q2, warp % Q2);
@@ -112,6 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) one_hot(const __grid_co
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) few_bags(const __grid_constant__ Call call) {
   __shared__ float parts[WARPS][Q1 * Q3];
+  check_offsets(call);
   const BagColumns bag(call, blockIdx.x / Q2, blockIdx.x % Q2);
   float sums[Q1 * Q3] = {};
   bag.sum(warp_id(), WARPS, sums);

@@ -1,7 +1,7 @@
 // Copies a batch into the buffers that a CUDA graph reads, and fills each key up with empty bags to the graph's size.
 //
 // A thread owns one id and one offset. There is no shared memory.
-#include "call.cuh"
+#include "lookups.cuh"
 
 struct Restage {
   Call source;
@@ -13,6 +13,7 @@ struct Restage {
 
 extern "C" __global__ void restage(const __grid_constant__ Restage to) {
   const Call& from = to.source;
+  check_offsets(from);
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i < from.num_lookups) {
     to.ids[i] = load_index(from.ids, from.wide_ids, i);
@@ -23,3 +24,6 @@ extern "C" __global__ void restage(const __grid_constant__ Restage to) {
     to.offsets[i] = clamped<i64>(load_index(from.offsets, from.wide_offsets, bag), 0, from.num_lookups);
   }
 }
+
+// For a batch without ids, which no other kernel sees.
+extern "C" __global__ void check_batch(const __grid_constant__ Call call) { check_offsets(call); }

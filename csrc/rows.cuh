@@ -124,8 +124,6 @@ class alignas(16) RowBuilder {
   }
 
  private:
-  // Rows whose digits are listed at a time. More would take shared memory from L1, which holds the slices D.
-  static constexpr int DIGIT_ROWS = 256;
   // The registers for items in flight: three items at rank 32.
   static constexpr int RING_FLOATS = 48;
   static constexpr int SEGMENT = R2_PADDED + 4, STEPS = R2_PADDED / DEPTH;

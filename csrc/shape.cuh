@@ -16,9 +16,7 @@ constexpr int PAIRS = Q1 * PASS_Q2;
 // The floats of a cache line.
 constexpr int LINE_FLOATS = 32;
 
-// Tensor-core tiles are 16 wide and 8 deep. Shared memory is padded to those sizes with zeros.
-constexpr int TILE = 16;
-constexpr int DEPTH = 8;
+// Tensor-core tiles are TILE wide and DEPTH deep. Shared memory is padded to those sizes with zeros.
 constexpr int R1_PADDED = round_up(R1, TILE);
 constexpr int R2_PADDED = round_up(R2, DEPTH);
 // A chunk's slices A are stacked to HEIGHT rows; a pass's part of B has WIDTH columns.

@@ -9,12 +9,10 @@ from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpo
 from flowtt_torchrec.distributed.planner.planner import make_planner  # noqa: E402
 from flowtt_torchrec.distributed.sharder import TTEmbeddingBagCollectionSharder, get_default_sharders  # noqa: E402
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection  # noqa: E402
-from flowtt_torchrec.modules.compress import compress  # noqa: E402
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig  # noqa: E402
-from flowtt_torchrec.modules.decompress import decompress  # noqa: E402
+from flowtt_torchrec.modules.compress import compress, decompress  # noqa: E402
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, grouped_config  # noqa: E402
 from flowtt_torchrec.modules.fbtt import load_fbtt  # noqa: E402
-from flowtt_torchrec.modules.grouped import grouped_config  # noqa: E402
-from flowtt_torchrec.serving.prepare import prepare_for_inference  # noqa: E402
+from flowtt_torchrec.serving.model import prepare_for_inference  # noqa: E402
 from flowtt_torchrec.tt.ordering import order_from_interactions, order_from_table  # noqa: E402
 
 __all__ = [

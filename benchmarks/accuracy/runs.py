@@ -23,8 +23,8 @@ from flowtt_torchrec.dlrm.options import INTERACTION_DEFAULTS, Dataset, Embeddin
 from flowtt_torchrec.dlrm.schedule import rate_factor
 from flowtt_torchrec.dlrm.scores import Scores
 from flowtt_torchrec.dlrm.world import World
-from flowtt_torchrec.modules.swap import stock_fields
-from flowtt_torchrec.ops.backend import describe
+from flowtt_torchrec.modules.config import stock_fields
+from flowtt_torchrec.ops.lookup import describe_backend
 from flowtt_torchrec.tt.shape import MAX_RANK
 
 RIVALS = {"hashing": Hashed, "qr": QuotientRemainder}
@@ -150,7 +150,10 @@ def train(run: Run, device: torch.device, folder: Path) -> dict[str, Any]:
     size = sum(4 * parameter.numel() for parameter in bags.parameters())
     results = {"auc": scores.auc, "bytes": size, "one_user_row": _has_one_user_row(run)}
     if run.method == "tt":
-        results |= {"backend": describe(device), "trace": _trace(batches, model.collection.embedding_bag_configs()[1])}
+        results |= {
+            "backend": describe_backend(device),
+            "trace": _trace(batches, model.collection.embedding_bag_configs()[1]),
+        }
     return results
 
 

@@ -14,7 +14,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 from benchmarks.serving.measure import DEVICE, Caller, draw, latency_ms, peak_mb, percentiles, row
 from flowtt_torchrec.bench.subjects import DenseSubject, TTSubject
-from flowtt_torchrec.bench.workloads import WORKLOADS, Table, Workload, zipf_ids
+from flowtt_torchrec.bench.workloads import WORKLOADS, TableLoad, Workload, zipf_ids
 from flowtt_torchrec.data.criteo import KAGGLE_TABLE_ROWS
 
 SAMPLES, TIMED = range(100, 108), range(8)
@@ -150,7 +150,7 @@ def options(output: Path) -> None:
 
 def host(output: Path) -> None:
     """All 26 Criteo Kaggle tables, dense at dimension 32, under budgets that they exceed."""
-    tables = tuple(Table(rows, 1, (2, 4, 4)) for rows in KAGGLE_TABLE_ROWS)
+    tables = tuple(TableLoad(rows, 1, (2, 4, 4)) for rows in KAGGLE_TABLE_ROWS)
     configs = [
         EmbeddingBagConfig(table.rows, table.dim, f"t{i}", feature_names=[f"t{i}"]) for i, table in enumerate(tables)
     ]

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import gc
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -15,6 +14,7 @@ from flowtt_torchrec import prepare_for_inference
 from flowtt_torchrec.bench import reference
 from flowtt_torchrec.bench.subjects import Inputs
 from flowtt_torchrec.bench.workloads import Workload
+from flowtt_torchrec.timing import call_ms
 
 DEVICE = torch.device("cuda", 0)
 
@@ -64,10 +64,7 @@ class Caller:
 
 def latency_ms(call: Callable[[Inputs], object], inputs: Inputs) -> float:
     """The GPU is idle before, and the output is ready after."""
-    started = time.perf_counter()
-    call(inputs)
-    torch.cuda.current_stream().synchronize()
-    return 1e3 * (time.perf_counter() - started)
+    return call_ms(lambda: call(inputs), DEVICE)
 
 
 def percentiles(calls: Sequence[Callable[[Inputs], object]], batches: Sequence[Inputs], repeats: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.bench.workloads import Sampler, Table, Workload, meta_ids
+from flowtt_torchrec.bench.workloads import Sampler, TableLoad, Workload, meta_ids
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.tt.shape import TTShape
 
@@ -19,10 +19,10 @@ from flowtt_torchrec.tt.shape import TTShape
 TRACE_DIM = 32
 
 
-def table_of(rows: int, dim: int, pooling: int, rank: int) -> Table:
+def table_of(rows: int, dim: int, pooling: int, rank: int) -> TableLoad:
     """The table with the column factors that a `TTEmbeddingBagConfig` would choose."""
     q1, q2, q3 = TTShape.choose(rows, dim, rank).q
-    return Table(rows, pooling, (q1, q2, q3), (rank, rank), q1 * q2 * q3 - dim)
+    return TableLoad(rows, pooling, (q1, q2, q3), (rank, rank), q1 * q2 * q3 - dim)
 
 
 def from_shapes(shapes: list[str], rank: int, batch_size: int, sampler: Sampler) -> Workload:

@@ -1,13 +1,13 @@
 """Measures the wall time and the peak memory of one subject on one workload."""
 
+import functools
 import gc
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from flowtt_torchrec import timing
 from flowtt_torchrec.bench.subjects import DenseSubject, Inputs, Subject, TTSubject
 from flowtt_torchrec.bench.workloads import Workload
 
@@ -44,16 +44,8 @@ class Settings:
 
 
 def median_ms(step: Callable[[Inputs], object], batches: Sequence[Inputs], repeats: int) -> float:
-    """The device is idle before and after each call, so host time counts in full. One round of batches warms up."""
-    synchronize = torch.cuda.synchronize if batches[0].ids.is_cuda else torch.cpu.synchronize
-    times = []
-    for index in range(len(batches) + repeats):
-        synchronize()
-        start = time.perf_counter()
-        step(batches[index % len(batches)])
-        synchronize()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[len(batches) :])
+    """The median time of `step`, on `batches` in turn."""
+    return timing.median_ms([functools.partial(step, batch) for batch in batches], batches[0].ids.device, repeats)
 
 
 def compare(name: str, workload: Workload, settings: Settings) -> Result:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from flowtt_torchrec.bench.measure import Result, Settings
-from flowtt_torchrec.ops.backend import describe
+from flowtt_torchrec.ops.lookup import describe_backend
 
 FORMAT_VERSION = 1
 HEADER = (
@@ -32,7 +32,7 @@ def table_row(result: Result) -> str:
 def write_json(results: Sequence[Result], settings: Settings, path: Path) -> None:
     record = {
         "format_version": FORMAT_VERSION,
-        "backend": describe(settings.device),
+        "backend": describe_backend(settings.device),
         "torch": torch.__version__,
         "settings": {**vars(settings), "device": str(settings.device)},
         "results": [dataclasses.asdict(result) for result in results],

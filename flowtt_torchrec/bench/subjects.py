@@ -13,11 +13,11 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 from torch import Tensor
-from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import KeyedJaggedTensor
 
 from flowtt_torchrec.bench import reference
-from flowtt_torchrec.bench.workloads import Table
+from flowtt_torchrec.bench.workloads import TableLoad
+from flowtt_torchrec.internals import apply_optimizer_in_backward
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 
@@ -63,7 +63,7 @@ class Subject(Protocol):
         """The largest relative error against the reference. From then on, backward updates the weights."""
 
 
-def _checked_tables(tables: Sequence[Table]) -> dict[int, slice]:
+def _checked_tables(tables: Sequence[TableLoad]) -> dict[int, slice]:
     """The first, the last and the busiest table, with their output columns."""
     busiest = max(range(len(tables)), key=lambda index: (tables[index].pooling, index))
     starts = {index: sum(table.dim for table in tables[:index]) for index in (0, busiest, len(tables) - 1)}
@@ -73,7 +73,7 @@ def _checked_tables(tables: Sequence[Table]) -> dict[int, slice]:
 class TTSubject:
     row_divisor = 1
 
-    def __init__(self, tables: Sequence[Table], device: torch.device, optimizer: str, weighted: bool) -> None:
+    def __init__(self, tables: Sequence[TableLoad], device: torch.device, optimizer: str, weighted: bool) -> None:
         self._tables, self._optimizer, self._weighted = tables, optimizer, weighted
         self._keys = [f"t{index}" for index in range(len(tables))]
         configs = [
@@ -102,14 +102,14 @@ class TTSubject:
             for core, gradient in zip(cores, gradients, strict=True):
                 errors.append(reference.check(f"a gradient of TT table {index}", core.grad, gradient, tolerance))
         self.module.zero_grad()
-        _apply_optimizer_in_backward(OPTIMIZERS[self._optimizer][0], self.module.parameters(), {"lr": LEARNING_RATE})
+        apply_optimizer_in_backward(OPTIMIZERS[self._optimizer][0], self.module.parameters(), {"lr": LEARNING_RATE})
         return max(errors)
 
 
 class DenseSubject:
     """Where the tables do not fit the GPU, all are divided by `row_divisor` and ids wrap around."""
 
-    def __init__(self, tables: Sequence[Table], device: torch.device, optimizer: str, weighted: bool) -> None:
+    def __init__(self, tables: Sequence[TableLoad], device: torch.device, optimizer: str, weighted: bool) -> None:
         self._tables, self._weighted = tables, weighted
         size, on_gpu = sum(4 * table.rows * table.dim for table in tables), device.type == "cuda"
         room = DENSE_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else size

@@ -7,8 +7,8 @@ from typing import Annotated
 import torch
 from typer import Option
 
+from flowtt_torchrec.bench import calibration
 from flowtt_torchrec.bench.workloads import WORKLOADS
-from flowtt_torchrec.distributed.planner import calibration
 from flowtt_torchrec.errors import InputError
 
 # Reported as a second check. They need no kernels beyond those that the fit compiles.

@@ -5,7 +5,7 @@ import platform
 import torch
 
 from flowtt_torchrec.environment import Installation, installed_version
-from flowtt_torchrec.ops.backend import describe
+from flowtt_torchrec.ops.lookup import describe_backend
 
 
 def doctor() -> None:
@@ -20,7 +20,7 @@ def doctor() -> None:
         "torchrec": found.torchrec,
         "torchx": installed_version("torchx") or "not installed",
         "gpus": ", ".join(gpus) or "none",
-        "backend": describe(torch.device("cuda" if gpus else "cpu")),
+        "backend": describe_backend(torch.device("cuda" if gpus else "cpu")),
     }
     for name, value in lines.items():
         print(f"{name:<16} {value}")

@@ -10,27 +10,23 @@ from typing import Annotated
 import torch
 from rich.console import Console
 from rich.table import Table
-from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
 from torchrec.distributed.planner import ParameterConstraints, Topology
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardingPlan
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from typer import Option
 
+from flowtt_torchrec.data.criteo import MLPERF_BAG_SIZES, MLPERF_ROWS
 from flowtt_torchrec.distributed.planner.cost_model import CostModel
 from flowtt_torchrec.distributed.planner.costs import FLOAT_BYTES, RankLoad
 from flowtt_torchrec.distributed.planner.planner import TTPlanner
 from flowtt_torchrec.distributed.planner.work import DEFAULT_ZIPF_EXPONENT
 from flowtt_torchrec.distributed.sharder import get_default_sharders
 from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.internals import apply_optimizer_in_backward
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 
-MLPERF_ROWS = (
-    40_000_000, 39_060, 17_295, 7424, 20_265, 3, 7122, 1543, 63, 40_000_000, 3_067_956, 405_282, 10,
-    2209, 11_938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12_973, 108, 36,
-)  # fmt: skip
-MLPERF_BAG_SIZES = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 BYTES_PER_MS_IN_GB_PER_SECOND = 1e6
 
 

@@ -4,7 +4,7 @@ import inspect
 import logging
 from typing import Any
 
-from flowtt_torchrec.dlrm.predict.run import Request, run
+from flowtt_torchrec.dlrm.predict.run import PredictOptions, run
 from flowtt_torchrec.errors import InputError
 
 
@@ -13,11 +13,11 @@ def predict(**flags: Any) -> None:
     # A note on TorchRec's use of PyTorch, which a user of this command cannot act on.
     logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
     try:
-        run(Request(**flags))
+        run(PredictOptions(**flags))
     except OSError as error:
         raise InputError(str(error)) from error
 
 
-# Typer reads the flags from these, so each is declared only once, in `Request`.
-predict.__signature__ = inspect.signature(Request)  # type: ignore[attr-defined]
-predict.__annotations__ = Request.__annotations__
+# Typer reads the flags from these, so each is declared only once, in `PredictOptions`.
+predict.__signature__ = inspect.signature(PredictOptions)  # type: ignore[attr-defined]
+predict.__annotations__ = PredictOptions.__annotations__

@@ -1,6 +1,8 @@
-"""Turns rows into a model's inputs."""
+"""Turns Criteo rows into a model's inputs, in PyTorch operators, so that either the host or a GPU can do it."""
 
+import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,16 +10,15 @@ from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec.data.criteo import SPARSE_NAMES
-from flowtt_torchrec.data.hashing import uniform
+from flowtt_torchrec.data.hashing import SALT_STEP, mix, signed
 
 # The shape parameter of the Pareto ids in MLPerf's multi-hot Criteo.
 PARETO_SHAPE = 0.25
 
 
-def dense_features(rows: np.ndarray) -> Tensor:
+def dense_features(counts: Tensor) -> Tensor:
     """Counts on a signed log scale, with -1 for a missing one."""
-    counts = rows["dense"]
-    return torch.from_numpy(np.nan_to_num(np.sign(counts) * np.log1p(np.abs(counts)), nan=-1.0))
+    return counts.abs().log1p_().copysign_(counts).nan_to_num_(-1.0)
 
 
 @dataclass(frozen=True)
@@ -29,20 +30,53 @@ class SparseFeatures:
     pareto: bool = False
 
     def __call__(self, rows: np.ndarray) -> KeyedJaggedTensor:
-        ids = rows["sparse"].T.astype(np.int64) % np.array(self.table_rows)[:, None]
-        if max(self.bag_sizes) > 1:
-            ids = np.concatenate([self._bags(column, first).ravel() for column, first in enumerate(ids)])
-        return KeyedJaggedTensor(
-            keys=list(SPARSE_NAMES),
-            values=torch.from_numpy(ids.ravel()),
-            lengths=torch.from_numpy(np.repeat(np.array(self.bag_sizes, np.int32), len(rows))),
-            stride=len(rows),
-            # Given here, so that TorchRec need not read them back from the GPU.
-            length_per_key=[size * len(rows) for size in self.bag_sizes],
-        )
+        """The batch of `rows`, on the host."""
+        return sparse_features(self, torch.from_numpy(rows["sparse"].astype(np.int64))[None])[0]
 
-    def _bags(self, column: int, first: np.ndarray) -> np.ndarray:
-        size, table_rows = self.bag_sizes[column], self.table_rows[column]
-        draws = uniform(first[:, None] * size + np.arange(1, size), salt=column)
-        others = draws ** (-1 / PARETO_SHAPE) - 1 if self.pareto else draws * table_rows
-        return np.column_stack([first, (others % table_rows).astype(np.int64)])
+
+class _Constants(NamedTuple):
+    table_rows: Tensor
+    lengths: Tensor
+    # For each id added to a row's bags: its column, that column's bag size and table rows, and its key's offset.
+    added: tuple[Tensor, ...]
+    # The place of each of the batch's values in `[rows, first ids and added ids]`.
+    places: Tensor
+
+
+def sparse_features(features: SparseFeatures, categories: Tensor) -> list[KeyedJaggedTensor]:
+    """A batch for each step of `categories`, which is `[steps, rows, 26]` with each value in its low 32 bits."""
+    count = categories.shape[1]
+    constants = _constants(features, count, categories.device)
+    ids = categories.long().bitwise_and(2**32 - 1).remainder_(constants.table_rows)
+    if max(features.bag_sizes) > 1:
+        columns, sizes, table_rows, offsets = constants.added
+        draws = mix(offsets.addcmul(ids.index_select(2, columns), sizes))
+        others = draws.pow_(-1 / PARETO_SHAPE).sub_(1) if features.pareto else draws.mul_(table_rows)
+        ids = torch.cat([ids, others.remainder_(table_rows).long()], dim=2)
+    return [
+        KeyedJaggedTensor(
+            keys=list(SPARSE_NAMES),
+            values=values,
+            lengths=constants.lengths,
+            stride=count,
+            # Given here, so that TorchRec need not read them back from the GPU.
+            length_per_key=[size * count for size in features.bag_sizes],
+        )
+        for values in ids.flatten(1).index_select(1, constants.places)
+    ]
+
+
+@functools.lru_cache(maxsize=8)
+def _constants(features: SparseFeatures, count: int, device: torch.device) -> _Constants:
+    tensor = functools.partial(torch.tensor, device=device, dtype=torch.int64)
+    added: list[tuple[int, ...]] = []
+    row_starts = torch.arange(count, device=device)[:, None] * sum(features.bag_sizes)
+    places = []
+    for column, (size, rows) in enumerate(zip(features.bag_sizes, features.table_rows, strict=True)):
+        start = len(SPARSE_NAMES) + len(added)
+        places.append((row_starts + tensor([column, *range(start, start + size - 1)])).flatten())
+        added += [(column, size, rows, signed(slot + (column + 1) * SALT_STEP)) for slot in range(1, size)]
+    lengths = tensor(features.bag_sizes).int().repeat_interleave(count)
+    return _Constants(
+        tensor(features.table_rows), lengths, tuple(map(tensor, zip(*added, strict=True))), torch.cat(places)
+    )

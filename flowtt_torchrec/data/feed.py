@@ -15,8 +15,7 @@ from torch import Tensor
 from torchrec.streamable import Pipelineable
 
 from flowtt_torchrec.data.criteo import COLUMNS, DENSE_NAMES, SPARSE_NAMES
-from flowtt_torchrec.data.device_features import dense_features, sparse_features
-from flowtt_torchrec.data.features import SparseFeatures
+from flowtt_torchrec.data.features import SparseFeatures, dense_features, sparse_features
 from flowtt_torchrec.data.interactions.examples import ExampleLoader
 from flowtt_torchrec.data.loader import ClickBatch, Loader
 from flowtt_torchrec.data.threads import map_ahead
@@ -26,7 +25,7 @@ BLOCK_STEPS, BLOCK_IDS = 16, 2**22
 
 
 @dataclass
-class Block:
+class StepBlock:
     """The rows of consecutive steps of one size."""
 
     # The bytes of `criteo.ROW`, as `[steps, rows, 40]` float32.
@@ -51,7 +50,7 @@ class Block:
 class RawBatch(Pipelineable):
     """One step of a block, which becomes a `ClickBatch` as it moves to a device."""
 
-    block: Block
+    block: StepBlock
     step: int
 
     def to(self, device: torch.device, non_blocking: bool = False) -> ClickBatch:
@@ -74,16 +73,16 @@ def raw_batches(loader: Loader, features: SparseFeatures, steps: range, pin_memo
     words = np.asarray(loader.rows).view(np.float32).reshape(-1, len(COLUMNS))
 
     # On the caller's thread: pinning on another would open a context on GPU 0.
-    def allocate() -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
+    def allocate() -> Iterator[tuple[StepBlock, np.ndarray, np.ndarray]]:
         for size, shares in itertools.groupby(map(loader.share, steps), key=lambda share: len(share[0])):
             count = min(max(BLOCK_IDS // (size * sum(features.bag_sizes)), 1), BLOCK_STEPS)
             while taken := list(itertools.islice(shares, count)):
                 positions, real = zip(*taken, strict=True)
                 buffer = torch.empty(len(taken), size, len(COLUMNS), dtype=torch.float32, pin_memory=pin_memory)
-                yield Block(buffer, features, real, loader.row_weight), buffer.numpy(), np.stack(positions)
+                yield StepBlock(buffer, features, real, loader.row_weight), buffer.numpy(), np.stack(positions)
 
     # One call, which releases the GIL while it waits for the disk. In its default mode it would copy twice.
-    def gather(task: tuple[Block, np.ndarray, np.ndarray]) -> Block:
+    def gather(task: tuple[StepBlock, np.ndarray, np.ndarray]) -> StepBlock:
         block, buffer, positions = task
         words.take(positions, axis=0, out=buffer, mode="clip")
         return block

@@ -99,8 +99,8 @@ class Loader(Batching):
             positions, real = self.share(step)
             rows = self.rows[positions]
             weights = self.weights(len(rows), real)
-            labels = torch.from_numpy(rows["label"].copy())
-            yield ClickBatch(dense_features(rows), self.sparse_features(rows), labels, weights)
+            labels, counts = (torch.from_numpy(rows[part].copy()) for part in ("label", "dense"))
+            yield ClickBatch(dense_features(counts), self.sparse_features(rows), labels, weights)
 
     def _shuffled(self, positions: np.ndarray, epoch: int) -> np.ndarray:
         if self.shuffle_seed is None:

@@ -1,27 +1,28 @@
 """The sharded `TTEmbeddingBagCollection`: TorchRec's own, with another lookup for the TT tables."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from fbgemm_gpu.permute_pooled_embedding_modules import PermutePooledEmbeddings
 from torch import nn
 from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.distributed.types import ParameterSharding, QuantizedCommCodecs, ShardingEnv, ShardingType
 from torchrec.modules.embedding_configs import PoolingType
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, get_embedding_names_by_table
+from torchrec.sparse.jagged_tensor import KeyedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from flowtt_torchrec.distributed import internals
-from flowtt_torchrec.distributed.lookup import TTPooledLookup
-from flowtt_torchrec.distributed.mean import MeanDivision
+from flowtt_torchrec import internals
+from flowtt_torchrec.distributed.lookup import PART, CoreGroup, ShardLookup
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING, is_replicated, logical_sharding
-from flowtt_torchrec.distributed.reduce_scatter import PaddedReduceScatter
-from flowtt_torchrec.distributed.replicas import Replicas
-from flowtt_torchrec.distributed.sharding import TTSharding
+from flowtt_torchrec.distributed.sharding import MeanDivision, PaddedReduceScatter, TTSharding
+from flowtt_torchrec.distributed.table import Replicas
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.modules.in_backward import choose_optimizer
 
 
 class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
@@ -45,8 +46,13 @@ class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
         # The stock constructor calls the overrides below, so they need these first.
         self._tt_configs = {config.name: config for config in configs if isinstance(config, TTEmbeddingBagConfig)}
         self._dense_configs = [config for config in configs if config.name not in self._tt_configs]
-        self._tt_lookups: list[TTPooledLookup] = []
-        self._make_lookup = functools.partial(TTPooledLookup, module, env=env, device=device, fused_params=fused_params)
+        self._choices = {
+            name: [choose_optimizer(name, core, fused_params) for core in module.embedding_bags[name].cores]
+            for name in self._tt_configs
+        }
+        self._core_groups: list[CoreGroup] = []
+        self._make_group = functools.partial(CoreGroup, module, choices=self._choices, env=env, device=device)
+        self._output_runs: list[tuple[str | None, list[str]]] = []
         for name, config in self._tt_configs.items():
             plan[name] = logical_sharding(name, config.tt_shape, plan[name])
         super().__init__(
@@ -59,8 +65,9 @@ class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
             module_fqn,
             sharded_module_order_overwrite,
         )
-        del self._make_lookup  # It holds the unsharded weights.
+        del self._make_group  # It holds the unsharded weights.
 
+        self._reorder = self._output_order(sharded_module_order_overwrite or [], device)
         means = {
             key: feature
             for config, keys in zip(configs, get_embedding_names_by_table(configs), strict=True)
@@ -90,8 +97,8 @@ class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
         if not names:
             return
         self.load_state_dict({key: value for key, value in module.state_dict().items() if key in names}, strict=False)
-        for lookup in self._tt_lookups:
-            lookup.replicas.broadcast(lookup.cores)
+        for group in self._core_groups:
+            group.replicas.broadcast(group.cores)
         for config in self._dense_configs:
             if self.module_sharding_plan[config.name].sharding_type == DATA_PARALLEL:
                 Replicas.of(env, DATA_PARALLEL, replicated=True).broadcast(
@@ -99,33 +106,58 @@ class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
                 )
 
     def create_grouped_sharding_infos(self, *args: Any, **kwargs: Any) -> dict[str, list[EmbeddingShardingInfo]]:
+        """TT and dense tables of one sharding type share its distributions, each kind of table in one run."""
         groups: dict[str, list[EmbeddingShardingInfo]] = {}
         for kind, infos in super().create_grouped_sharding_infos(*args, **kwargs).items():
             for info in infos:
-                key = kind
-                if info.embedding_config.name in self._tt_configs:
-                    key = f"tt_{'replicated' if is_replicated(kind, info.param_sharding.ranks) else 'owned'}_{kind}"
-                groups.setdefault(key, []).append(info)
+                if choices := self._choices.get(info.embedding_config.name):
+                    # All ranks need the gradient of a core that the job's own optimizer steps, to clip it alike.
+                    replicated = is_replicated(kind, info.param_sharding.ranks) or not all(choices)
+                    info.fused_params = {**info.fused_params, PART: "replicated" if replicated else "owned"}
+            for part, run in _runs(infos).items():
+                # Data-parallel tables have no distributions, and TorchRec wraps the lookup of dense ones in DDP.
+                groups.setdefault(f"tt_{kind}" if part and kind == DATA_PARALLEL else kind, []).extend(run)
         return groups
 
     def create_embedding_bag_sharding(self, infos: list[EmbeddingShardingInfo], *args: Any, **kwargs: Any) -> Any:
-        stock = super().create_embedding_bag_sharding(infos, *args, **kwargs)
-        if infos[0].embedding_config.name not in self._tt_configs:
+        create, runs = super().create_embedding_bag_sharding, _runs(infos)
+        stock, kind = create(infos, *args, **kwargs), infos[0].param_sharding.sharding_type
+        for part, run in runs.items():
+            alone = stock if len(runs) == 1 else create(run, *args, **kwargs)
+            self._output_runs.append((None if part else kind, alone.embedding_names()))
+        if not any(runs):
             return stock
-        self._tt_lookups.append(self._make_lookup(infos, internals.local_shards(stock)))
-        return TTSharding(stock, infos, self._tt_lookups[-1])
+        local = internals.local_groups(stock)
+        groups = {part: self._make_group(run, local) for part, run in runs.items() if part}
+        self._core_groups += groups.values()
+        return TTSharding(stock, infos, ShardLookup(stock, infos, groups), self._tt_configs.keys())
+
+    def _output_order(
+        self, first_kinds: list[str], device: torch.device
+    ) -> Callable[[KeyedTensor], KeyedTensor] | None:
+        """What puts the output's keys in the order that they would have if each run were distributed by itself.
+
+        A model that takes the output's values whole has weights for that order, and its checkpoints must go on fitting.
+        """
+        kinds, blocks = [kind.lower() for kind in first_kinds], self.output_blocks()
+        runs = sorted(self._output_runs, key=lambda run: kinds.index(run[0]) if run[0] in kinds else len(kinds))
+        if (keys := [key for _, own in runs for key in own]) == list(blocks):
+            return None
+        places, widths = {key: place for place, key in enumerate(blocks)}, [blocks[key] for key in keys]
+        permute = PermutePooledEmbeddings(list(blocks.values()), [places[key] for key in keys], device)
+        return lambda pooled: KeyedTensor(keys=keys, length_per_key=widths, values=permute(pooled.values()))
 
     def register_tables(self) -> None:
-        for lookup in self._tt_lookups:
-            self.embedding_bags.update(lookup.tables)
+        for group in self._core_groups:
+            self.embedding_bags.update(group.tables)
 
     def reset_parameters(self) -> None:
         self.reset_stock_tables(self._dense_configs)
-        for lookup in self._tt_lookups:
-            for name, table in lookup.tables.items():
-                if table.is_local and not table.cores[0].is_meta:
+        for group in self._core_groups:
+            for name, table in group.tables.items():
+                if table.has_cores and not table.cores[0].is_meta:
                     self._tt_configs[name].init_cores(list(table.cores))
-            lookup.replicas.broadcast(lookup.cores)
+            group.replicas.broadcast(group.cores)
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
         if self._grid_tables or self._mean:
@@ -136,20 +168,22 @@ class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
         return super().input_dist(ctx, features)
 
     def output_dist(self, ctx: Any, output: Any) -> Any:
-        return self._with_mean(ctx, super().output_dist(ctx, output))
+        return self._finished(ctx, super().output_dist(ctx, output))
 
     def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
-        return self._with_mean(ctx, super().compute_and_output_dist(ctx, input))
+        return self._finished(ctx, super().compute_and_output_dist(ctx, input))
 
-    def _with_mean(self, ctx: Any, awaitable: Any) -> Any:
+    def _finished(self, ctx: Any, awaitable: Any) -> Any:
         if self._mean:
             awaitable.callbacks.append(functools.partial(self._mean.divide, ctx.divisor))
+        if self._reorder:
+            awaitable.callbacks.append(self._reorder)
         return awaitable
 
     def check_ids(self) -> None:
         """Wait for the GPU and report the bad ids that this rank has looked up and not reported yet."""
-        for lookup in self._tt_lookups:
-            lookup.lookup.check_ids()
+        for group in self._core_groups:
+            group.lookup.check_ids()
 
     def update_shards(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(
@@ -160,3 +194,11 @@ class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
         return TTEmbeddingBagCollection
+
+
+def _runs(infos: list[EmbeddingShardingInfo]) -> dict[str | None, list[EmbeddingShardingInfo]]:
+    """The dense tables under None, and the TT tables by whether they are owned or replicated."""
+    runs: dict[str | None, list[EmbeddingShardingInfo]] = {}
+    for info in infos:
+        runs.setdefault(info.fused_params.get(PART), []).append(info)
+    return runs

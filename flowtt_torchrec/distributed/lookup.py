@@ -1,89 +1,91 @@
-"""This rank's part of the lookup for one group of TT tables, with the update of their cores."""
+"""This rank's part of the lookup for the tables of one sharding type, with the update of their cores."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
+from operator import is_
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import SparseType
-from torch import Tensor
+from torch import Tensor, nn
 from torchrec.distributed.comm_ops import get_gradient_division
-from torchrec.distributed.embedding_lookup import CommOpGradientScaling, GroupedPooledEmbeddingsLookup
-from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
-from torchrec.distributed.embedding_types import ShardedEmbeddingTable
+from torchrec.distributed.embedding_lookup import CommOpGradientScaling
+from torchrec.distributed.embedding_sharding import EmbeddingSharding, EmbeddingShardingInfo
+from torchrec.distributed.embedding_types import GroupedEmbeddingConfig, ShardedEmbeddingTable
 from torchrec.distributed.types import ShardingEnv, ShardingEnv2D
 from torchrec.modules.embedding_configs import PoolingType
 from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizerModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from flowtt_torchrec.distributed.optimizer import FusedCoreOptimizer
-from flowtt_torchrec.distributed.optimizer_choice import choose_optimizer
+from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING, is_replicated
-from flowtt_torchrec.distributed.replicas import Replicas
-from flowtt_torchrec.distributed.table import ShardedTTTable
+from flowtt_torchrec.distributed.table import FusedCoreOptimizer, Replicas, ShardedTTTable
+from flowtt_torchrec.modules.adapter import flatten_by_rank, to_batch
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
-from flowtt_torchrec.ops.batch import pad_batches
+from flowtt_torchrec.modules.in_backward import Choice
+from flowtt_torchrec.modules.table import ModuleTables
+from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
-from flowtt_torchrec.ops.sink import GradientSink
+from flowtt_torchrec.ops.update import CoreUpdate, Sharing, refuse_compiled_autograd
+from flowtt_torchrec.tt.shape import NUM_CORES
+
+# This entry of a TT table's `fused_params` is "owned" or "replicated". TorchRec keeps tables apart that differ in it.
+PART = "tt_part"
 
 
-class TTPooledLookup(GroupedPooledEmbeddingsLookup, FusedOptimizerModule):
-    """To stock code this is a lookup with no tables, so it leaves the cores' state alone.
+class CoreGroup(nn.Module, FusedOptimizerModule):
+    """The TT tables of one sharding type that are all owned or all replicated.
 
     Args:
         source: the unsharded collection.
-        infos: the group's tables. They have one sharding type, and are all replicated or all owned.
-        shards: this rank's shards, in the order of its input's keys.
+        infos: the group's tables.
+        local: this rank's shards of the whole sharding type.
+        choices: the in-backward optimizer of each core, by table.
     """
+
+    tables: Any
 
     def __init__(
         self,
         source: TTEmbeddingBagCollection,
         infos: Sequence[EmbeddingShardingInfo],
-        shards: Sequence[ShardedEmbeddingTable],
+        local: Sequence[GroupedEmbeddingConfig],
+        choices: Mapping[str, Sequence[Choice | None]],
         env: ShardingEnv,
         device: torch.device,
-        fused_params: Mapping[str, Any] | None,
     ) -> None:
-        group: dist.ProcessGroup = env.sharding_pg if isinstance(env, ShardingEnv2D) else env.process_group
-        super().__init__([], device, group)
+        super().__init__()
+        ranks: dist.ProcessGroup = env.sharding_pg if isinstance(env, ShardingEnv2D) else env.process_group
         plan = {info.embedding_config.name: info.param_sharding for info in infos}
-        first = infos[0].param_sharding
-        kind, replicated = first.sharding_type, is_replicated(first.sharding_type, first.ranks)
+        kind, replicated = infos[0].param_sharding.sharding_type, infos[0].fused_params[PART] == "replicated"
+        shards = [shard for group in local for shard in group.embedding_tables if shard.name in plan]
         with_shards = {shard.name for shard in shards}
-        self.tables: dict[str, ShardedTTTable] = {}
-        choices = {}
+        self.tables = nn.ModuleDict()
         for name, sharding in plan.items():
-            table, owner = (
-                source.embedding_bags[name],
-                None if replicated else sharding.sharding_spec.shards[0].placement,
-            )
-            self.tables[name] = ShardedTTTable(table, device, replicated or name in with_shards, owner, group)
-            for k, core in enumerate(table.cores):
-                choices[f"{name}.cores.{k}"] = choose_optimizer(name, core, fused_params)
-        local = {name: table for name, table in self.tables.items() if table.is_local}
-        cores = {f"{name}.cores.{k}": core for name, table in local.items() for k, core in enumerate(table.cores)}
+            owner = None if is_replicated(kind, sharding.ranks) else sharding.sharding_spec.shards[0].placement
+            is_local = owner is None or name in with_shards
+            self.tables[name] = ShardedTTTable(source.embedding_bags[name], device, owner, ranks, is_local, replicated)
+        self._names = [name for name, table in self.tables.items() if table.has_cores]
+        self._has_orders = any(self.tables[name].order is not None for name in self._names)
 
-        self.cores = list(cores.values())
-        self._ordered = list(local.values()) if any(table.order_bytes for table in local.values()) else []
-        self.replicas = Replicas.of(env, kind, replicated)
-        self._optimizer = FusedCoreOptimizer(cores, choices)
+        cores = {f"{name}.cores.{k}": core for name in self._names for k, core in enumerate(self.tables[name].cores)}
+        chosen = {f"{name}.cores.{k}": choice for name in plan for k, choice in enumerate(choices[name])}
+        self.cores, self.replicas = list(cores.values()), Replicas.of(env, kind, replicated)
+        self._optimizer = FusedCoreOptimizer(cores, chosen)
         for name, table in self.tables.items():
-            for k, core in enumerate(table.cores):
-                if choices[f"{name}.cores.{k}"]:
-                    # The tag keeps a core, and its placeholders, away from `in_backward_optimizer_filter`.
-                    core._in_backward_optimizers = [self._optimizer if table.is_local else EmptyFusedOptimizer()]
-        self._sink = GradientSink(self.cores, self._update) if any(core.requires_grad for core in self.cores) else None
+            for core, choice in zip(table.cores, choices[name], strict=True):
+                if choice:
+                    internals.tag(core, self._optimizer if table.has_cores else EmptyFusedOptimizer())
+        self._update = self._create_update([name for name in plan if not all(choices[name])]) if cores else None
 
-        features = _features(list(local), shards, divides=kind not in ROW_SPLITTING)
-        shapes = [table.shape for table in local.values()]
-        self.lookup = Lookup(list(local), shapes, features, source.on_bad_id, source.workspace_bytes)
-        self._is_weighted = source.is_weighted()
-        self._device = device
-        dtypes = (info.fused_params.get("output_dtype", SparseType.FP32).as_dtype() for info in infos)
-        self._dtype = functools.reduce(torch.promote_types, dtypes)
+        features = _features(self._names, shards, divides=kind not in ROW_SPLITTING)
+        shapes = [self.tables[name].shape for name in self._names]
+        self.lookup = Lookup(self._names, shapes, features, source.on_bad_id, source.workspace_bytes)
+        self.widths = [len(feature.columns) for feature in self.lookup.layout.features]
+        self._keys, self._is_weighted = tuple(range(len(features))), source.is_weighted()
         # Weights come from replicated modules, whose gradients DDP averages after TorchRec has already divided them.
         self._weight_scale = env.world_size if kind != DATA_PARALLEL and get_gradient_division() else 1
 
@@ -91,28 +93,91 @@ class TTPooledLookup(GroupedPooledEmbeddingsLookup, FusedOptimizerModule):
     def fused_optimizer(self) -> FusedCoreOptimizer:
         return self._optimizer
 
-    def _update(self, gradient: Tensor) -> None:
-        self.replicas.reduce(gradient, self._optimizer.update)
-
+    @torch.compiler.disable(reason="sharded TT tables update their cores outside the graph; pass fullgraph=False")
     def forward(self, features: KeyedJaggedTensor) -> Tensor:
-        variable = features.variable_stride_per_key()
-        if not self.lookup.layout.features:
-            # Backward must reach this output, or the rank would miss the collectives that the others enter.
-            anchor = self._sink.leaf[:0] if self._sink else torch.zeros(0, device=self._device, requires_grad=True)
-            return (anchor if variable else anchor.view(features.stride(), 0)).to(self._dtype)
-        weights = features.weights() if self._is_weighted else None
+        """The output for this group's keys. A rank with replicas but no shard takes only the size of `features`."""
+        assert self._update is not None
+        refuse_compiled_autograd()
+        self._update.before_forward()
+        tables, variable = ModuleTables(self.tables, self._names, self._has_orders), features.variable_stride_per_key()
+        if not self._keys:
+            # Backward must reach this output, or the rank would miss the all-reduce that the others enter.
+            offsets = torch.zeros(1, dtype=torch.int64, device=tables.device)
+            pooled = self.lookup(tables, Batch(offsets[:0], offsets, None, features.stride(), ()), self._update_of)
+            return pooled.flatten() if variable else pooled
+        weights = features.weights().float() if self._is_weighted else None
         if weights is not None and weights.requires_grad:
             weights = CommOpGradientScaling.apply(weights, self._weight_scale)
-        offsets, size = features.offsets(), features.stride()
-        if variable:
-            offsets, size = pad_batches(offsets, features.stride_per_key()), max(features.stride_per_key())
-        orders = [table.order_on(self.cores[0].device) for table in self._ordered]
-        pooled = self.lookup(self.cores, features.values(), offsets, weights, size, self._sink, orders=orders)
-        pooled = pooled.to(self._dtype)
-        if not variable:
-            return pooled
-        widths = [len(feature.columns) for feature in self.lookup.layout.features]
-        return _flatten_by_rank(pooled, widths, features.stride_per_key_per_rank())
+        pooled = self.lookup(tables, to_batch(features, self._keys, weights), self._update_of)
+        return flatten_by_rank(pooled, self.widths, features) if variable else pooled
+
+    def _create_update(self, without_optimizer: list[str]) -> CoreUpdate:
+        holders = self._optimizer.holders
+        warning = (
+            f"the TT tables {without_optimizer} have neither an in-backward optimizer nor fused_params, so their cores "
+            "get .grad. They train only if your own optimizer holds them."
+        )
+        optimizers = [[holders[core]] if core in holders else [] for core in self.cores]
+        shares = [self.replicas.share(self.tables[name]) for name in self._names for _ in range(NUM_CORES)]
+        return CoreUpdate(self.cores, optimizers, Sharing(self.replicas.reduce, shares, warning))
+
+    def _update_of(self, cores: list[Tensor]) -> CoreUpdate | None:
+        if not all(map(is_, cores, self.cores)):
+            raise RuntimeError(
+                f"a core of the sharded TT tables {self._names} was replaced, so its optimizer no longer holds it. "
+                "Copy values into the cores, as load_state_dict does without assign=True."
+            )
+        return self._update
+
+
+class ShardLookup(internals.StockLookup):
+    """The stock lookup of this rank's dense shards, with `groups` of TT shards beside them.
+
+    Stock code sees only the dense ones, and so leaves the cores' state alone.
+    """
+
+    def __init__(
+        self, sharding: EmbeddingSharding, infos: Sequence[EmbeddingShardingInfo], groups: Mapping[str, CoreGroup]
+    ) -> None:
+        local = internals.local_groups(sharding)
+        super().__init__(sharding, [group for group in local if _part_of(group) is None])
+        self.groups: Any = nn.ModuleDict(groups)
+        runs = {part: list(own) for part, own in itertools.groupby(local, _part_of)}
+        # The widths of each run's features, in the order in which they arrive.
+        self._runs = {part: [dim for group in own for dim in group.embedding_dims()] for part, own in runs.items()}
+        self._idle = [part for part, group in groups.items() if group.cores and part not in runs]
+        dtypes = (info.fused_params.get("output_dtype", SparseType.FP32).as_dtype() for info in infos)
+        self._dtype = functools.reduce(torch.promote_types, dtypes)
+
+    def forward(self, sparse_features: KeyedJaggedTensor) -> Tensor:
+        runs, variable = self._split(sparse_features), sparse_features.variable_stride_per_key()
+        outputs = []
+        for part, features in runs.items():
+            outputs.append(super().forward(features) if part is None else self.groups[part](features))
+        if variable and len(outputs) > 1:
+            by_rank = [each.split(self._rank_sizes(*run)) for each, run in zip(outputs, runs.items(), strict=True)]
+            outputs = [piece for pieces in zip(*by_rank, strict=True) for piece in pieces]
+        outputs += [self.groups[part](sparse_features) for part in self._idle]
+        outputs = outputs or [super().forward(sparse_features)]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)).to(self._dtype)
+
+    def prefetch(self, sparse_features: KeyedJaggedTensor, *args: Any, **kwargs: Any) -> None:
+        if None in self._runs:
+            super().prefetch(self._split(sparse_features)[None], *args, **kwargs)
+
+    def _split(self, features: KeyedJaggedTensor) -> dict[str | None, KeyedJaggedTensor]:
+        if len(self._runs) < 2:
+            return dict.fromkeys(self._runs, features)
+        return dict(zip(self._runs, features.split(list(map(len, self._runs.values()))), strict=True))
+
+    def _rank_sizes(self, part: str | None, features: KeyedJaggedTensor) -> list[int]:
+        """How much of a run's output for variable batches goes to each rank."""
+        by_rank = zip(*features.stride_per_key_per_rank(), strict=True)
+        return [sum(bags * width for bags, width in zip(own, self._runs[part], strict=True)) for own in by_rank]
+
+
+def _part_of(group: GroupedEmbeddingConfig) -> str | None:
+    return (group.fused_params or {}).get(PART)
 
 
 def _features(names: list[str], shards: Sequence[ShardedEmbeddingTable], divides: bool) -> list[Feature]:
@@ -128,12 +193,3 @@ def _features(names: list[str], shards: Sequence[ShardedEmbeddingTable], divides
         for _ in shard.feature_names:
             features.append(Feature(index[shard.name], len(features), mean, rows, columns))
     return features
-
-
-def _flatten_by_rank(pooled: Tensor, widths: list[int], sizes: list[list[int]]) -> Tensor:
-    """The layout of variable batches: by rank, then by feature, where feature `f` has `sizes[f][rank]` bags."""
-    parts = [
-        block.split([*per_rank, len(block) - sum(per_rank)])[:-1]
-        for block, per_rank in zip(pooled.split(widths, dim=1), sizes, strict=True)
-    ]
-    return torch.cat([part.flatten() for of_rank in zip(*parts, strict=True) for part in of_rank])

@@ -12,6 +12,7 @@ from torch import nn
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel
 from torchrec.distributed.types import EnumerableShardingSpec, ParameterSharding, ShardingType, ShardMetadata
 
+from flowtt_torchrec import internals
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.tt.shape import TTShape
 
@@ -28,9 +29,7 @@ def proxy_parameter(table: TTTable) -> nn.Parameter:
     shape = table.shape
     floats = shape.numel + table.order_bytes // torch.float32.itemsize
     proxy = nn.Parameter(torch.empty(-(-floats // shape.dim), shape.dim, dtype=torch.float32, device="meta"))
-    for tag in "_in_backward_optimizers", "_optimizer_classes", "_optimizer_kwargs":
-        if hasattr(table.cores[0], tag):
-            setattr(proxy, tag, getattr(table.cores[0], tag))
+    internals.copy_tags(table.cores[0], proxy)
     return proxy
 
 

@@ -1,12 +1,20 @@
-"""The sharder of `TTEmbeddingBagCollection`."""
+"""The sharder of `TTEmbeddingBagCollection`, and the list of sharders that a job passes to TorchRec."""
+
+from typing import Any
 
 import torch
 from torch import nn
 from torchrec.distributed import sharding_plan
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.fused_embeddingbag import FusedEmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
+from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
+from torchrec.distributed.types import ModuleSharder, ParameterSharding, QuantizedCommCodecs, ShardingEnv
+from torchrec.modules.embedding_modules import EmbeddingBagCollection
 
-from flowtt_torchrec.distributed import internals
+from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.collection import ShardedTTEmbeddingBagCollection
 from flowtt_torchrec.distributed.placement import proxy_parameter
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
@@ -14,7 +22,16 @@ from flowtt_torchrec.modules.table import TTTable
 
 
 class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
-    """Shards a `TTEmbeddingBagCollection`. It takes the arguments of `EmbeddingBagCollectionSharder`."""
+    """Shards a `TTEmbeddingBagCollection`. It takes the arguments of `EmbeddingBagCollectionSharder`.
+
+    An argument that is left out comes from the job's `EmbeddingBagCollectionSharder`, if it passes one beside this:
+    that is the sharder which the collection had before `compress`.
+
+    Example::
+
+        sharder = TTEmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.1})
+        model = DistributedModelParallel(model, sharders=[sharder])
+    """
 
     def shard(
         self,
@@ -24,10 +41,12 @@ class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
         device: torch.device | None = None,
         module_fqn: str | None = None,
     ) -> ShardedTTEmbeddingBagCollection:
-        codecs, order = self.qcomm_codecs_registry, internals.sharding_order(self)
-        return ShardedTTEmbeddingBagCollection(
-            module, params, env, self.fused_params, device, codecs, module_fqn, order
-        )
+        stock = internals.sharder_in_use(EmbeddingBagCollection)
+        stock = stock if isinstance(stock, EmbeddingBagCollectionSharder) else self
+        fused_params = self.fused_params or stock.fused_params
+        codecs = self.qcomm_codecs_registry or stock.qcomm_codecs_registry
+        order = internals.sharding_order(self) or internals.sharding_order(stock)
+        return ShardedTTEmbeddingBagCollection(module, params, env, fused_params, device, codecs, module_fqn, order)
 
     def shardable_parameters(self, module: TTEmbeddingBagCollection) -> dict[str, nn.Parameter]:
         return {
@@ -48,6 +67,30 @@ class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
         return ShardedTTEmbeddingBagCollection
 
 
-def get_default_sharders() -> list[ModuleSharder[nn.Module]]:
-    """TorchRec's default sharders and `TTEmbeddingBagCollectionSharder`."""
-    return [*sharding_plan.get_default_sharders(), TTEmbeddingBagCollectionSharder()]
+def get_default_sharders(
+    fused_params: dict[str, Any] | None = None, qcomm_codecs_registry: dict[str, QuantizedCommCodecs] | None = None
+) -> list[ModuleSharder[nn.Module]]:
+    """TorchRec's default sharders and `TTEmbeddingBagCollectionSharder`.
+
+    Args:
+        fused_params: FBGEMM's options, such as `optimizer` and `learning_rate`, for all TT and dense tables that train.
+        qcomm_codecs_registry: how their outputs are quantized between ranks.
+
+    Example::
+
+        sharders = get_default_sharders(fused_params={"learning_rate": 0.1})
+        model = DistributedModelParallel(model, plan=planner.collective_plan(model, sharders), sharders=sharders)
+    """
+    codecs = {"qcomm_codecs_registry": qcomm_codecs_registry}
+    options = {"fused_params": fused_params, **codecs}
+    given = [
+        EmbeddingBagCollectionSharder(**options),
+        FeatureProcessedEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(**options), **codecs),
+        EmbeddingCollectionSharder(**options),
+        FusedEmbeddingBagCollectionSharder(**codecs),
+        ManagedCollisionEmbeddingBagCollectionSharder(**options),
+        ManagedCollisionEmbeddingCollectionSharder(**options),
+    ]
+    by_type = {type(sharder): sharder for sharder in given}
+    stock = [by_type.get(type(sharder), sharder) for sharder in sharding_plan.get_default_sharders()]
+    return [*stock, TTEmbeddingBagCollectionSharder(**options)]

@@ -1,17 +1,21 @@
-"""A stock sharding with a TT lookup in place of FBGEMM's."""
+"""What happens around a rank's lookup: a stock sharding's distributions, with the repairs that TT tables need."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
+from torchrec.distributed.dist_data import PooledEmbeddingsReduceScatter
 from torchrec.distributed.embedding_sharding import EmbeddingSharding, EmbeddingShardingInfo
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.distributed.types import Awaitable, QuantizedCommCodecs
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
-from flowtt_torchrec.distributed import internals
-from flowtt_torchrec.distributed.lookup import TTPooledLookup
+from flowtt_torchrec import internals
+from flowtt_torchrec.distributed.lookup import ShardLookup
 from flowtt_torchrec.distributed.placement import ROW_SPLITTING
+from flowtt_torchrec.ops.batch import bad_id_message
 
 # FBGEMM computes a table's row blocks in the ids' own type. From this size on, 32 bits come near to overflowing.
 _WIDE_TABLE_ROWS = 2**30
@@ -21,16 +25,20 @@ class TTSharding:
     """Delegates to `stock`. It is no subclass, since TorchRec would wrap a data-parallel one's lookup in DDP."""
 
     def __init__(
-        self, stock: EmbeddingSharding, infos: Sequence[EmbeddingShardingInfo], lookup: TTPooledLookup
+        self,
+        stock: EmbeddingSharding,
+        infos: Sequence[EmbeddingShardingInfo],
+        lookup: ShardLookup,
+        tt_names: Collection[str],
     ) -> None:
-        self._stock, self._infos, self._lookup = stock, infos, lookup
+        self._stock, self._infos, self._lookup, self._tt_names = stock, infos, lookup, tt_names
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._stock, name)
 
-    def create_lookup(self, *args: Any, **kwargs: Any) -> TTPooledLookup:
+    def create_lookup(self, *args: Any, **kwargs: Any) -> ShardLookup:
         return self._lookup
 
     def create_input_dist(self, device: torch.device | None = None) -> nn.Module:
@@ -39,12 +47,13 @@ class TTSharding:
             configs = [info.embedding_config for info in self._infos]
             by_name = {name: (c.name, c.num_embeddings) for c in configs for name in c.embedding_names}
             tables = [by_name[name] for name in internals.input_names(self._stock)]
-            input_dist.register_forward_pre_hook(functools.partial(_before_row_split, tables))
+            input_dist.register_forward_pre_hook(functools.partial(_before_row_split, tables, self._tt_names))
         return input_dist
 
 
+@torch.compiler.disable
 def _before_row_split(
-    tables: list[tuple[str, int]], _module: nn.Module, inputs: tuple[KeyedJaggedTensor]
+    tables: list[tuple[str, int]], tt_names: Collection[str], _module: nn.Module, inputs: tuple[KeyedJaggedTensor]
 ) -> KeyedJaggedTensor:
     """`tables` has the name and the row count of each key's table."""
     (features,) = inputs
@@ -52,8 +61,8 @@ def _before_row_split(
     if ids.is_cpu:
         # The split keeps a bad id bad but changes its value, so only here can the error quote it.
         for (name, rows), part in zip(tables, ids.long().split(features.length_per_key()), strict=True):
-            if len(bad := part[(part < 0) | (part >= rows)]):
-                raise IndexError(f"table {name!r}: id {int(bad[0])} is out of range; valid ids are 0 to {rows - 1}")
+            if name in tt_names and len(bad := part[(part < 0) | (part >= rows)]):
+                raise IndexError(bad_id_message(name, rows, int(bad[0])))
     if ids.dtype == torch.int64 or max(rows for _, rows in tables) < _WIDE_TABLE_ROWS:
         return features
     return KeyedJaggedTensor(
@@ -63,3 +72,69 @@ def _before_row_split(
         lengths=features.lengths(),
         stride_per_key_per_rank=features.stride_per_key_per_rank() if features.variable_stride_per_key() else None,
     )
+
+
+class PaddedReduceScatter(nn.Module):
+    """A reduce-scatter of unequal parts for gloo, whose collectives take only equal ones.
+
+    It stands in for `PooledEmbeddingsReduceScatter` and for its variable-batch twin.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, codecs: QuantizedCommCodecs | None) -> None:
+        super().__init__()
+        self._rank = group.rank()
+        self._equal = PooledEmbeddingsReduceScatter(group, codecs)
+
+    def forward(
+        self,
+        pooled: Tensor,
+        input_splits: list[int] | None = None,
+        batch_size_per_rank_per_feature: list[list[int]] | None = None,
+        embedding_dims: list[int] | None = None,
+    ) -> Awaitable[Tensor]:
+        if embedding_dims is None:
+            return self._scatter(pooled, input_splits)
+        splits = [
+            sum(size * dim for size, dim in zip(sizes, embedding_dims, strict=True))
+            for sizes in batch_size_per_rank_per_feature or ()
+        ]
+        result = self._scatter(pooled[:, None], splits)
+        result.callbacks.append(torch.flatten)
+        return result
+
+    def _scatter(self, rows: Tensor, splits: list[int] | None) -> Awaitable[Tensor]:
+        if not splits or len(set(splits)) == 1:
+            return self._equal(rows)
+        own = splits[self._rank]
+        result = self._equal(nn.utils.rnn.pad_sequence(list(rows.split(splits)), batch_first=True).flatten(0, 1))
+        result.callbacks.append(lambda part: part[:own])
+        return result
+
+
+class MeanDivision:
+    """Mean pooling for tables whose rows are split over ranks: the shards sum, and the sums are divided here.
+
+    Args:
+        blocks: the width of each key of the collection's output.
+        features: for each of those keys that is to be divided, the input feature whose bag lengths divide it.
+    """
+
+    def __init__(self, blocks: Mapping[str, int], features: Mapping[str, str], device: torch.device) -> None:
+        self._features = list(features.values())
+        column = {key: 1 + place for place, key in enumerate(features)}
+        self._columns = torch.tensor(
+            [column.get(key, 0) for key, width in blocks.items() for _ in range(width)], device=device
+        )
+
+    def lengths(self, batch: KeyedJaggedTensor) -> Tensor:
+        """A row per sample: a one, then the features' bag lengths."""
+        by_key = dict(zip(batch.keys(), batch.lengths().split(batch.stride_per_key()), strict=True))
+        lengths = [by_key[feature] for feature in self._features]
+        if batch.variable_stride_per_key():
+            keys, inverse = batch.inverse_indices()
+            lengths = [each[inverse[keys.index(name)]] for each, name in zip(lengths, self._features, strict=True)]
+        return torch.stack([torch.ones_like(lengths[0]), *lengths], dim=1).clamp_(min=1)
+
+    def divide(self, lengths: Tensor, sums: KeyedTensor) -> KeyedTensor:
+        values = sums.values() / lengths.index_select(1, self._columns)
+        return KeyedTensor(keys=sums.keys(), length_per_key=sums.length_per_key(), values=values)

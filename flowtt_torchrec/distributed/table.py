@@ -1,34 +1,55 @@
-"""One TT table of a sharded collection, as this rank's parameters and state dict show it."""
+"""The TT tables that a rank holds: their parameters and state dict, their replicas, and their optimizer."""
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torchrec.distributed.types import Shard, ShardedTensor, ShardedTensorMetadata, ShardMetadata, TensorProperties
+from torch import Tensor, nn, optim
+from torchrec.distributed.types import (
+    Shard,
+    ShardedTensor,
+    ShardedTensorMetadata,
+    ShardingEnv,
+    ShardingEnv2D,
+    ShardMetadata,
+    TensorProperties,
+)
+from torchrec.optim.fused import FusedOptimizer
 
-from flowtt_torchrec.distributed.internals import sharded_tensor
+from flowtt_torchrec.distributed.placement import DATA_PARALLEL
+from flowtt_torchrec.internals import sharded_tensor
+from flowtt_torchrec.modules.in_backward import Choice
 from flowtt_torchrec.modules.table import TTTable
 
 
 class ShardedTTTable(TTTable):
-    """Holds the cores, or empty placeholders on a rank that does not own the table.
+    """Holds the cores, or stand-ins for them on a rank that does not own the table.
 
     Args:
         source: the unsharded table.
-        is_local: whether this rank holds the cores.
-        owner: the placement of the one rank that holds them, or None if all ranks do.
+        owner: the placement of the one rank whose cores count, or None if all ranks have replicas.
         group: the process group that `owner` belongs to.
+        is_local: whether this rank's cores count.
+        shadowed: gives the other ranks stand-ins of full size, which take the owner's gradient, in place of empty ones.
     """
 
     def __init__(
-        self, source: TTTable, device: torch.device, is_local: bool, owner: Any, group: dist.ProcessGroup | None
+        self,
+        source: TTTable,
+        device: torch.device,
+        owner: Any,
+        group: dist.ProcessGroup | None,
+        is_local: bool,
+        shadowed: bool,
     ) -> None:
         super().__init__(source.shape, torch.device("meta"), source.order)
-        self.is_local, self._owner, self._group = is_local, owner, group
+        self.is_local, self.owner, self.group = is_local, owner, group
+        self.has_cores = is_local or shadowed
         for k, core in enumerate(source.cores):
-            values = torch.empty(core.shape if is_local else 0, dtype=torch.float32, device=device)
+            values = torch.empty(core.shape if self.has_cores else 0, dtype=torch.float32, device=device)
             self.cores[k] = nn.Parameter(values, core.requires_grad)
         self.register_state_dict_post_hook(_wrap_owned_cores)
 
@@ -38,21 +59,21 @@ class ShardedTTTable(TTTable):
             order = self.order.to(device)
             if group is not None and group.size() > 1:
                 dist.broadcast(order, group=group, group_src=0)
-            self.order = order if self.is_local else order.cpu()
+            self.order = order if self.has_cores else order.cpu()
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        _unwrap_cores(self, state_dict, prefix)
+    def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
+        super().load_state(state, prefix, missing)
+        _unwrap_cores(self, state, prefix)
 
 
 def _wrap_owned_cores(table: ShardedTTTable, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
-    if table._owner is None:
+    if table.owner is None:
         return
     for k, (core, size) in enumerate(zip(table.cores, table.shape.core_shapes, strict=True)):
-        whole = ShardMetadata([0] * len(size), list(size), table._owner)
+        whole = ShardMetadata([0] * len(size), list(size), table.owner)
         metadata = ShardedTensorMetadata([whole], torch.Size(size), TensorProperties(dtype=core.dtype))
         shards = [Shard(core.detach(), whole)] if table.is_local else []
-        state[f"{prefix}cores.{k}"] = sharded_tensor(shards, metadata, table._group)
+        state[f"{prefix}cores.{k}"] = sharded_tensor(shards, metadata, table.group)
 
 
 def _unwrap_cores(table: ShardedTTTable, state: dict[str, Any], prefix: str) -> None:
@@ -61,7 +82,7 @@ def _unwrap_cores(table: ShardedTTTable, state: dict[str, Any], prefix: str) -> 
             continue
         if tuple(value.size()) != size:
             raise ValueError(f"{key} has shape {tuple(value.size())} in the state dict, but {size} in the model")
-        if not table.is_local:
+        if not table.has_cores or (not table.is_local and isinstance(value, ShardedTensor)):
             state[key] = core.detach()
         elif isinstance(value, ShardedTensor):
             state[key] = _whole(key, value)
@@ -72,3 +93,83 @@ def _whole(key: str, value: ShardedTensor) -> Tensor:
     if len(shards) != 1 or shards[0].tensor.numel() != math.prod(value.size()):
         raise ValueError(f"{key} lies on another rank in the state dict. To change the plan, go through a checkpoint.")
     return shards[0].tensor
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The ranks that hold the same cores (None for this rank alone), and what their gradients' sum is divided by."""
+
+    group: dist.ProcessGroup | None
+    divisor: int
+
+    @classmethod
+    def of(cls, env: ShardingEnv, sharding_type: str, replicated: bool) -> "Replicas":
+        # TorchRec's output collectives have scaled the gradients within a sharding group; data-parallel has none.
+        # Under 2D parallelism the sharding groups are averaged here, because `DMPCollection.sync` sees only FBGEMM.
+        groups = env.num_sharding_groups() if isinstance(env, ShardingEnv2D) else 1
+        divisor = groups * env.world_size if sharding_type == DATA_PARALLEL else groups
+        group = env.process_group if replicated else env.replica_pg if isinstance(env, ShardingEnv2D) else None
+        return cls(group if group is not None and group.size() > 1 else None, divisor)
+
+    @torch.no_grad()
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Give every replica the values of the first."""
+        if self.group is None or not tensors or tensors[0].is_meta:
+            return
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        dist.broadcast(flat, group=self.group, group_src=0)
+        for tensor, values in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(values.view(tensor.shape))
+
+    def share(self, table: ShardedTTTable) -> float:
+        """What scales this rank's gradient of a term that every rank's loss has, so that `reduce` counts it once."""
+        if self.group is None:
+            return 1
+        return self.divisor / self.group.size() if table.owner is None else float(table.is_local)
+
+    def reduce(self, gradient: Tensor) -> None:
+        """Give every replica the gradient of the global batch."""
+        if self.group is not None:
+            dist.all_reduce(gradient, group=self.group)
+            if self.divisor > 1:
+                gradient.div_(self.divisor)
+
+
+class FusedCoreOptimizer(FusedOptimizer):
+    """Shares its `state` and `param_groups` with the `torch.optim` instances that step the cores in backward."""
+
+    def __init__(self, cores: Mapping[str, nn.Parameter], choices: Mapping[str, Choice | None]) -> None:
+        chosen = {key: choice for key in cores if (choice := choices[key])}
+        distinct: list[Choice] = []
+        for choice in chosen.values():
+            if choice not in distinct:
+                distinct.append(choice)
+        optimizers: dict[str, optim.Optimizer] = {}
+        groups = []
+        for choice in distinct:
+            keys = [key for key in chosen if chosen[key] == choice]
+            optimizer = choice[0]([cores[key] for key in keys], **choice[1])
+            optimizers |= dict.fromkeys(keys, optimizer)
+            groups += optimizer.param_groups
+        self.holders = {cores[key]: optimizer for key, optimizer in optimizers.items()}
+        state = {core: optimizer.state[core] for core, optimizer in self.holders.items()}
+        super().__init__({key: cores[key] for key in chosen}, state, groups)
+
+    def step(self, closure: Any = None) -> None:
+        """Nothing is left to do: backward has made the update."""
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        """Cores that are updated in backward hold no gradient."""
+
+    def set_optimizer_step(self, step: int) -> None:
+        for state in self.state.values():
+            if "step" in state:
+                state["step"].fill_(step)
+
+    def update_hyper_parameters(self, params_dict: Mapping[str, Any]) -> None:
+        """Takes FBGEMM's names, as the dense tables' optimizers do."""
+        for group in self.param_groups:
+            group.update({name: params_dict[name] for name in group.keys() & params_dict.keys()})
+            if "betas" in group:
+                first, second = group["betas"]
+                group["betas"] = (params_dict.get("beta1", first), params_dict.get("beta2", second))

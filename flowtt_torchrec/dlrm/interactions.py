@@ -12,10 +12,8 @@ from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Options
 from flowtt_torchrec.dlrm.splits import Splits
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
-from flowtt_torchrec.modules.grouped import grouped_config
-from flowtt_torchrec.modules.swap import stock_fields
-from flowtt_torchrec.tt.shape import MAX_RANK, TTShape
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, grouped_config, stock_fields
+from flowtt_torchrec.tt.shape import TTShape, highest_rank
 
 # Half-widths of the tables' starting ranges. A user's row starts small and learns slowly, or it memorizes their items.
 ITEM_RANGE, USER_RANGE = 0.05, 0.005
@@ -79,17 +77,16 @@ def _stored(table: EmbeddingBagConfig, options: Options) -> EmbeddingBagConfig:
     try:
         if options.tt_ranks == AUTO and options.order:
             return grouped_config(table, options.tt_ratio)
-        ranks = (_highest_rank(table, options),) if options.tt_ranks == AUTO else options.sizes("tt_ranks", (1, 2))
+        ranks = (_rank_for_ratio(table, options),) if options.tt_ranks == AUTO else options.sizes("tt_ranks", (1, 2))
         return TTEmbeddingBagConfig(**stock_fields(table), tt_ranks=(ranks[0], ranks[-1]))
     except ValueError as error:
         raise InputError(str(error)) from error
 
 
-def _highest_rank(table: EmbeddingBagConfig, options: Options) -> int:
+def _rank_for_ratio(table: EmbeddingBagConfig, options: Options) -> int:
     rows, dim = table.num_embeddings, table.embedding_dim
-    for rank in range(MAX_RANK, 0, -1):
-        if TTShape.choose(rows, dim, rank).numel * options.tt_ratio <= rows * dim:
-            return rank
+    if rank := highest_rank(lambda rank: TTShape.choose(rows, dim, rank).numel * options.tt_ratio <= rows * dim):
+        return rank
     raise ValueError(f"table {table.name!r}: {rows} rows are too few for --tt-ratio {options.tt_ratio:g}")
 
 

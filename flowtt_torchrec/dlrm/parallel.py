@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.planner import ParameterConstraints, Topology
@@ -21,6 +20,7 @@ from flowtt_torchrec.dlrm.model import ClickModel
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.internals import apply_optimizer_in_backward
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 
 
@@ -32,7 +32,7 @@ def shard(model: ClickModel, options: Options, world: World) -> tuple[Distribute
         own = arguments | {"lr": options.table_rate(table.name, isinstance(table, TTEmbeddingBagConfig))}
         parameters = model.collection.embedding_bags[table.name].parameters()
         # The sharded tables read these tags and do the update themselves, so they need no hooks.
-        _apply_optimizer_in_backward(optimizer_class, parameters, own, register_hook=False)
+        apply_optimizer_in_backward(optimizer_class, parameters, own, register_hook=False)
 
     plan = _plan(model, options, world)
     for name, child in model.dlrm.named_children():

@@ -9,8 +9,7 @@ from rich.table import Table
 from torchrec.distributed.types import ShardingPlan
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 
-from flowtt_torchrec.modules.compress import dense_bytes, table_bytes
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, dense_bytes, table_bytes
 
 
 def describe_tables(tables: Sequence[EmbeddingBagConfig], plan: ShardingPlan) -> dict[str, Any]:

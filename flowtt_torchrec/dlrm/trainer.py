@@ -21,7 +21,7 @@ from flowtt_torchrec.dlrm.world import World, joined
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
-from flowtt_torchrec.ops.backend import describe
+from flowtt_torchrec.ops.lookup import describe_backend
 from flowtt_torchrec.records import write_record
 
 METRICS_VERSION = 1
@@ -46,7 +46,7 @@ def run(options: Options) -> None:
 
     with joined(world):
         compressed = any(isinstance(table, TTEmbeddingBagConfig) for table in tables)
-        backend = describe(world.device) if compressed else "FBGEMM"
+        backend = describe_backend(world.device) if compressed else "FBGEMM"
         _introduce(console, options, world, splits, backend)
         # Otherwise tables of one size on different ranks would start out equal.
         torch.manual_seed(options.seed * world.size + world.rank + 1)

@@ -1,33 +1,49 @@
 """The drop-in `EmbeddingBagCollection` with TT tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
-from torchrec.modules.embedding_configs import EmbeddingBagConfig, PoolingType
-from torchrec.modules.embedding_modules import EmbeddingBagCollection, get_embedding_names_by_table
+from torch import Tensor, nn
+from torchrec.modules.embedding_configs import EmbeddingBagConfig
+from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from flowtt_torchrec import internals
+from flowtt_torchrec.modules.adapter import Adapter
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
-from flowtt_torchrec.modules.in_backward import InBackwardUpdate
-from flowtt_torchrec.modules.keys import key_places, per_sample
-from flowtt_torchrec.modules.table import TableCores, TTTable
-from flowtt_torchrec.modules.unsharded import warn_if_left_unsharded
-from flowtt_torchrec.ops.batch import pad_batches
-from flowtt_torchrec.ops.layout import Feature
+from flowtt_torchrec.modules.in_backward import InBackwardUpdate, fit_optimizers
+from flowtt_torchrec.modules.table import ModuleTables, TTTable
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, Lookup
 
+_USE_OUR_SHARDERS = "sharders=flowtt_torchrec.get_default_sharders()"
 
-class TTEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
+
+class _NamesItsSharder(type(EmbeddingBagCollection)):  # type: ignore[misc]
+    """Given a plan but not our sharder, TorchRec raises `KeyError(type(module))`. This makes that name the fix."""
+
+    def __repr__(cls) -> str:
+        return f"{super().__repr__()[:-1]}, for which DistributedModelParallel needs {_USE_OUR_SHARDERS}>"
+
+
+class TTEmbeddingBagCollection(EmbeddingBagCollection, metaclass=_NamesItsSharder):  # type: ignore[misc]
     """An `EmbeddingBagCollection` in which each `TTEmbeddingBagConfig` is stored as Tensor-Train cores.
 
     Args:
         tables: TT and stock configs, in any mix.
         is_weighted: whether the input carries per-sample weights.
         device: where the parameters are made; on "meta" nothing is allocated.
-        on_bad_id: "warn" or "raise": what a later call does once a GPU has met an id outside its TT table.
-        workspace_bytes: the scratch memory that the CUDA kernels may take during a call.
+        on_bad_id: "warn" or "raise": what a later call does once a GPU has met a bad id or a malformed batch.
+        workspace_bytes: the scratch memory that a call may take.
+
+    Raises:
+        ValueError: for an option outside its range, or two tables of one name.
+
+    Example::
+
+        item = TTEmbeddingBagConfig(40_000_000, 128, "item", feature_names=["item"], tt_ranks=32)
+        pooled = TTEmbeddingBagCollection([item])(features)["item"]
     """
 
     def __init__(
@@ -47,22 +63,25 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
                 self.embedding_bags[table.name] = TTTable(table.tt_shape, device, table.tt_order)
             else:
                 self.embedding_bags[table.name].to_empty(device=device)
-
-        compressed = [table for table in tables if isinstance(table, TTEmbeddingBagConfig)]
-        pairs = [(index, name) for index, table in enumerate(compressed) for name in table.feature_names]
-        features = [
-            Feature(index, key, compressed[index].pooling == PoolingType.MEAN) for key, (index, _) in enumerate(pairs)
-        ]
-        self._tt_names = [table.name for table in compressed]
-        self._has_orders = any(table.tt_order is not None for table in compressed)
-        self._tt_features = [name for _, name in pairs]
-        shapes = [table.tt_shape for table in compressed]
-        self._lookup = Lookup(self._tt_names, shapes, features, on_bad_id, workspace_bytes)
-        self._update = InBackwardUpdate()
-        self._last_keys: tuple[list[str], tuple[int, ...]] = ([], ())
-        self._output_keys = [name for names in get_embedding_names_by_table(tables) for name in names]
-        self._output_widths = [table.embedding_dim for table in tables for _ in table.feature_names]
+        self._derive()
         self.reset_parameters()
+
+    def _derive(self) -> None:
+        """Set what follows from the configs and options. A pickle leaves it out, so it may change between releases."""
+        self._adapter = Adapter(self.embedding_bag_configs(), lambda table: isinstance(table, TTEmbeddingBagConfig))
+        tables = self._adapter.tables
+        self._tt_names = [table.name for table in tables]
+        self._has_orders = any(table.tt_order is not None for table in tables)
+        shapes = [table.tt_shape for table in tables]
+        self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, self.on_bad_id, self.workspace_bytes)
+        self._update = InBackwardUpdate(self._tt_names)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name not in _DERIVED})
+        self._derive()
 
     @property
     def device(self) -> torch.device:
@@ -80,54 +99,60 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
                     table.init_fn(bag.weight)
 
     def check_ids(self) -> None:
-        """Wait for the GPU and report, as `on_bad_id` says, the bad ids that have not been reported yet."""
-        self._lookup.check_ids()
+        """Wait for the GPU and report, as `on_bad_id` says, the bad ids and batches that have not been reported yet."""
+        self.lookup.check_ids()
+
+    def tt_tables(self) -> ModuleTables:
+        return ModuleTables(self.embedding_bags, self._tt_names, self._has_orders)
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         features = maybe_td_to_kjt(features, None)
+        pooled = self._pool_compressed(features) if self._tt_names else None
+        dense, jagged = {}, features.to_dict() if self._adapter.others else {}
+        for place, (table, name) in self._adapter.others.items():
+            weights = jagged[name].weights() if self.is_weighted() else None
+            dense[place] = self.embedding_bags[table](jagged[name].values(), jagged[name].offsets(), weights).float()
+        return self._adapter.output(features, pooled, dense)
+
+    def _pool_compressed(self, features: KeyedJaggedTensor) -> Tensor:
+        weights = None
+        if self.is_weighted():
+            weights = features.weights().to(self.embedding_bags[self._tt_names[0]].cores[0].dtype)
+        batch = self._adapter.batch(features, weights)
         if not torch.compiler.is_compiling():
-            warn_if_left_unsharded(self.embedding_bags)
-        if len(self._tt_names) == len(self.embedding_bags) and not features.variable_stride_per_key():
-            values = self._pool_compressed(features, features.offsets(), features.stride())
-        else:
-            values = torch.cat(self._pool_each(features), dim=1)
-        return KeyedTensor(keys=self._output_keys, length_per_key=self._output_widths, values=values)
+            return self.lookup(self.tt_tables(), batch, self._update.of).float()
+        _fit_optimizers_while_tracing(self)
+        tables = [self.embedding_bags[name] for name in self._tt_names]
+        cores = [core for table in tables for core in table.cores]
+        orders = [table.order_on(cores[0].device) for table in tables] if self._has_orders else []
+        return self.lookup.traced(cores, orders, batch).float()
 
-    def _pool_compressed(self, features: KeyedJaggedTensor, offsets: Tensor, batch_size: int) -> Tensor:
-        cores: Sequence[Tensor]
-        if torch.compiler.is_compiling():
-            cores = [core for name in self._tt_names for core in self.embedding_bags[name].cores]
-            keys, sink = key_places(features.keys(), self._tt_features), None
-        else:
-            cores = TableCores(self.embedding_bags, self._tt_names)
-            seen, keys = self._last_keys
-            if features.keys() != seen or not keys:
-                keys = key_places(features.keys(), self._tt_features)
-                self._last_keys = (list(features.keys()), keys)
-            sink = self._update.sink(cores) if torch.is_grad_enabled() else None
-        weights = features.weights() if self.is_weighted() else None
-        names = self._tt_names if self._has_orders else []
-        orders = [self.embedding_bags[name].order_on(cores[0].device) for name in names]
-        return self._lookup(cores, features.values(), offsets, weights, batch_size, sink, keys, orders).float()
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        if not torch.compiler.is_compiling() and self._tt_names and internals.called_by_sharding_walk():
+            raise ValueError(
+                f"the TT tables {self._tt_names} would be left unsharded, without their optimizer or starting values. "
+                f"Give both the planner and DistributedModelParallel {_USE_OUR_SHARDERS}."
+            )
+        return super().named_children()
 
-    def _pool_each(self, features: KeyedJaggedTensor) -> list[Tensor]:
-        """One output block per table and feature, in order."""
-        variable = features.variable_stride_per_key()
-        sizes = features.stride_per_key()
-        blocks: list[Tensor] = []
-        if self._tt_names:
-            offsets = pad_batches(features.offsets(), sizes) if variable else features.offsets()
-            pooled = self._pool_compressed(features, offsets, max(sizes))
-            blocks = list(pooled.split([len(feature.columns) for feature in self._lookup.layout.features], dim=1))
-        jagged = features.to_dict() if len(self._tt_names) < len(self.embedding_bags) else {}
-        outputs = []
-        for table in self.embedding_bag_configs():
-            for name, place in zip(table.feature_names, key_places(features.keys(), table.feature_names), strict=True):
-                if isinstance(table, TTEmbeddingBagConfig):
-                    block = blocks.pop(0)[: sizes[place]]
-                else:
-                    bags = jagged[name]
-                    weights = bags.weights() if self.is_weighted() else None
-                    block = self.embedding_bags[table.name](bags.values(), bags.offsets(), weights).float()
-                outputs.append(per_sample(features, name, block))
-        return outputs
+    def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
+        if not torch.compiler.is_compiling() and internals.called_by_optimizer_fusion():
+            raise ValueError(
+                f"fuse_embedding_optimizer would turn the TT tables {self._tt_names} back into dense ones. "
+                "Use apply_optimizer_in_backward, which fuses their update too."
+            )
+        return super().embedding_bag_configs()
+
+
+# With the names that the first release's pickles hold.
+_DERIVED = {
+    *("_adapter", "_tt_names", "_has_orders", "lookup", "_update"),
+    *("_tt_features", "_lookup", "_last_keys", "_output_keys", "_output_widths"),
+}
+
+
+@torch.compiler.assume_constant_result
+def _fit_optimizers_while_tracing(collection: TTEmbeddingBagCollection) -> bool:
+    """The compiler runs this once, and leaves it out of the graph."""
+    fit_optimizers(collection)
+    return True

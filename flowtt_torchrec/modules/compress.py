@@ -1,27 +1,29 @@
-"""Swaps the large tables of an existing model for TT tables."""
+"""Swaps the large tables of a model for TT tables, and back."""
 
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec.modules.embedding_configs import DATA_TYPE_NUM_BITS, DataType, EmbeddingBagConfig
+from torchrec.distributed.types import ShardedModule
+from torchrec.modules.embedding_configs import DataType, EmbeddingBagConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
+from flowtt_torchrec import internals
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
-from flowtt_torchrec.modules.swap import Model, find_collections, replace_modules, stock_fields
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, dense_bytes, stock_fields, table_bytes
 from flowtt_torchrec.modules.table import TTTable
-from flowtt_torchrec.tt.rebuild import relative_error
-from flowtt_torchrec.tt.shape import MAX_RANK
+from flowtt_torchrec.tt.rebuild import rebuild, relative_error
+from flowtt_torchrec.tt.shape import highest_rank
 from flowtt_torchrec.tt.svd import tt_svd
+
+Model = TypeVar("Model", bound=nn.Module)
 
 # TorchRec shards each of these as a whole, and expects a stock collection inside.
 _WRAPPERS = (FeatureProcessedEmbeddingBagCollection, ITEPEmbeddingBagCollection, ManagedCollisionEmbeddingBagCollection)
@@ -51,9 +53,18 @@ def compress(
         from_weights: False starts the cores at random, as suits an untrained model. Meta tables always start so.
         report: takes each converted table's name and relative error, in place of the warning that states them.
         orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`.
+
+    Raises:
+        ValueError: if the model is sharded or holds no collection, a size cannot be met, or a table cannot be swapped.
+
+    Example::
+
+        model = compress(model, tt_ranks=32)
+        model = DistributedModelParallel(model, sharders=get_default_sharders())
     """
     collections = find_collections(model, EmbeddingBagCollection, "call compress before DistributedModelParallel")
     tables = [table for collection in collections for table in collection.embedding_bag_configs()]
+    _refuse_misplaced_configs(collections)
     orders = orders or {}
     ranks = _choose_ranks(tables, min_rows, orders, tt_ranks, ratio, max_bytes)
     planned = {}
@@ -67,6 +78,7 @@ def compress(
         raise ValueError(f"orders has {unused}, but no dense table of that name has min_rows rows and would shrink")
     if not planned:
         warnings.warn(f"compress changed nothing: no dense table of {min_rows} rows or more would shrink", stacklevel=2)
+    _warn_of_other_tables(model, collections, min_rows)
     errors: list[tuple[str, float]] = []
     swapped = {old: _rebuild(old, configs, from_weights, errors) for old, configs in planned.items()}
     for name, error in errors:
@@ -77,14 +89,66 @@ def compress(
     return replace_modules(model, swapped)
 
 
-def table_bytes(table: EmbeddingBagConfig) -> int:
-    if not isinstance(table, TTEmbeddingBagConfig):
-        return dense_bytes(table)
-    return 4 * table.tt_shape.numel + (0 if table.tt_order is None else table.tt_order.nbytes)
+def decompress(model: Model) -> Model:
+    """Replace every `TTEmbeddingBagCollection` in `model` with a stock one of equal output, and return the model.
+
+    Each table is rebuilt on the device of its cores; dense tables keep their parameters.
+    `model` is changed in place, unless it is itself a collection. On an error it is left as it was.
+    """
+    advice = "load its checkpoint into an unsharded model, and decompress that"
+    collections = find_collections(model, TTEmbeddingBagCollection, advice)
+    refuse_subclasses(collections)
+    return replace_modules(model, {collection: _stock(collection) for collection in collections})
 
 
-def dense_bytes(table: EmbeddingBagConfig) -> int:
-    return table.num_embeddings * table.embedding_dim * DATA_TYPE_NUM_BITS[table.data_type] // 8
+def find_collections(model: nn.Module, kind: type[Model], if_sharded: str) -> list[Model]:
+    """The modules of `kind` in an unsharded model. `if_sharded` says what to do instead."""
+    if any(isinstance(module, ShardedModule) for module in model.modules()):
+        raise ValueError(f"the model is already sharded; {if_sharded}")
+    collections = [module for module in model.modules() if isinstance(module, kind)]
+    if not collections:
+        raise ValueError(f"{type(model).__name__} holds no {kind.__name__}")
+    return collections
+
+
+def refuse_subclasses(collections: Iterable[nn.Module]) -> None:
+    for collection in collections:
+        if type(collection) not in (EmbeddingBagCollection, TTEmbeddingBagCollection):
+            raise ValueError(f"the model holds a {type(collection).__name__}, whose own methods would be lost")
+
+
+def replace_modules(model: Model, replacements: Mapping[Any, Any]) -> Model:
+    """Put each replacement wherever `model` holds its key. Returns `model`, or its own replacement."""
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if path and module in replacements:
+            parent, _, name = path.rpartition(".")
+            setattr(model.get_submodule(parent), name, replacements[module])
+    return replacements.get(model, model)
+
+
+def _refuse_misplaced_configs(collections: list[EmbeddingBagCollection]) -> None:
+    for collection in collections:
+        for table in collection.embedding_bag_configs():
+            if isinstance(table, TTEmbeddingBagConfig) and not isinstance(collection, TTEmbeddingBagCollection):
+                raise ValueError(
+                    f"table {table.name!r} has a TT config, but is dense in a stock collection; "
+                    "give that config to TTEmbeddingBagCollection"
+                )
+
+
+def _warn_of_other_tables(model: nn.Module, collections: list[EmbeddingBagCollection], min_rows: int) -> None:
+    """Name the large tables of other kinds of module, such as `EmbeddingCollection`."""
+    seen = {table for collection in collections for table in collection.embedding_bags.values()}
+    for path, module in model.named_modules():
+        in_collection = path.split(".")[-2:-1] in (["embeddings"], ["embedding_bags"])
+        if module not in seen and (in_collection or isinstance(module, nn.Embedding | nn.EmbeddingBag)):
+            weight = getattr(module, "weight", None)
+            if isinstance(weight, Tensor) and weight.dim() == 2 and len(weight) >= min_rows:
+                warnings.warn(
+                    f"table {path!r} stays dense, and its {weight.nbytes:,} bytes do not count towards ratio or "
+                    "max_bytes: compress swaps only the tables of an EmbeddingBagCollection",
+                    stacklevel=3,
+                )
 
 
 def _choose_ranks(
@@ -104,10 +168,13 @@ def _choose_ranks(
         max_bytes = int(dense / ratio)
     if max_bytes is None:
         return 32 if tt_ranks is None else tt_ranks
-    for rank in range(MAX_RANK, 0, -1):
-        size = sum(table_bytes(_compressed(table, min_rows, rank, orders)) for table in tables)
-        if size <= max_bytes:
-            return rank
+
+    def size_at(rank: int) -> int:
+        return sum(table_bytes(_compressed(table, min_rows, rank, orders)) for table in tables)
+
+    if rank := highest_rank(lambda rank: size_at(rank) <= max_bytes):
+        return rank
+    size = size_at(1)
     raise ValueError(
         f"the tables cannot fit in {max_bytes} bytes: with min_rows={min_rows}, the least is {size} bytes, "
         f"a ratio of {dense / size:.1f}"
@@ -132,7 +199,7 @@ def _check_swappable(model: nn.Module, collection: EmbeddingBagCollection, confi
     for module in model.modules():
         if isinstance(module, _WRAPPERS) and collection in module.children():
             raise ValueError(f"table {names[0]!r} is in a {type(module).__name__}, which cannot hold TT tables")
-    children = (child for module in model.modules() for child in module._modules.values() if child is not None)
+    children = (child for module in model.modules() for child in internals.every_child(module))
     uses = Counter(parameter for module in (model, *children) for parameter in module.parameters(recurse=False))
     for name in names:
         if uses[collection.embedding_bags[name].weight] > 1:
@@ -166,9 +233,10 @@ def _rebuild(
 def _new_table(config: TTEmbeddingBagConfig, weight: nn.Parameter) -> TTTable:
     """Empty cores that take over the device of `weight`, whether it is frozen, and its in-backward optimizers."""
     table = TTTable(config.tt_shape, weight.device, config.tt_order)
-    optimizers = zip(getattr(weight, "_optimizer_classes", ()), getattr(weight, "_optimizer_kwargs", ()), strict=True)
-    for optimizer_class, arguments in optimizers:
-        _apply_optimizer_in_backward(optimizer_class, table.parameters(), arguments)
+    for kind, arguments in internals.tagged_arguments(weight):
+        internals.apply_optimizer_in_backward(
+            kind, table.parameters(), arguments, bool(internals.optimizer_hooks(weight))
+        )
     return table.requires_grad_(weight.requires_grad)
 
 
@@ -182,3 +250,17 @@ def _fit(name: str, table: TTTable, weight: nn.Parameter) -> float:
     for core, values in zip(table.cores, cores, strict=True):
         core.copy_(values)
     return relative_error(cores, table.shape, weight, table.order)
+
+
+def _stock(collection: TTEmbeddingBagCollection) -> EmbeddingBagCollection:
+    configs = [EmbeddingBagConfig(**stock_fields(table)) for table in collection.embedding_bag_configs()]
+    stock = EmbeddingBagCollection(configs, collection.is_weighted(), torch.device("meta"))
+    for name, table in collection.embedding_bags.items():
+        if isinstance(table, TTTable):
+            trains = any(core.requires_grad for core in table.cores)
+            rows = rebuild(list(table.cores), table.shape, table.order)
+            stock.embedding_bags[name].weight = nn.Parameter(rows, trains)
+        else:
+            stock.embedding_bags[name] = table
+    internals.set_device(stock, collection.device)
+    return stock.train(collection.training)

@@ -1,17 +1,19 @@
-"""The config of a TT table."""
+"""The config of a TT table, the checks of its fields, and configs that meet a size."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
-from torchrec.modules.embedding_configs import DataType, EmbeddingBagConfig, PoolingType
+from torchrec.modules.embedding_configs import DATA_TYPE_NUM_BITS, DataType, EmbeddingBagConfig, PoolingType
 
-from flowtt_torchrec.modules.order import checked_order
 from flowtt_torchrec.tt.init import INITS, init_cores
-from flowtt_torchrec.tt.shape import TTShape
+from flowtt_torchrec.tt.ordering import MAX_ORDERED_ROWS
+from flowtt_torchrec.tt.shape import MAX_COLUMN_FACTOR, MAX_RANK, MAX_ROW_FACTOR, TTShape, highest_rank
 
 # Enough rows to measure the mean and deviation of a custom `init_fn` to about one percent.
 _INIT_SAMPLE_ROWS = 4096
@@ -25,7 +27,8 @@ class TTEmbeddingBagConfig(EmbeddingBagConfig):
         tt_ranks: the two inner ranks, or one number for both.
         tt_p_shapes: three row factors whose product is at least `num_embeddings`; near-equal by default.
         tt_q_shapes: three column factors whose product is at least `embedding_dim`; near-equal by default.
-        tt_init: how the cores are drawn: "gaussian"; TT-Rec's "sampled_gaussian", which has no values near 0;
+        tt_init: how the cores are drawn: "gaussian", under which a table learns at a dense one's rates;
+            TT-Rec's "sampled_gaussian", which has no values near 0;
             "grouped", under which the rows of a prefix group start nearly equal; or "smooth", under which
             neighbouring groups also start alike and learn together.
         tt_order: a permutation of the ids, kept with the table at 4 bytes a row: id `i` names row `tt_order[i]`.
@@ -76,3 +79,60 @@ class TTEmbeddingBagConfig(EmbeddingBagConfig):
             init_cores(cores, self.tt_shape, std, mean, self.tt_init)
         except ValueError as error:
             raise ValueError(f"table {self.name!r}: {error}") from None
+
+
+def checked_order(what: str, order: object, rows: int) -> Tensor:
+    """`order` as int32 on the CPU, if it is a permutation of `rows` ids. `what` names it in errors."""
+    if rows > MAX_ORDERED_ROWS:
+        raise ValueError(f"{what} can order at most {MAX_ORDERED_ROWS} ids, but the table has {rows}")
+    values = torch.as_tensor(order, device="cpu")
+    if values.shape != (rows,) or values.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{what} must be {rows} int32 or int64 values, got {values.dtype} {tuple(values.shape)}")
+    if values.min() < 0 or values.max() >= rows:
+        raise ValueError(f"{what} must hold rows 0 to {rows - 1}, got {int(values.min())} to {int(values.max())}")
+    named = torch.zeros(rows, dtype=torch.bool, device="cpu")
+    named[values] = True
+    if not named.all():
+        raise ValueError(f"{what} is not a permutation: no id has row {int(named.byte().argmin())}")
+    return values.to(torch.int32).contiguous()
+
+
+def stock_fields(table: EmbeddingBagConfig) -> dict[str, Any]:
+    return {field.name: getattr(table, field.name) for field in dataclasses.fields(EmbeddingBagConfig)}
+
+
+def table_bytes(table: EmbeddingBagConfig) -> int:
+    if not isinstance(table, TTEmbeddingBagConfig):
+        return dense_bytes(table)
+    return 4 * table.tt_shape.numel + (0 if table.tt_order is None else table.tt_order.nbytes)
+
+
+def dense_bytes(table: EmbeddingBagConfig) -> int:
+    return table.num_embeddings * table.embedding_dim * DATA_TYPE_NUM_BITS[table.data_type] // 8
+
+
+def grouped_config(table: EmbeddingBagConfig, ratio: float = 30) -> TTEmbeddingBagConfig:
+    """`table` as FP32 cores at least `ratio` times smaller, which spend their bytes on telling prefix groups apart.
+
+    The ids of a group share a direction and differ in length only, so this needs an order learned for its
+    `tt_p_shapes`, whether that is applied to the data or attached as `tt_order`. On very large tables the limits
+    on ranks and row factors make the cores smaller than asked.
+    """
+    if not 1 <= ratio < math.inf:
+        raise ValueError(f"ratio says how many times smaller the table gets, so it is 1 or more; got {ratio}")
+    rows, dim = table.num_embeddings, table.embedding_dim
+    q3 = -(-dim // MAX_COLUMN_FACTOR**2)
+    pairs = [(q1, q2) for q2 in range(1, MAX_COLUMN_FACTOR + 1) for q1 in range(1, q2 + 1) if q1 * q2 * q3 >= dim]
+    q = (*min(pairs, key=lambda pair: (math.prod(pair), sum(pair))), q3)
+    # A group then has about half a row's worth of numbers to itself, and on Amazon CDs other sizes do about as well.
+    p3 = min(int(ratio / 2) + 1, rows, MAX_ROW_FACTOR)
+    groups = -(-rows // p3)
+    # The first rank comes to about p1 * q1 / 2, and has to stay under its limit.
+    p1 = min(math.isqrt(groups - 1) + 1, 2 * MAX_RANK // q[0])
+    p1 = max(p1, -(-groups // MAX_ROW_FACTOR))
+    p = (p1, -(-groups // p1), p3)
+    rank = highest_rank(lambda rank: TTShape(rows, dim, p, q, (rank, q3)).numel * ratio <= rows * dim)
+    if rank is None:
+        raise ValueError(f"table {table.name!r}: {rows} rows of {dim} are too few to be made {ratio:g} times smaller")
+    fields = stock_fields(table) | {"data_type": DataType.FP32}
+    return TTEmbeddingBagConfig(**fields, tt_ranks=(rank, q3), tt_p_shapes=p, tt_q_shapes=q, tt_init="smooth")

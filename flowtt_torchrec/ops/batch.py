@@ -1,28 +1,28 @@
-"""A batch of bags, laid out as in a KeyedJaggedTensor."""
+"""A batch of bags, laid out as in a KeyedJaggedTensor, and the reports of what can be wrong with one."""
 
-import itertools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from flowtt_torchrec.ops.layout import Layout, PlacedFeature
+
 # The kernels hold a position in the ids, and a bag's index, in 32 bits.
 MAX_LOOKUPS = 2**31 - 2**16
+ON_BAD_ID = ("warn", "raise")
+BAD_OFFSETS = "the batch is malformed: its bag lengths must not be negative, and must add up to the number of its ids"
 
 
 class Batch(NamedTuple):
-    """Bag `b` of a feature is `ids[offsets[i] : offsets[i + 1]]`, with `i = keys[feature.key] * size + b`.
-
-    `orders` is empty, or has an entry per table: None, or the row that each id names.
-    """
+    """Bag `b` of a feature is `ids[offsets[i] : offsets[i + 1]]`, with `i = keys[feature.key] * size + b`."""
 
     ids: Tensor
     offsets: Tensor
     weights: Tensor | None
     size: int
     keys: tuple[int, ...]
-    orders: Sequence[Tensor | None] = ()
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         weights = None if self.weights is None else function(self.weights)
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 
 def check_batch(batch: Batch, device: torch.device) -> None:
     """Kernels take raw addresses, so what they assume about a batch is checked here."""
-    ids, offsets, weights, size, keys, _ = batch
+    ids, offsets, weights, size, keys = batch
     for name, tensor in ("ids", ids), ("offsets", offsets), ("weights", weights):
         if tensor is None:
             continue
@@ -47,6 +47,19 @@ def check_batch(batch: Batch, device: torch.device) -> None:
         raise ValueError(f"the batch has {ids.numel()} ids but {weights.numel()} weights")
     if offsets.numel() <= (bags := (max(keys, default=-1) + 1) * size):
         raise ValueError(f"{bags} bags need {bags + 1} offsets, got {offsets.numel()}")
+    if ids.numel() and offsets.numel() == 1:
+        raise ValueError(BAD_OFFSETS)
+
+
+def has_sound_offsets(batch: Batch) -> bool:
+    """Whether the offsets rise from 0 to the number of ids. This waits for the batch's device."""
+    offsets = batch.offsets
+    return int(offsets[0]) == 0 and int(offsets[-1]) == len(batch.ids) and bool((offsets[1:] >= offsets[:-1]).all())
+
+
+def with_sound_offsets(batch: Batch) -> Batch:
+    """`batch` with offsets that never fall and stay within its ids."""
+    return batch._replace(offsets=batch.offsets.clamp(0, len(batch.ids)).cummax(0).values)
 
 
 def bags_of(batch: Batch, key: int) -> tuple[slice, Tensor]:
@@ -54,14 +67,58 @@ def bags_of(batch: Batch, key: int) -> tuple[slice, Tensor]:
     first_bag = batch.keys[key] * batch.size
     offsets = batch.offsets[first_bag : first_bag + batch.size + 1].long()
     positions = slice(int(offsets[0]), int(offsets[-1]))
-    if positions.stop > len(batch.ids):
-        raise ValueError(f"the bag lengths add up to more than the batch's {len(batch.ids)} ids")
     return positions, offsets - positions.start
 
 
-def pad_batches(offsets: Tensor, batch_sizes: Sequence[int]) -> Tensor:
-    """Offsets in which each key is filled up with empty bags to the largest of `batch_sizes`."""
-    bags = torch.arange(max(batch_sizes), device=offsets.device)
-    ends = torch.tensor([0, *itertools.accumulate(batch_sizes)]).to(offsets.device, non_blocking=True)
-    index = torch.minimum(ends[:-1, None] + bags, ends[1:, None])
-    return offsets[torch.cat([index.flatten(), ends[-1:]])]
+def bad_id_message(name: str, rows: int, value: int | None) -> str:
+    which = "an id" if value is None else f"id {value}"
+    return f"table {name!r}: {which} is out of range; valid ids are 0 to {rows - 1}"
+
+
+def describe_bad_id(layout: Layout, feature: PlacedFeature, value: int) -> str:
+    rows = layout.shapes[feature.table].rows
+    # A row shard sees a bad id only after TorchRec has turned it into another number.
+    return bad_id_message(layout.names[feature.table], rows, value if len(feature.rows) == rows else None)
+
+
+class Reports:
+    """Bad ids and offsets, in host memory that kernels write to directly, so that reading it needs no waiting.
+
+    Entry 0 says that there is a report, and entry 1 that offsets were bad. Entry `2 + f` holds a bad id of feature
+    `f`, plus 1 if it is not negative, so that 0 means none.
+    """
+
+    FIRST_FEATURE = 2
+
+    def __init__(self, layout: Layout, on_bad_id: str, pin: Callable[[Tensor], Tensor] = Tensor.detach) -> None:
+        self._layout, self._on_bad_id = layout, on_bad_id
+        self._tensor = pin(torch.zeros(self.FIRST_FEATURE + len(layout.features), dtype=torch.int64, device="cpu"))
+        self._entries = self._tensor.numpy()
+        self.address = self._tensor.data_ptr()
+
+    def add_bad_id(self, feature: int, value: int) -> None:
+        """Report from the host, as a kernel would."""
+        self._entries[self.FIRST_FEATURE + feature] = min(value + (value >= 0), 2**63 - 1)
+        self._entries[0] = 1
+
+    def add_bad_offsets(self) -> None:
+        self._entries[1::-1] = 1
+
+    def poll(self) -> None:
+        """Warn or raise for what has been found since the last call."""
+        if not self._entries[0]:
+            return
+        self._entries[0] = 0
+        bad_offsets, self._entries[1] = self._entries[1], 0
+        messages, values = [], self._entries[self.FIRST_FEATURE :]
+        for index in values.nonzero()[0]:
+            value, values[index] = int(values[index]), 0
+            messages.append(describe_bad_id(self._layout, self._layout.features[index], value - (value > 0)))
+        if self._on_bad_id == "raise" and bad_offsets:
+            raise ValueError("; ".join([BAD_OFFSETS, *messages]))
+        if self._on_bad_id == "raise" and messages:
+            raise IndexError("; ".join(messages))
+        if bad_offsets:
+            warnings.warn(f"{BAD_OFFSETS}. Its output may be wrong.", RuntimeWarning, stacklevel=2)
+        for message in messages:
+            warnings.warn(f"{message}. It contributed zeros.", RuntimeWarning, stacklevel=2)

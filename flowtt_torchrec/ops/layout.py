@@ -7,10 +7,18 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from flowtt_torchrec.tt.shape import TTShape
+from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
 # Each core's gradient starts on a multiple of this many floats, so that kernels can add four at a time.
 GRADIENT_ALIGNMENT = 4
+
+
+@dataclass(frozen=True)
+class DenseShape:
+    """The shape of a table that has no cores."""
+
+    rows: int
+    dim: int
 
 
 @dataclass(frozen=True)
@@ -40,9 +48,15 @@ class PlacedFeature:
 
 
 class Layout:
-    def __init__(self, names: Sequence[str], shapes: Sequence[TTShape], features: Sequence[Feature]) -> None:
+    """The tables' names and shapes, their features in output order, and each core's place in the flat gradient."""
+
+    def __init__(
+        self, names: Sequence[str], shapes: Sequence[TTShape | DenseShape], features: Sequence[Feature]
+    ) -> None:
         self.names = tuple(names)
         self.shapes = tuple(shapes)
+        self.tt_shapes = {table: shape for table, shape in enumerate(shapes) if isinstance(shape, TTShape)}
+        self.first_core = {table: NUM_CORES * place for place, table in enumerate(self.tt_shapes)}
         self.features: list[PlacedFeature] = []
         self.features_of: list[list[int]] = [[] for _ in shapes]
         self.width = 0
@@ -52,7 +66,7 @@ class Layout:
             self.features_of[feature.table].append(len(self.features))
             self.features.append(PlacedFeature(feature.table, feature.key, feature.mean, rows, columns, self.width))
             self.width += len(columns)
-        self.core_shapes = [core for shape in shapes for core in shape.core_shapes]
+        self.core_shapes = [core for shape in self.tt_shapes.values() for core in shape.core_shapes]
         *self.gradient_offsets, self.gradient_size = gradient_offsets(map(math.prod, self.core_shapes))
 
 

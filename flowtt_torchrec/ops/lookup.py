@@ -1,27 +1,61 @@
-"""The pooled lookup over many TT tables, with its autograd rule and its `torch.library` operators."""
+"""The pooled lookup over many tables: the choice of a backend, the autograd rule and the `torch.library` operators."""
 
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.ops import backend
-from flowtt_torchrec.ops.bad_ids import ON_BAD_ID
-from flowtt_torchrec.ops.batch import Batch, check_batch
+from flowtt_torchrec import internals
+from flowtt_torchrec.ops.batch import ON_BAD_ID, Batch, Reports, check_batch
+from flowtt_torchrec.ops.cuda import runtime
+from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.layout import Feature, Layout, split_gradient
-from flowtt_torchrec.ops.sink import GradientSink
+from flowtt_torchrec.ops.table import Tables, tt_tables
+from flowtt_torchrec.ops.torch_backend import TorchBackend
+from flowtt_torchrec.ops.update import CoreUpdate, ForwardCall
 from flowtt_torchrec.tt.shape import TTShape
 
 DEFAULT_WORKSPACE_BYTES = 256 * 2**20
 MIN_WORKSPACE_BYTES = 2**20
 
 
+class Backend(Protocol):
+    """Computes the lookups of one layout on one device."""
+
+    def forward(self, tables: Tables, batch: Batch, trains: bool) -> tuple[Tensor, Any]:
+        """The pooled output, and if it `trains`, the grouping of the ids for the gradients to reuse."""
+
+    def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:
+        """The flat gradient of all cores. `grouping` comes from `forward`, or is None."""
+
+    def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:
+        """The gradient of the per-sample weights."""
+
+    def check_ids(self) -> None:
+        """Wait for the lookups made so far, and report their bad ids and offsets."""
+
+
+def create_backend(layout: Layout, tables: Tables, on_bad_id: str, workspace_bytes: int) -> Backend:
+    """The backend for the device of `tables`, and for any others that hold the same kinds of tensor."""
+    if gpu := runtime.gpu_of(tables.device):
+        return CudaBackend(gpu, layout, tables, Reports(layout, on_bad_id, gpu.pinned), workspace_bytes)
+    if tables.device.type != "cpu":
+        raise RuntimeError(f"TT tables run on CPU and CUDA devices, not on {tables.device}")
+    return TorchBackend(layout, workspace_bytes)
+
+
+def describe_backend(device: torch.device) -> str:
+    """One line on the backend that serves tensors on `device`."""
+    gpu = runtime.gpu_of(device)
+    return gpu.describe() if gpu else "PyTorch operators (CPU)"
+
+
 class Lookup:
-    """Pools every feature of a batch in one call."""
+    """Pools every feature of a batch over TT tables in one call, with gradients."""
 
     def __init__(
         self,
@@ -36,12 +70,11 @@ class Lookup:
         if workspace_bytes < MIN_WORKSPACE_BYTES:
             raise ValueError(f"workspace_bytes must be at least {MIN_WORKSPACE_BYTES}, got {workspace_bytes}")
         self.layout = Layout(names, shapes, features)
-        self._options = (on_bad_id, int(workspace_bytes))
-        self._keys = tuple(range(1 + max((feature.key for feature in features), default=-1)))
-        self._backends: dict[torch.device, backend.Backend] = {}
+        self.options = (on_bad_id, int(workspace_bytes))
+        self.backends: dict[torch.device, Backend] = {}
         # Everything above as text, because an operator cannot take Python objects.
         self.spec = json.dumps(
-            [names, *([dataclasses.astuple(item) for item in items] for items in (shapes, features)), self._options],
+            [names, *([dataclasses.astuple(item) for item in items] for items in (shapes, features)), self.options],
             default=lambda part: [part.start, part.stop],
         )
 
@@ -49,55 +82,41 @@ class Lookup:
         return _from_spec, (self.spec,)
 
     def __call__(
-        self,
-        cores: Sequence[Tensor],
-        ids: Tensor,
-        offsets: Tensor,
-        weights: Tensor | None,
-        batch_size: int,
-        sink: GradientSink | None = None,
-        keys: tuple[int, ...] | None = None,
-        orders: Sequence[Tensor | None] = (),
+        self, tables: Tables, batch: Batch, update_of: Callable[[list[Tensor]], CoreUpdate | None] = lambda _: None
     ) -> Tensor:
-        """The `[batch_size, layout.width]` pooled output.
+        """The `[batch.size, layout.width]` pooled output.
 
-        `cores` lists three cores per table. Their gradient goes to `sink` if there is one, else to the cores.
-        `keys[feature.key]` is the place of a feature's bags in the batch; by default that is `feature.key`.
-        `orders` may give each table an int32 permutation of its rows, or None: id `i` then names row `order[i]`.
+        `update_of(cores)` gives the update that takes their gradient, or None to send it through autograd. It is asked
+        once the device has work, since going over hundreds of tables takes the host a while.
         """
-        keys = self._keys if keys is None else keys
-        if weights is not None:
-            weights = weights.to(cores[0].dtype).contiguous().view(-1)
-        ids, offsets = ids.contiguous(), offsets.contiguous()
-        if sink is None and torch.compiler.is_compiling():
-            listed = [ids.new_empty(0, dtype=torch.int32) if order is None else order for order in orders]
-            return _lookup(list(cores), ids, offsets, weights, batch_size, list(keys), listed, self.spec)
-        batch = Batch(ids, offsets, weights, batch_size, keys, orders)
-        chosen = self.backend_for(cores, batch)
-        if not torch.is_grad_enabled():
-            return chosen.infer(cores, batch)
-        leaves = (None, *cores) if sink is None else (sink.leaf,)
-        return _LookupFunction.apply(chosen, cores, batch, weights, *leaves)  # type: ignore[no-any-return]
+        trains, backend = torch.is_grad_enabled(), self.backend_for(tables, batch)
+        out, grouping = backend.forward(tables, batch, trains)
+        if not trains:
+            return out
+        call, update = ForwardCall(backend, tables, grouping), update_of(tables.cores)
+        leaves = (None, *tables.cores) if update is None else (update.leaf, *update.watch(call))
+        return _LookupFunction.apply([out], call, update, batch, batch.weights, *leaves)
 
-    def backend_for(self, cores: Sequence[Tensor], batch: Batch) -> backend.Backend:
-        """Check `batch`, and return the backend for its device."""
-        device, orders = cores[0].device, batch.orders
-        check_batch(batch, device)
-        for name, shape, order in zip(self.layout.names, self.layout.shapes, orders, strict=True) if orders else ():
-            found = order is not None and (order.dtype, order.shape, order.stride(), order.device)
-            if found and found != (torch.int32, (shape.rows,), (1,), device):
-                raise ValueError(f"table {name!r}: an order must be {shape.rows} contiguous int32 on {device}")
-        if device not in self._backends:
-            self._backends[device] = backend.create(device, self.layout, *self._options)
-        return self._backends[device]
+    def traced(self, cores: list[Tensor], orders: Sequence[Tensor | None], batch: Batch) -> Tensor:
+        """The same output through an operator that `torch.compile` can hold in a graph."""
+        listed = [batch.ids.new_empty(0, dtype=torch.int32) if order is None else order for order in orders]
+        return _lookup(cores, batch.ids, batch.offsets, batch.weights, batch.size, list(batch.keys), listed, self.spec)
+
+    def backend_for(self, tables: Tables, batch: Batch) -> Backend:
+        """Check `batch`, and return the backend for the device of `tables`."""
+        check_batch(batch, tables.device)
+        if tables.device not in self.backends:
+            self.backends[tables.device] = create_backend(self.layout, tables, *self.options)
+        return self.backends[tables.device]
 
     def check_ids(self) -> None:
-        """Wait for the lookups made so far, compiled ones too, and report their bad ids."""
+        """Wait for the lookups made so far, compiled ones too, and report their bad ids and offsets."""
         for lookup in self, _shared(self.spec):
-            for each in lookup._backends.values():
-                each.check_ids()
+            for backend in lookup.backends.values():
+                backend.check_ids()
 
 
+# Pickled models name this function.
 def _from_spec(spec: str) -> Lookup:
     names, shapes, features, options = json.loads(spec)
     features = [
@@ -111,42 +130,54 @@ _shared = functools.cache(_from_spec)
 
 
 class _LookupFunction(torch.autograd.Function):
-    """The eager rule. Unlike the operators below it keeps the grouping for backward and skips the dispatcher."""
+    """Attaches a computed output to the graph. Unlike the operators below, it keeps the grouping for backward."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        chosen: backend.Backend,
-        cores: Sequence[Tensor],
+        out: list[Tensor],
+        call: ForwardCall,
+        update: CoreUpdate | None,
         batch: Batch,
         weights: Tensor | None,
-        sink_leaf: Tensor | None,
-        *core_leaves: Tensor,
+        update_leaf: Tensor | None,
+        *cores: Tensor,
     ) -> Tensor:
-        out, ctx.grouping = chosen.forward(cores, batch)
-        ctx.call = (chosen, cores, batch[3:])
-        ctx.save_for_backward(batch.ids, batch.offsets, weights, *core_leaves)
-        return out
+        ctx.call, ctx.update, ctx.sizes, ctx.linked = call, update, batch[3:], len(cores)
+        ctx.save_for_backward(batch.ids, batch.offsets, weights, *(() if update else cores))
+        return out[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        chosen, cores, rest = ctx.call
-        ids, offsets, weights, *core_leaves = ctx.saved_tensors
-        arguments = (core_leaves or cores, Batch(ids, offsets, weights, *rest), grad, ctx.grouping)
-        ctx.grouping = None
-        d_weights = chosen.weight_gradient(*arguments) if ctx.needs_input_grad[3] else None
-        if not any(ctx.needs_input_grad[4:]):
-            return None, None, None, d_weights, None, *[None] * len(core_leaves)
-        flat = chosen.core_gradient(*arguments)
-        if core_leaves:
-            return None, None, None, d_weights, None, *split_gradient(flat, cores)
-        return None, None, None, d_weights, flat
+        call, update = ctx.call, ctx.update
+        ids, offsets, weights, *cores = ctx.saved_tensors
+        batch, tables = Batch(ids, offsets, weights, *ctx.sizes), call.tables
+        if update:
+            update.check_backward(call)
+        elif any(core is not held for core, held in zip(cores, tables.cores, strict=True)):
+            # A hook on saved tensors, as under checkpointing or offloading, has given back other ones.
+            tables = Tables(tt_tables(cores, [table.order for table in tables.each]), tables.device)
+        arguments = (tables, batch, grad, call.grouping)
+        d_weights = call.backend.weight_gradient(*arguments) if ctx.needs_input_grad[4] else None
+        d_cores: Sequence[Tensor | None] = [None] * ctx.linked
+        wants_cores = any(ctx.needs_input_grad[6:])
+        if update:
+            leaf, *linked = (node for node, _ in ctx.next_functions[-1 - ctx.linked :])
+            if internals.backward_reaches(leaf):
+                update.receive(call, batch, grad)
+                return None, None, None, None, d_weights, None, *d_cores
+            if wants_cores := any(map(internals.backward_reaches, linked)):
+                update.check_named_gradients(ctx.linked)
+        if wants_cores:
+            d_cores = split_gradient(call.backend.core_gradient(*arguments), tables.cores)
+        call.grouping = None
+        return None, None, None, None, d_weights, None, *d_cores
 
 
-def _batch(ids: Tensor, offsets: Tensor, weights: Any, size: int, keys: list[int], orders: list[Tensor]) -> Batch:
+def _tables(cores: list[Tensor], orders: list[Tensor]) -> Tables:
     """An operator cannot take None in a list, so an empty order stands for it."""
-    return Batch(ids, offsets, weights, size, tuple(keys), [order if len(order) else None for order in orders])
+    return Tables(tt_tables(cores, [order if len(order) else None for order in orders]), cores[0].device)
 
 
 @torch.library.custom_op("flowtt::lookup", mutates_args=())
@@ -160,8 +191,8 @@ def _lookup(
     orders: list[Tensor],
     spec: str,
 ) -> Tensor:
-    batch = _batch(ids, offsets, weights, size, keys, orders)
-    return _shared(spec).backend_for(cores, batch).infer(cores, batch)
+    tables, batch = _tables(cores, orders), Batch(ids, offsets, weights, size, tuple(keys))
+    return _shared(spec).backend_for(tables, batch).forward(tables, batch, False)[0]
 
 
 @torch.library.custom_op("flowtt::lookup_backward", mutates_args=())
@@ -177,9 +208,9 @@ def _lookup_backward(
     spec: str,
 ) -> Tensor:
     """The gradient of the weights, or else the flat gradient of the cores."""
-    batch = _batch(ids, offsets, weights, len(grad), keys, orders)
-    chosen = _shared(spec).backend_for(cores, batch)
-    return (chosen.weight_gradient if of_weights else chosen.core_gradient)(cores, batch, grad, None)
+    tables, batch = _tables(cores, orders), Batch(ids, offsets, weights, len(grad), tuple(keys))
+    backend = _shared(spec).backend_for(tables, batch)
+    return (backend.weight_gradient if of_weights else backend.core_gradient)(tables, batch, grad, None)
 
 
 @_lookup.register_fake

@@ -13,12 +13,10 @@ from flowtt_torchrec.distributed.planner.cost_model import CostModel
 from flowtt_torchrec.ops.cuda.graph import Capacity
 from flowtt_torchrec.serving import traffic
 from flowtt_torchrec.serving.collection import FrozenCollection
-from flowtt_torchrec.serving.costs import dense_options, tt_options
-from flowtt_torchrec.serving.engine import Engine
-from flowtt_torchrec.serving.knapsack import Option, choose
-from flowtt_torchrec.serving.log import Request
-from flowtt_torchrec.serving.tables import CACHED, DENSE, TT, Form
-from flowtt_torchrec.serving.timing import latencies_ms, synchronize
+from flowtt_torchrec.serving.options import Option, choose, dense_options, tt_options
+from flowtt_torchrec.serving.tables import CACHED, DENSE, TT, Engine, Form
+from flowtt_torchrec.serving.traffic import Request
+from flowtt_torchrec.timing import latencies_ms, synchronize
 
 # The forms that TT tables may take in each proposal, from the one that spends the most memory.
 PROPOSALS = ({TT, CACHED, DENSE}, {TT, CACHED}, {TT})
@@ -62,8 +60,8 @@ class Balancer:
         for collection, engine, requests in zip(self._collections, engines, probes, strict=True):
             times = []
             for batch, device in requests:
-                call = functools.partial(engine, batch.map(functools.partial(torch.Tensor.to, device=device)))
-                times += latencies_ms(call, self._device, CALLS_PER_PROBE, SECONDS_PER_PROBE, collection.lock)
+                call = functools.partial(engine.lookup, batch.map(functools.partial(torch.Tensor.to, device=device)))
+                times += latencies_ms([call], self._device, CALLS_PER_PROBE, SECONDS_PER_PROBE, collection.lock)
                 del call
             total += statistics.median(times or [0.0])
         return total

@@ -10,9 +10,8 @@ from torch import nn
 
 from flowtt_torchrec.ops.cuda.graph import Capacity
 from flowtt_torchrec.serving.collection import FrozenCollection
-from flowtt_torchrec.serving.engine import Engine
-from flowtt_torchrec.serving.log import Request
-from flowtt_torchrec.serving.tables import PIECE_BYTES, allocation_bytes
+from flowtt_torchrec.serving.tables import PIECE_BYTES, Engine, allocation_bytes
+from flowtt_torchrec.serving.traffic import Request
 
 # Unless a size is stated, a graph is built for the largest sample up to this size.
 MAX_DEFAULT_GRAPH_SIZE = 1024

@@ -1,30 +1,30 @@
 """The frozen weights of one collection, and the forms in which the device can hold each table."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchrec.modules.embedding_configs import PoolingType
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 
 from flowtt_torchrec.modules.table import TTTable
-from flowtt_torchrec.ops.bad_ids import BadIdReports
-from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.family import ONE_HOT_FLOATS
-from flowtt_torchrec.ops.cuda.frozen import FrozenKernels
+from flowtt_torchrec.ops.cuda.graph import Capacity
 from flowtt_torchrec.ops.cuda.tiling import round_up, row_stride
-from flowtt_torchrec.ops.frozen_torch import rows_of
-from flowtt_torchrec.ops.layout import Feature, Layout
+from flowtt_torchrec.ops.frozen import FrozenLookup
+from flowtt_torchrec.ops.layout import DenseShape, Feature, Layout
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES
-from flowtt_torchrec.ops.stored import StoredTable, build_index, index_cells
+from flowtt_torchrec.ops.table import Table, Tables, build_index, index_cells
+from flowtt_torchrec.ops.torch_backend import TorchBackend
 from flowtt_torchrec.tt.shape import TTShape
 
 TT, CACHED, DENSE, HOST = "tt", "cached", "dense", "host"
-# Rows that are rebuilt at a time, and the device memory that their ids and offsets take.
-PIECE_ROWS = 2**14
-PIECE_BYTES = 2 * 8 * (PIECE_ROWS + 64)
+# The most rows and floats that are rebuilt at a time, and the device memory that they take with their ids and offsets.
+PIECE_ROWS, PIECE_FLOATS = 2**14, 2**18
+PIECE_BYTES = 2 * 8 * (PIECE_ROWS + 64) + 4 * PIECE_FLOATS
 # The error of 16-bit cores is measured on this many rows of each table.
 ERROR_ROWS = 1024
 
@@ -46,34 +46,28 @@ def allocation_bytes(size: int) -> int:
 class FrozenTables:
     """Cores and orders stay on the device, and dense tables in host memory. Other forms are built from those."""
 
-    def __init__(self, source: EmbeddingBagCollection, device: torch.device, core_dtype: torch.dtype) -> None:
+    def __init__(
+        self, source: EmbeddingBagCollection, features: list[Feature], device: torch.device, core_dtype: torch.dtype
+    ) -> None:
         configs = source.embedding_bag_configs()
         bags = [source.embedding_bags[config.name] for config in configs]
         self.device, self.gpu = device, runtime.gpu_of(device)
         self.workspace_bytes = getattr(source, "workspace_bytes", DEFAULT_WORKSPACE_BYTES)
-        # Only the rows and columns of a dense table's shape are read.
-        shapes = [
-            bag.shape if isinstance(bag, TTTable) else TTShape.choose(len(bag.weight), bag.embedding_dim, 1)
-            for bag in bags
-        ]
-        readers = [index for index, config in enumerate(configs) for _ in config.feature_names]
-        features = [
-            Feature(table, key, configs[table].pooling == PoolingType.MEAN) for key, table in enumerate(readers)
-        ]
+        shapes = [bag.shape if isinstance(bag, TTTable) else DenseShape(*bag.weight.shape) for bag in bags]
         self.layout = Layout([config.name for config in configs], shapes, features)
         on_bad_id = getattr(source, "on_bad_id", "warn")
-        self.reports = BadIdReports(self.layout, on_bad_id, self.gpu.pinned) if self.gpu else None
+        self.reports = Reports(self.layout, on_bad_id, self.gpu.pinned) if self.gpu else None
 
         cores = [core for bag in bags if isinstance(bag, TTTable) for core in bag.cores]
         packed = _pack(cores, device, core_dtype)
-        self.least: list[StoredTable] = []
+        self.least: list[Table] = []
         for bag in bags:
             if isinstance(bag, TTTable):
                 order = None if bag.order is None else bag.order.to(device, copy=True)
-                self.least.append(StoredTable([packed.pop(0) for _ in bag.cores], order))
+                self.least.append(Table([packed.pop(0) for _ in bag.cores], order))
             else:
                 rows = torch.empty(bag.weight.shape, dtype=torch.float32, device="cpu")
-                self.least.append(StoredTable(rows=rows.copy_(bag.weight.detach())))
+                self.least.append(Table(rows=rows.copy_(bag.weight.detach())))
         self.least_forms = [Form(TT if table.cores else HOST) for table in self.least]
         sizes = [sum(round_up(core.numel() * core_dtype.itemsize, 16) for core in cores)]
         sizes += [table.order.nbytes for table in self.least if table.order is not None]
@@ -87,7 +81,7 @@ class FrozenTables:
         """What a form takes on the device beyond the least one."""
         shape = self.layout.shapes[table]
         if kind == CACHED:
-            return allocation_bytes(4 * cached_rows * row_stride(shape.q)) + allocation_bytes(
+            return allocation_bytes(4 * cached_rows * row_stride(self.layout.tt_shapes[table].q)) + allocation_bytes(
                 8 * index_cells(shape.rows)
             )
         return allocation_bytes(4 * shape.rows * shape.dim) if kind == DENSE else 0
@@ -95,33 +89,50 @@ class FrozenTables:
     def bytes_of(self, table: int, form: Form) -> int:
         return self.added_bytes(table, form.kind, 0 if form.ids is None else len(form.ids))
 
-    def build(self, table: int, form: Form) -> StoredTable:
+    def build(self, table: int, form: Form) -> Table:
         least, shape = self.least[table], self.layout.shapes[table]
         if form.ids is not None:
-            rows = self._rebuild(table, form.ids, row_stride(shape.q))
+            rows = self._rebuild(table, form.ids, row_stride(self.layout.tt_shapes[table].q))
             return least._replace(rows=rows, cells=build_index(form.ids, shape.rows).to(self.device))
         if form.kind != DENSE:
             return least
         if least.rows is not None:
-            return StoredTable(rows=least.rows.to(self.device))
-        return StoredTable(rows=self._rebuild(table, np.arange(shape.rows), shape.dim))
+            return Table(rows=least.rows.to(self.device))
+        return Table(rows=self._rebuild(table, np.arange(shape.rows), shape.dim))
 
     def _rebuild(self, table: int, ids: np.ndarray, stride: int) -> Tensor:
-        least, shape = self.least[table], self.layout.shapes[table]
+        least, shape = self.least[table], self.layout.tt_shapes[table]
         rows = torch.empty(len(ids), stride, dtype=torch.float32, device=self.device)
         # Few enough for the one-hot kernel, which needs no workspace.
-        step = min(ONE_HOT_FLOATS // least.cores[1][0].numel(), PIECE_ROWS)
-        pieces = zip(torch.from_numpy(ids).split(step), rows.split(step), strict=True)
-        if self.gpu is None or self.reports is None:
-            for piece, out in pieces:
-                out[:, : shape.dim] = rows_of(least, shape, piece)
-            return rows
-        layout = Layout([self.layout.names[table]], [shape], [Feature(0, 0)])
-        kernels = FrozenKernels(self.gpu, layout, {0: least}, self.reports, self.workspace_bytes)
-        offsets = torch.arange(step + 1, dtype=torch.int32, device=self.device)
-        for piece, out in pieces:
-            kernels(Batch(piece.to(self.device), offsets, None, len(piece), (0,)), out)
+        step = min(ONE_HOT_FLOATS // least.cores[1][0].numel(), PIECE_ROWS, PIECE_FLOATS // shape.dim)
+        lookup = _row_lookup(least, shape, self.device, self.reports, self.workspace_bytes)
+        for piece, out in zip(torch.from_numpy(ids).split(step), rows.split(step), strict=True):
+            out[:, : shape.dim] = lookup(piece)
         return rows
+
+
+class Engine:
+    """Serves a collection with each table in one form. It never changes, so a rebalance leaves a request untouched."""
+
+    def __init__(
+        self, tables: FrozenTables, forms: Sequence[Form], stored: Sequence[Table], capacity: Capacity | None = None
+    ) -> None:
+        self.forms, self.stored = forms, stored
+        self.added_bytes = sum(tables.bytes_of(table, form) for table, form in enumerate(forms))
+        on_host = {table for table, form in enumerate(forms) if form.kind == HOST}
+        self.lookup = FrozenLookup(
+            tables.layout, stored, tables.device, tables.reports, tables.workspace_bytes, on_host, capacity
+        )
+        buffers = self.lookup.graph.buffers if self.lookup.graph else []
+        self.graph_bytes = sum(allocation_bytes(len(buffer)) for buffer in buffers)
+
+
+def _row_lookup(
+    table: Table, shape: TTShape, device: torch.device, reports: Reports | None, workspace_bytes: int
+) -> Callable[[Tensor], Tensor]:
+    """A function from valid ids to their rows."""
+    lookup = FrozenLookup(Layout([""], [shape], [Feature(0, 0)]), [table], device, reports, workspace_bytes)
+    return lambda ids: lookup(Batch(ids, torch.arange(len(ids) + 1, device="cpu"), None, len(ids), (0,)))
 
 
 def _pack(cores: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
@@ -137,6 +148,8 @@ def _rounding_error(name: str, table: TTTable, dtype: torch.dtype) -> float:
     rounded = [core.to(dtype) for core in cores]
     if not all(core.isfinite().all() for core in rounded):
         raise ValueError(f"table {name!r}: its cores have values that are not finite in {dtype}")
-    ids = torch.arange(ERROR_ROWS, device="cpu") * table.shape.rows // ERROR_ROWS
-    exact, found = (rows_of(StoredTable(each), table.shape, ids) for each in (cores, rounded))
+    offsets = torch.arange(ERROR_ROWS + 1, device="cpu")
+    batch = Batch(offsets[:-1] * table.shape.rows // ERROR_ROWS, offsets, None, ERROR_ROWS, (0,))
+    backend = TorchBackend(Layout([name], [table.shape], [Feature(0, 0)]), DEFAULT_WORKSPACE_BYTES)
+    exact, found = (backend.forward(Tables([Table(own)], offsets.device), batch, False)[0] for own in (cores, rounded))
     return float((found - exact).norm() / exact.norm().clamp(min=1e-30))

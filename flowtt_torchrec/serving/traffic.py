@@ -1,14 +1,16 @@
-"""What a sample of requests says about the next ones."""
+"""Keeps a sample of the latest requests in host memory, and says what they tell of the next ones."""
 
+import collections
+import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from flowtt_torchrec.ops.batch import Batch, bags_of
+from flowtt_torchrec.ops.batch import Batch, bags_of, has_sound_offsets
 from flowtt_torchrec.ops.layout import Layout
-from flowtt_torchrec.serving.log import Request
 
 # Latency is measured on this many of the largest requests.
 PROBES = 4
@@ -16,6 +18,69 @@ PROBES = 4
 DISCOUNT = 0.75
 # Up to this many rows, a byte for each is the quickest way to test ids for membership in a set.
 MEMBERSHIP_TABLE_ROWS = 2**28
+
+
+class Request(NamedTuple):
+    # A copy in host memory.
+    batch: Batch
+    arrived_on: torch.device
+
+
+class RequestLog:
+    """Takes every request until `roll` is called, and then one in `every`, in place of the oldest.
+
+    A request that is taken pays for one copy on its own device. From a GPU, that leaves on a stream of its own.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.paused = False
+        self._requests: collections.deque[Request] = collections.deque()
+        self._every, self._countdown, self._random = 1, 1, random.Random(0)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def roll(self, every: int) -> None:
+        """With 0, no more requests are taken."""
+        self._requests = collections.deque(self._requests, max(len(self._requests), 1))
+        self._every = every
+        self._draw()
+
+    def wait(self) -> None:
+        """Until the last request that was taken has left the device."""
+        if self._stream:
+            self._stream.synchronize()
+
+    def requests(self) -> list[Request]:
+        self.wait()
+        return [request for request in list(self._requests) if has_sound_offsets(request.batch)]
+
+    def offer(self, batch: Batch) -> None:
+        self._countdown -= 1
+        if self._countdown > 0 or not self._every or self.paused or not batch.size:
+            return
+        # The budget has room for one copy on the device.
+        if self._stream and not self._stream.query():
+            return
+        self._draw()
+        # First, so that its pinned memory is used again: pinning more would stall the request.
+        if len(self._requests) == self._requests.maxlen:
+            self._requests.popleft()
+        self._requests.append(Request(self._to_host(batch.map(Tensor.clone)), batch.ids.device))
+
+    def _draw(self) -> None:
+        """A fixed gap could fall in step with the traffic."""
+        self._countdown = self._every + self._random.randint(-(self._every // 2), self._every // 2)
+
+    def _to_host(self, batch: Batch) -> Batch:
+        if (stream := self._stream) is None or not batch.ids.is_cuda:
+            return batch
+
+        def send(tensor: Tensor) -> Tensor:
+            tensor.record_stream(stream)
+            return tensor.to("cpu", non_blocking=True)
+
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        with torch.cuda.stream(stream):
+            return batch.map(send)
 
 
 class Counts(NamedTuple):
@@ -49,7 +114,7 @@ def as_if_new(layout: Layout, batch: Batch, counts: dict[int, Counts]) -> Batch:
 
     A cache that was filled from the sample would never miss on it. A new request has about that share of new ids.
     """
-    ids, random = batch.ids.numpy().copy(), np.random.default_rng(0)
+    ids, rng = batch.ids.numpy().copy(), np.random.default_rng(0)
     rows = dict.fromkeys(batch.keys, np.iinfo(ids.dtype).max)
     for feature in layout.features:
         rows[batch.keys[feature.key]] = min(rows[batch.keys[feature.key]], len(feature.rows))
@@ -59,5 +124,5 @@ def as_if_new(layout: Layout, batch: Batch, counts: dict[int, Counts]) -> Batch:
         if (seen := counts.get(feature.table)) is not None:
             kind = "table" if len(feature.rows) <= MEMBERSHIP_TABLE_ROWS else None
             replaced |= np.isin(own, seen.ids[seen.counts == 1], kind=kind)  # type: ignore[arg-type]
-        own[replaced] = random.integers(limit, size=replaced.sum())
+        own[replaced] = rng.integers(limit, size=replaced.sum())
     return batch._replace(ids=torch.from_numpy(ids))

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 NUM_CORES = 3
@@ -74,6 +74,11 @@ class TTShape:
     def numel(self) -> int:
         """The number of elements in all cores."""
         return sum(map(math.prod, self.core_shapes))
+
+
+def highest_rank(fits: Callable[[int], bool]) -> int | None:
+    """The highest rank that the kernels take and that `fits`, if there is one."""
+    return next(filter(fits, range(MAX_RANK, 0, -1)), None)
 
 
 def _bounded(name: str, value: object, limit: int) -> int:

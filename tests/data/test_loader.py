@@ -48,7 +48,9 @@ def test_an_epoch_ends_at_the_limit_or_the_last_batch(options, steps):
 def test_negative_and_missing_counts_become_finite_inputs():
     rows = np.zeros(1, ROW)
     rows["dense"][0, :4] = [-3, np.nan, 0, 9]
-    assert dense_features(rows)[0, :4].tolist() == pytest.approx([-math.log(4), -1, 0, math.log(10)])
+    assert dense_features(torch.from_numpy(rows["dense"].copy()))[0, :4].tolist() == pytest.approx(
+        [-math.log(4), -1, 0, math.log(10)]
+    )
 
 
 @pytest.mark.parametrize("pareto", [False, True])

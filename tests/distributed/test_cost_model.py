@@ -6,9 +6,9 @@ import torch
 from typer.testing import CliRunner
 
 from flowtt_torchrec import TTEmbeddingBagConfig
-from flowtt_torchrec.bench.workloads import Table, Workload, zipf_ids
+from flowtt_torchrec.bench import calibration
+from flowtt_torchrec.bench.workloads import TableLoad, Workload, zipf_ids
 from flowtt_torchrec.cli import app
-from flowtt_torchrec.distributed.planner import calibration
 from flowtt_torchrec.distributed.planner.cost_model import SHIPPED, CostModel, all_terms, fit
 from flowtt_torchrec.distributed.planner.work import Work
 from flowtt_torchrec.tt.shape import TTShape
@@ -44,7 +44,7 @@ def test_fitting_noisy_times_predicts_other_workloads():
 
 
 def test_a_benchmark_workload_is_timed_and_counted(device):
-    sample = calibration.measure_benchmark(Workload((Table(5000, 3, (2, 2, 4), (8, 8)),), 50, zipf_ids), device)
+    sample = calibration.measure_benchmark(Workload((TableLoad(5000, 3, (2, 2, 4), (8, 8)),), 50, zipf_ids), device)
     (work,) = sample.counted
     assert work.lookups == 150 > work.unique_rows > work.prefixes > 0
     model = CostModel.load()

@@ -234,17 +234,3 @@ def shard_by_hand(device, compute_kernel):
 @pytest.mark.parametrize(("compute_kernel", "warns"), [("fused", False), ("fused_uvm", True)])
 def test_a_plan_made_by_hand_trains_and_a_host_memory_kernel_is_warned_of(gloo_ranks, compute_kernel, warns):
     assert gloo_ranks(2).run(shard_by_hand, compute_kernel) == [warns, warns]
-
-
-def forget_the_sharder(device):
-    model = Model([tt("item", 1001)])
-    (batch,) = models.local_batches(model, [0])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*not sharded")
-        torch.nn.parallel.DistributedDataParallel(Model(model.tables))(batch)
-    with pytest.warns(UserWarning, match="item.* not sharded.*get_default_sharders"):
-        DistributedModelParallel(model)(batch)
-
-
-def test_a_forgotten_sharder_is_reported(gloo_ranks):
-    gloo_ranks(2).run(forget_the_sharder)

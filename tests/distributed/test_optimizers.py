@@ -159,7 +159,7 @@ def gradients(device):
 
 
 def test_without_an_optimizer_the_cores_accumulate_the_global_gradient(ranks):
-    assert sorted(ranks(2).run(gradients)) == [6, 9]
+    assert sorted(ranks(2).run(gradients)) == [9, 9]
 
 
 def two_calls_in_one_step(device):

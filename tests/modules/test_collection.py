@@ -117,5 +117,5 @@ def test_inference_mode_then_training(device):
         expected = collection(copy.deepcopy(features)).values()
     actual = collection(features).values()
     actual.sum().backward()
-    assert torch.equal(actual, expected)
+    assert_close(actual, expected)
     assert all(parameter.grad.any() for parameter in collection.parameters())

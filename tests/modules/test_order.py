@@ -15,7 +15,7 @@ from flowtt_torchrec import (
     load_fbtt,
     order_from_table,
 )
-from flowtt_torchrec.modules.compress import table_bytes
+from flowtt_torchrec.modules.config import table_bytes
 from tests.reference import assert_close, doubles, rows_of
 
 ROWS = 300

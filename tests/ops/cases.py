@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
+from flowtt_torchrec.ops.table import Tables, tt_tables
 from tests.reference import assert_close, doubles, pool, rows_of
 
 
@@ -46,7 +48,9 @@ class Case:
         return torch.nn.functional.pad(self.lengths.flatten().cumsum(0), (1, 0)).to(self.lengths.dtype)
 
     def run(self):
-        return self.lookup(self.cores, self.ids, self.offsets, self.weights, self.lengths.shape[1], orders=self.orders)
+        keys = tuple(range(1 + max(feature.key for feature in self.lookup.layout.features)))
+        batch = Batch(self.ids, self.offsets, self.weights, self.lengths.shape[1], keys)
+        return self.lookup(Tables(tt_tables(self.cores, self.orders), self.cores[0].device), batch)
 
     def expected(self, cores, weights):
         counts = self.lengths.sum(1).tolist()

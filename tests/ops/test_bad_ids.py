@@ -59,7 +59,7 @@ def test_batch_of_only_bad_ids_touches_no_core(kernel_device):
         (lambda case: {"ids": case.ids.to("meta")}, RuntimeError, "tables are on cpu, but the ids are on meta"),
         (lambda case: {"weights": case.weights[1:]}, ValueError, "ids but .* weights"),
         (lambda case: {"lengths": case.lengths[:1]}, ValueError, "48 bags need 49 offsets"),
-        (lambda case: {"lengths": case.lengths + 1}, ValueError, "bag lengths add up to more"),
+        (lambda case: {"lengths": case.lengths + 1}, ValueError, "must add up to the number of its ids"),
     ],
 )
 def test_malformed_batch_is_refused(change, error, message):

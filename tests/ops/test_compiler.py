@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flowtt_torchrec.ops.cuda import compiler, tiling, update
+from flowtt_torchrec.ops.cuda import compiler, optimizer, tiling
 
 # Per multiprocessor. A block may have all but 1 KB of it.
 SHARED_KB = {80: 164, 86: 100, 89: 100, 90: 228, 100: 228}
@@ -23,7 +23,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("architecture", "source"), list(itertools.product(SHARED_KB, SOURCES)))
 def test_source_compiles(architecture, source):
     sizes = tiling.choose((4, 4, 8), (32, 32), 4, 1024 * SHARED_KB[architecture])
-    cubin = compiler.compile_cubin(compiler.SOURCES / source, sizes.constants | update.CONSTANTS, architecture)
+    cubin = compiler.compile_cubin(compiler.SOURCES / source, sizes.constants | optimizer.CONSTANTS, architecture)
     assert cubin.startswith(b"\x7fELF")
 
 
@@ -63,7 +63,7 @@ def test_cache_is_keyed_on_constants_and_architecture_and_spares_the_compiler(ca
 def test_cache_that_cannot_be_written_is_a_warning(cache):
     cache.write_text("a file in the way")
     with pytest.warns(RuntimeWarning, match="set FLOWTT_CACHE_DIR"):
-        assert compiler.compile_cubin(compiler.SOURCES / "optimizer.cu", update.CONSTANTS, 90)
+        assert compiler.compile_cubin(compiler.SOURCES / "optimizer.cu", optimizer.CONSTANTS, 90)
 
 
 def test_compiler_error_carries_the_log(cache):

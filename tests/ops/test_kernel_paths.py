@@ -70,6 +70,8 @@ def test_offsets_beyond_the_ids_read_nothing(kernel_device, grouping):
     expected = case.run()
     case.lengths[0, -1] += 10_000
     assert torch.equal(case.run(), expected)
+    with pytest.warns(RuntimeWarning, match="the batch is malformed"):
+        case.lookup.check_ids()
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -95,6 +97,10 @@ def test_order_renames_the_rows_of_its_table(device, grouping):
         case.check()
         with torch.no_grad():
             assert_close(case.run(), case.expected(doubles(case.cores), case.weights))
-    case.orders = (None, case.orders[1][1:])
+
+
+def test_kernels_refuse_an_order_that_they_cannot_read(kernel_device):
+    case = Case.draw(kernel_device, [shape(900)] * 2)
+    case.orders = (None, torch.randperm(899, dtype=torch.int32, device=kernel_device))
     with pytest.raises(ValueError, match="table 't1': an order must be 900 contiguous int32"):
         case.run()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from flowtt_torchrec.ops.cuda import addresses, runtime
+from flowtt_torchrec.ops.cuda import backend, runtime
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case
 from tests.reference import assert_close
@@ -83,7 +83,7 @@ def test_output_of_more_than_2_to_the_31_elements():
 def test_replaced_core_is_noticed_after_starting_on_the_old_addresses(
     kernel_device, monkeypatch, old_is_kept, launches
 ):
-    monkeypatch.setattr(addresses, "MANY_CORES", 1)
+    monkeypatch.setattr(backend, "MANY_TENSORS", 1)
     case = case_on(kernel_device)
     for _ in range(3):
         case.run()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from flowtt_torchrec.ops.layout import gradient_offsets, split_gradient
-from flowtt_torchrec.ops.optimizer import CoreOptimizer
+from flowtt_torchrec.ops.update import _Step
 from tests.reference import assert_close
 
 KINDS = [torch.optim.SGD, torch.optim.Adagrad, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, None]
@@ -15,7 +15,7 @@ def test_one_step_serves_cores_of_any_size_under_different_optimizers(device, si
     fused, plain = (
         [kind and kind([core], lr=0.1) for kind, core in zip(KINDS, each, strict=True)] for each in (cores, twins)
     )
-    optimizer = CoreOptimizer(cores, fused)
+    optimizer = _Step(cores, [[each] if each else [] for each in fused], [True] * len(cores), [False] * len(cores))
     for _ in range(3):
         flat = torch.randn(gradient_offsets(map(len, cores))[-1], device=device)
         for twin, gradient, own in zip(twins, split_gradient(flat.clone(), twins), plain, strict=True):
@@ -23,6 +23,7 @@ def test_one_step_serves_cores_of_any_size_under_different_optimizers(device, si
             if own:
                 own.step()
                 own.zero_grad()
-        optimizer.step(flat)
+        with torch.no_grad():
+            optimizer(flat)
     for pair in [*zip(cores, twins, strict=True), (cores[-1].grad, twins[-1].grad)]:
         assert_close(*pair)

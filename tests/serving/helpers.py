@@ -5,8 +5,7 @@ from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 from flowtt_torchrec import TTEmbeddingBagCollection
 from flowtt_torchrec.ops.cuda.graph import Capacity
 from flowtt_torchrec.serving.collection import FrozenCollection
-from flowtt_torchrec.serving.engine import Engine
-from flowtt_torchrec.serving.tables import CACHED, Form
+from flowtt_torchrec.serving.tables import CACHED, Engine, Form
 from tests.modules.helpers import tt
 
 KEYS = ("unused", "item", "country", "friend", "user")

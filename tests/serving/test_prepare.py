@@ -12,7 +12,7 @@ from torchrec.models.dlrm import DLRM
 
 from flowtt_torchrec import TTEmbeddingBagCollection, prepare_for_inference
 from flowtt_torchrec.serving import balancer, model, traffic
-from flowtt_torchrec.serving.knapsack import Option, choose
+from flowtt_torchrec.serving.options import Option, choose
 from tests.conftest import CUDA
 from tests.modules.helpers import tt
 from tests.reference import assert_close

@@ -15,10 +15,10 @@ from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
 
 from flowtt_torchrec.distributed.checkpoint.reader import Reader
-from flowtt_torchrec.distributed.internals import wrapped_optimizer
-from flowtt_torchrec.distributed.optimizer import FusedCoreOptimizer
+from flowtt_torchrec.distributed.table import FusedCoreOptimizer, ShardedTTTable
 from flowtt_torchrec.errors import InputError
-from flowtt_torchrec.modules.in_backward import in_backward_optimizers
+from flowtt_torchrec.internals import tagged_optimizers, wrapped_optimizer
+from flowtt_torchrec.modules.in_backward import fit_optimizers
 
 _FIRST_MOMENT = "momentum1"
 
@@ -53,6 +53,8 @@ class Slot:
     def targets(self, reader: Reader, rule: str | None, saved: dict[str, str]) -> dict[str, Any]:
         """What to read into, by key, given the checkpoint's `rule` and its key for each kind of state."""
         values = self.values()
+        if not self.is_dense_table and rule is None and not self.parameter.requires_grad:
+            return {}  # The first release gave a frozen core no optimizer.
         if not self.is_dense_table and rule != self.rule:
             raise self._mismatch(rule or "no optimizer", self.rule)
         if not values and not isinstance(self.optimizer, FusedOptimizer):
@@ -89,12 +91,15 @@ class Slot:
 def find_slots(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Slot]:
     """This rank's slots in the model's fused and in-backward optimizers, and in `optimizers`."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
+    elsewhere = [table for table in model.modules() if isinstance(table, ShardedTTTable) and not table.is_local]
+    stand_ins = {id(core) for table in elsewhere for core in table.cores}
     slots: dict[int, Slot] = {}
-    tagged = [each for parameter in model.parameters() for each in in_backward_optimizers(parameter)]
+    fit_optimizers(model)
+    tagged = [each for own in tagged_optimizers(model.parameters()) for each in own]
     others = [("", each) for each in (*tagged, *optimizers) if not isinstance(each, FusedOptimizer)]
     for prefix, optimizer in (*_fused_optimizers(model, ""), *others):
         for key, parameter, holder in _holders(optimizer, prefix):
-            is_placeholder = id(parameter) in names and parameter.numel() == 0
+            is_placeholder = id(parameter) in stand_ins or (id(parameter) in names and parameter.numel() == 0)
             if id(parameter) in slots or is_placeholder:
                 continue
             if not (name := names.get(id(parameter), key)):

@@ -17,12 +17,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
+from torchrec.distributed.types import ShardedTensor
 from torchrec.optim.keyed import KeyedOptimizer
 
 from flowtt_torchrec.distributed.checkpoint.optimizer_state import find_slots
 from flowtt_torchrec.distributed.checkpoint.reader import INDEX_FILE, Reader
 from flowtt_torchrec.errors import InputError
-from flowtt_torchrec.modules.definition import check_definition
+from flowtt_torchrec.modules.table import check_definition
 
 FORMAT_VERSION = 1
 
@@ -62,35 +63,47 @@ def load_checkpoint(
     optimizer: Optimizer | Sequence[Optimizer] = (),
     *,
     optimizer_state: bool = True,
+    prefix: str = "",
     process_group: dist.ProcessGroup | None = None,
 ) -> Any:
     """Load what `save_checkpoint` wrote, at any world size and under any plan, and return its `extra`.
 
     Every rank calls this. If the checkpoint does not fit, every rank raises a `ValueError` and nothing is changed.
+
+    Args:
+        optimizer_state: False loads the weights alone.
+        prefix: the path of `model` inside the module that was saved, such as "model" for the DLRM of a `DLRMTrain`.
     """
+    prefix = prefix and f"{prefix.removesuffix('.')}."
     optimizers = _listed(optimizer) if optimizer_state else []
     slots = find_slots(model, optimizers) if optimizer_state else []
     state = model.state_dict()
     with _on_every_rank(process_group):
+        if on_meta := [key for key, value in state.items() if _is_meta(value)]:
+            raise InputError(
+                f"{on_meta[0]} is on the meta device. First shard the model, or call model.to_empty(device=...)"
+            )
         reader = Reader(Path(folder))
         header = read_header(reader)
-        values = {f"model.{key}": value for key, value in state.items()}
-        _check_model(reader, values)
+        values = {f"model.{prefix}{key}": value for key, value in state.items()}
+        _check_model(reader, values, f"model.{prefix}")
         saved: dict[str, dict[str, str]] = collections.defaultdict(dict)
         for key in reader.entries:
             name, _, kind = key.rpartition(".")
             saved[name][kind] = key
         for slot in slots:
-            values |= slot.targets(reader, header["optimizer_classes"].get(slot.name), saved[f"optimizer.{slot.name}"])
+            name = prefix + slot.name
+            values |= slot.targets(reader, header["optimizer_classes"].get(name), saved[f"optimizer.{name}"])
         for key, value in values.items():
             if isinstance(value, torch.Tensor) and reader.size(key) != tuple(value.size()):
                 raise InputError(f"{key} was saved with shape {reader.size(key)}, but has shape {tuple(value.size())}")
     with _on_every_rank(process_group):
         reader.read_into(values)
-    state.update({key: values[f"model.{key}"] for key in state})
+    state.update({key: values[f"model.{prefix}{key}"] for key in state})
     model.load_state_dict(state)
     for slot in slots:
-        slot.adopt({kind: values[key] for kind, key in saved[f"optimizer.{slot.name}"].items() if key in values})
+        keys = saved[f"optimizer.{prefix}{slot.name}"]
+        slot.adopt({kind: values[key] for kind, key in keys.items() if key in values})
     for each in optimizers:
         if isinstance(each, KeyedOptimizer):
             each.post_load_state_dict()
@@ -110,14 +123,29 @@ def read_header(reader: Reader) -> Any:
     return header
 
 
-def _check_model(reader: Reader, values: dict[str, Any]) -> None:
-    saved = {key for key in reader.entries if key.startswith("model.")}
+def _check_model(reader: Reader, values: dict[str, Any], start: str) -> None:
+    saved = {key for key in reader.entries if key.startswith(start)}
     definitions = [key for key in values if key in saved and key.split(".")[-3::2] == ["embedding_bags", "definition"]]
     for key, definition in reader.read_into({key: reader.empty(key) for key in definitions}).items():
         check_definition(key, definition, values[key])
     for keys, problem in (values.keys() - saved, "the checkpoint lacks"), (saved - values.keys(), "the model lacks"):
         if keys:
-            raise InputError(f"{problem} {', '.join(key.removeprefix('model.') for key in sorted(keys))}")
+            names = ", ".join(key.removeprefix("model.") for key in sorted(keys))
+            raise InputError(f"{problem} {names}{_prefix_advice(reader, [key.removeprefix(start) for key in values])}")
+
+
+def _prefix_advice(reader: Reader, keys: list[str]) -> str:
+    """Names the prefix under which the checkpoint has all of `keys`, if there is one."""
+    for entry in reader.entries if keys else ():
+        start = entry.removesuffix(keys[0])
+        if start.startswith("model.") and start != "model." and all(start + key in reader.entries for key in keys):
+            return f". It holds this model inside another: pass prefix={start.removeprefix('model.')[:-1]!r}"
+    return ""
+
+
+def _is_meta(value: Any) -> bool:
+    parts = [shard.tensor for shard in value.local_shards()] if isinstance(value, ShardedTensor) else [value]
+    return any(isinstance(part, torch.Tensor) and part.is_meta for part in parts)
 
 
 @contextlib.contextmanager

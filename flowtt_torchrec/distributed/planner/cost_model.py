@@ -1,6 +1,5 @@
 """Kernel time as a sum of terms, each a count of some kind of work times a fitted coefficient."""
 
-import itertools
 import json
 import math
 import os
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.optimize import nnls
 
 from flowtt_torchrec.distributed.planner.work import Work
 from flowtt_torchrec.errors import InputError
@@ -98,12 +98,5 @@ def fit(samples: Sequence[Terms], milliseconds: Sequence[float]) -> Terms:
     names = list(samples[0])
     counts = np.array([[sample[name] for name in names] for sample in samples]) / np.array(milliseconds)[:, None]
     scale = np.linalg.norm(counts, axis=0).clip(min=1e-300)
-    counts, target = counts / scale, np.ones(len(samples))
-    best, least = np.zeros(len(names)), math.inf
-    # With a dozen terms, trying every subset is exact and takes under a second.
-    for used in map(np.array, itertools.product((False, True), repeat=len(names))):
-        candidate = np.zeros(len(names))
-        candidate[used] = np.linalg.lstsq(counts[:, used], target, rcond=None)[0]
-        if candidate.min() >= 0 and (error := np.linalg.norm(counts @ candidate - target)) < least:
-            best, least = candidate, float(error)
+    best, _ = nnls(counts / scale, np.ones(len(samples)))
     return dict(zip(names, (best / scale).tolist(), strict=True))

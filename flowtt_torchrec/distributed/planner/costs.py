@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torchrec.distributed.planner.types import ParameterConstraints, Perf, ShardingOption, Storage, Topology
 
-from flowtt_torchrec.distributed.optimizer_choice import Choice, choose_optimizer
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, is_replicated
 from flowtt_torchrec.distributed.planner.cost_model import CostModel, call_terms, lookup_terms, table_terms
 from flowtt_torchrec.distributed.planner.work import Work
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
+from flowtt_torchrec.modules.in_backward import Choice, choose_optimizer
 from flowtt_torchrec.tt.shape import TTShape
 
 FLOAT_BYTES, ID_BYTES = 4, 8

@@ -15,14 +15,14 @@ from flowtt_torchrec.data.sources import list_files, read_blocks
 from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.fingerprint import Fingerprint
 from flowtt_torchrec.dlrm.predict.trained import Trained
-from flowtt_torchrec.dlrm.predict.work import Work
+from flowtt_torchrec.dlrm.predict.work import ScoringBatch
 from flowtt_torchrec.dlrm.splits import click_features, first_test_row
 from flowtt_torchrec.errors import InputError
 
 
 def click_work(
     trained: Trained, data: Path | None, test_rows: bool, batch_size: int, device: torch.device
-) -> Iterator[Work]:
+) -> Iterator[ScoringBatch]:
     """Without `data`, the rows are the trainer's synthetic ones."""
     blocks = _test_blocks(trained, data) if test_rows else _blocks(data)
     for block in blocks:
@@ -32,7 +32,7 @@ def click_work(
             columns = {} if block.ids is None else {"Id": block.ids[rows]}
             if block.has_labels:
                 columns["label"] = pa.array(block.rows["label"][rows], from_pandas=True).cast(pa.int8())
-            yield Work(columns, batch, np.ones(loader.rows_in(step), bool))
+            yield ScoringBatch(columns, batch, np.ones(loader.rows_in(step), bool))
 
 
 def _blocks(data: Path | None) -> Iterator[Block]:

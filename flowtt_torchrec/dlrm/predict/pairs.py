@@ -15,13 +15,15 @@ from flowtt_torchrec.data.interactions.reader import read_interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
 from flowtt_torchrec.data.loader import ClickBatch
 from flowtt_torchrec.dlrm.predict.trained import Trained
-from flowtt_torchrec.dlrm.predict.work import Work
+from flowtt_torchrec.dlrm.predict.work import ScoringBatch
 from flowtt_torchrec.errors import InputError
 
 _UNKNOWN = pa.array([None, "user", "item", "both"])
 
 
-def file_work(trained: Trained, log: Prepared, data: Path, columns: str | None, batch_size: int) -> Iterator[Work]:
+def file_work(
+    trained: Trained, log: Prepared, data: Path, columns: str | None, batch_size: int
+) -> Iterator[ScoringBatch]:
     """A row with a name that `log` lacks has no table row, and is not scored."""
     file = read_interactions(data, columns)
     users = _numbers(file.user_names, log.user_names)[file.users]
@@ -33,12 +35,12 @@ def file_work(trained: Trained, log: Prepared, data: Path, columns: str | None, 
         known = unknown[rows] == 0
         names = {"user": file.user_names.take(file.users[rows]), "item": file.item_names.take(file.items[rows])}
         batch = _batch(Pairs(*(part[rows][known] for part in pairs)), log) if known.any() else None
-        yield Work(names | {"unknown": _UNKNOWN.take(unknown[rows])}, batch, known)
+        yield ScoringBatch(names | {"unknown": _UNKNOWN.take(unknown[rows])}, batch, known)
 
 
 def held_out_work(
     trained: Trained, log: Prepared, data: Path | None, columns: str | None, batch_size: int
-) -> Iterator[Work]:
+) -> Iterator[ScoringBatch]:
     """Each user's held-out item, then its negative. `data` is only checked, since `log` has all that it takes."""
     if data is not None:
         file = read_interactions(data, columns or trained.options.columns)
@@ -52,7 +54,9 @@ def held_out_work(
     for start in range(0, count, batch_size):
         pairs, positive = examples.pairs(np.arange(start, min(start + batch_size, count)), draw=0)
         names = {"user": log.user_names.take(pairs.users), "item": log.item_names.take(pairs.items)}
-        yield Work(names | {"label": pa.array(positive.astype(np.int8))}, _batch(pairs, log), np.ones_like(positive))
+        yield ScoringBatch(
+            names | {"label": pa.array(positive.astype(np.int8))}, _batch(pairs, log), np.ones_like(positive)
+        )
 
 
 def _numbers(names: pa.Array, known: pa.Array) -> np.ndarray:

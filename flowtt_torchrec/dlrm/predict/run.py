@@ -21,10 +21,10 @@ from flowtt_torchrec.dlrm.predict.clicks import click_work
 from flowtt_torchrec.dlrm.predict.output import check_output, table_writer
 from flowtt_torchrec.dlrm.predict.pairs import file_work, held_out_work
 from flowtt_torchrec.dlrm.predict.trained import Trained, load_trained
-from flowtt_torchrec.dlrm.predict.work import Work
+from flowtt_torchrec.dlrm.predict.work import ScoringBatch
 from flowtt_torchrec.dlrm.scores import Scores
 from flowtt_torchrec.errors import InputError
-from flowtt_torchrec.serving.prepare import prepare_for_inference
+from flowtt_torchrec.serving.model import prepare_for_inference
 
 # With --gpu-bytes, the tables are placed for this many of the first batches.
 SAMPLE_BATCHES = 8
@@ -32,7 +32,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Request:
+class PredictOptions:
     """The flags of `flowtt predict`."""
 
     checkpoint: Annotated[Path, Option(help="A run's --output, its checkpoints folder, or one step folder.")]
@@ -48,7 +48,7 @@ class Request:
     ] = None
 
 
-def run(request: Request) -> Scores | None:
+def run(request: PredictOptions) -> Scores | None:
     """Write the output, and return the figures of the rows that have labels, if any do."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     if request.data is None and not request.test_rows:
@@ -98,7 +98,7 @@ def _inputs(step: Path, cache: Path, data: Path | None) -> list[Path]:
     return paths if data is None else [*paths, data, *(part for file in list_files(data) for part in parts_of(file))]
 
 
-def _works(trained: Trained, request: Request, device: torch.device) -> Iterator[Work]:
+def _works(trained: Trained, request: PredictOptions, device: torch.device) -> Iterator[ScoringBatch]:
     if trained.log is None:
         if request.columns is not None:
             raise InputError("--columns does not apply to a model of Criteo data")
@@ -109,8 +109,8 @@ def _works(trained: Trained, request: Request, device: torch.device) -> Iterator
 
 
 def _placed(
-    model: nn.Module, works: Iterator[Work], gpu_bytes: int | None, device: torch.device
-) -> tuple[nn.Module, Iterator[Work]]:
+    model: nn.Module, works: Iterator[ScoringBatch], gpu_bytes: int | None, device: torch.device
+) -> tuple[nn.Module, Iterator[ScoringBatch]]:
     """The model on `device`, and `works` from their start."""
     if gpu_bytes is None:
         return model.to(device), works
@@ -126,7 +126,7 @@ def _placed(
 
 
 @torch.no_grad()
-def _logits(model: nn.Module, work: Work, device: torch.device) -> np.ndarray:
+def _logits(model: nn.Module, work: ScoringBatch, device: torch.device) -> np.ndarray:
     """A row that is not scored has 0."""
     logits = np.zeros(len(work.scored), np.float32)
     if work.batch is not None:

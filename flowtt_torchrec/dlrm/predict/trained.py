@@ -19,8 +19,7 @@ from flowtt_torchrec.dlrm.model import ClickModel, build_around, criteo_tables
 from flowtt_torchrec.dlrm.options import Dataset, Embedding, Options, flag
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
-from flowtt_torchrec.modules.swap import stock_fields
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, stock_fields
 from flowtt_torchrec.tt.shape import NUM_CORES
 
 _TABLES = "model.dlrm.sparse_arch.embedding_bag_collection.embedding_bags"

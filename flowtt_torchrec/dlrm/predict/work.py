@@ -7,7 +7,7 @@ import pyarrow as pa
 from torchrec.streamable import Pipelineable
 
 
-class Work(NamedTuple):
+class ScoringBatch(NamedTuple):
     # Consecutive output rows, but for their probability.
     columns: dict[str, pa.Array]
     # Its `to(device)` is a `ClickBatch` of the scored rows; None if there are none.

@@ -1,76 +1,230 @@
-"""The lookup through the CUDA kernels. Nothing here waits for the device."""
+"""The lookup through the CUDA kernels: chooses and launches them for a batch. Nothing here waits for the device."""
 
 import warnings
-from collections.abc import Sequence
+import weakref
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.ops.bad_ids import BadIdReports
-from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import structs
-from flowtt_torchrec.ops.cuda.addresses import CoreAddresses
-from flowtt_torchrec.ops.cuda.family import Family, by_family
+from flowtt_torchrec.ops.cuda.family import Family, by_family, vector_of
 from flowtt_torchrec.ops.cuda.grouping import Grouping
-from flowtt_torchrec.ops.cuda.runtime import Gpu
+from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
+from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP
+from flowtt_torchrec.ops.cuda.wave import ADDRESSES, Wave
 from flowtt_torchrec.ops.layout import Layout
+from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.ops.torch_backend import TorchBackend
+
+# The values of CORE_FORMAT in csrc/cores.cuh.
+CORE_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+# Grouping by bitmap and the forward kernel, with their two clears.
+GROUPED_LAUNCHES = 7
+# From this many tensors on, going over them takes the host long enough to leave the GPU idle.
+MANY_TENSORS = 64
+
+
+class Addresses:
+    """Keeps track of where the tables are. Any of their tensors may have been replaced or moved between two calls."""
+
+    def __init__(self, gpu: Gpu, layout: Layout) -> None:
+        self._gpu, self._layout = gpu, layout
+        self._listed: list[int] = []
+        self._by_table = np.zeros(len(layout.shapes), ADDRESSES)
+        self._frozen: Tables | None = None
+        self._storages: list[weakref.ref[object]] = []
+        self._freed: list[object] = []
+        self._stayed = False
+
+    @property
+    def likely(self) -> np.ndarray | None:
+        """Addresses that a kernel may read before `locate` has confirmed them: the last ones, if still allocated."""
+        return self._by_table if self._stayed and not self._freed and len(self._listed) >= MANY_TENSORS else None
+
+    def locate(self, tables: Tables) -> np.ndarray:
+        """The `ADDRESSES` of each table; the same array for as long as they stay."""
+        if tables is self._frozen:
+            return self._by_table
+        listed = list(map(Tensor.data_ptr, tables.tensors))
+        self._stayed = listed == self._listed and not self._freed
+        if not self._stayed:
+            self._check(tables)
+            self._by_table = np.array(
+                [
+                    (
+                        [core.data_ptr() for core in cores] or [0] * 3,
+                        *(0 if part is None else part.data_ptr() for part in parts),
+                    )
+                    for cores, *parts in tables.each
+                ],
+                ADDRESSES,
+            )
+            self._listed, self._freed = listed, []
+            self._storages = [weakref.ref(each.untyped_storage(), self._freed.append) for each in tables.tensors]
+            self._frozen = tables if tables.frozen else None
+        return self._by_table
+
+    def _check(self, tables: Tables) -> None:
+        """Kernels take raw addresses. A frozen model has made its own tensors, so only the others are checked."""
+        for place, shape in () if tables.frozen else self._layout.tt_shapes.items():
+            name, (cores, order, *_) = self._layout.names[place], tables.each[place]
+            for k, (core, size) in enumerate(zip(cores, shape.core_shapes, strict=True)):
+                check_operand(core, self._gpu, what := f"table {name!r}: core {k}")
+                if core.shape != size:
+                    raise RuntimeError(f"{what} must have the shape {size}, got {tuple(core.shape)}")
+            found = order is not None and (order.dtype, order.shape, order.stride(), order.device)
+            if found and found != (torch.int32, (shape.rows,), (1,), self._gpu.device):
+                raise ValueError(f"table {name!r}: an order must be {shape.rows} contiguous int32 on {tables.device}")
 
 
 class CudaBackend:
-    def __init__(self, gpu: Gpu, layout: Layout, on_bad_id: str, workspace_bytes: int) -> None:
-        self._gpu, self._layout = gpu, layout
-        members = by_family(layout, range(len(layout.shapes)))
-        self._families = [Family(gpu, layout, tables, workspace_bytes) for tables in members]
-        self._reports = BadIdReports(layout, on_bad_id, gpu.pinned)
-        self._addresses = CoreAddresses(gpu, layout)
+    """Serves the tables that are present in `tables`, and leaves the other output columns unwritten.
 
-    def forward(self, cores: Sequence[Tensor], batch: Batch) -> tuple[Tensor, list[Grouping]]:
-        self._reports.poll()
-        groupings = self._plan(batch)
-        out = (cores[0].new_empty if groupings else cores[0].new_zeros)((batch.size, self._layout.width))
-        # Forward only reads the cores and overwrites its output, so it can start on a guess and be repeated.
+    Without `checks_offsets`, a batch may have ids to spare, as that of a CUDA graph does.
+    """
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        layout: Layout,
+        tables: Tables,
+        reports: Reports,
+        workspace_bytes: int,
+        checks_offsets: bool = True,
+    ) -> None:
+        self._gpu, self._layout, self._reports, self._workspace_bytes = gpu, layout, reports, workspace_bytes
+        self._addresses, self._checks_offsets = Addresses(gpu, layout), checks_offsets
+        self.families = []
+        for members in by_family(layout, [place for place, table in enumerate(tables.each) if table.cores]):
+            variant = {
+                "CACHED": int(any(tables.each[place].cells is not None for place in members)),
+                "CORE_FORMAT": CORE_FORMATS[tables.each[members[0]].cores[0].dtype] if tables.frozen else 0,
+            }
+            self.families.append(Family(gpu, layout, members, workspace_bytes, variant))
+            if tables.frozen:
+                self.families[-1].compile_inference()
+
+        dense = [place for place, table in enumerate(tables.each) if table.is_present and not table.cores]
+        dense = [place for place in dense if layout.features_of[place]]
+        self._dense = Wave(gpu, layout, dense) if dense else None
+        if dense:
+            vector = vector_of(layout, dense)
+            self._gather = gpu.kernel("gather.cu", "gather", {"THREADS": THREADS, "VECTOR": vector})
+            lanes = max(layout.shapes[place].dim for place in dense) // vector
+            self._bags_per_block = THREADS // min(1 << (lanes - 1).bit_length(), WARP)
+
+    def forward(self, tables: Tables, batch: Batch, trains: bool) -> tuple[Tensor, list[Grouping]]:
+        if not tables.frozen:  # A frozen model polls for its requests, and not for its own timings.
+            self._reports.poll()
+        out = torch.empty(batch.size, self._layout.width, dtype=torch.float32, device=tables.device)
+        return out, self.pool_into(out, tables, batch, trains)
+
+    def pool_into(self, out: Tensor, tables: Tables, batch: Batch, trains: bool = False) -> list[Grouping]:
+        call = structs.describe(batch, out)
+        call.reports = self._reports.address
+        call.checked_bags = batch.offsets.numel() - 1 if self._checks_offsets else 0
+        if not batch.ids.numel() or not batch.size:
+            out.zero_()
+            if call.checked_bags:
+                with self._gpu.current_stream() as stream:
+                    kernel = self._gpu.kernel("restage.cu", "check_batch", {})
+                    self._gpu.launch(kernel, -(-call.checked_bags // THREADS), THREADS, call, stream)
+            return []
+        direct = [None if trains else family.direct_kernel(batch) for family in self.families]
+        grouped = [family for family, kernel in zip(self.families, direct, strict=True) if kernel is None]
+        groupings = self._plan(batch, grouped)
+        # Forward only reads the tables and overwrites its output, so it can start on a guess and be repeated.
         guess = self._addresses.likely
-        self._run("forward", cores, batch, groupings, out, addresses=guess)
-        if guess and self._addresses.locate(cores) is not guess:
-            self._run("forward", cores, batch, groupings, out)
-        return out, groupings
+        addresses = self._addresses.locate(tables) if guess is None else guess
+        self._pool(call, batch, addresses, direct, groupings, trains)
+        if guess is not None and (addresses := self._addresses.locate(tables)) is not guess:
+            groupings = self._plan(batch, grouped)
+            self._pool(call, batch, addresses, direct, groupings, trains)
+        return groupings
 
-    def infer(self, cores: Sequence[Tensor], batch: Batch) -> Tensor:
-        if not batch.size or not all(family.suits_one_hot(batch) for family in self._families):
-            return self.forward(cores, batch)[0]
-        self._reports.poll()
-        out = cores[0].new_empty((batch.size, self._layout.width))
-        call, addresses = structs.describe(batch, out), self._addresses.locate(cores)
-        call.bad_ids = self._reports.address
-        with self._gpu.current_stream() as stream:
-            for family in self._families:
-                family.whole.describe(call, batch)
-                family.whole.locate(addresses)
-                family.launch_direct("one_hot", call, stream)
-        return out
-
-    def core_gradient(
-        self, cores: Sequence[Tensor], batch: Batch, grad: Tensor, grouping: list[Grouping] | None
-    ) -> Tensor:
+    def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[Grouping] | None) -> Tensor:
         if torch.are_deterministic_algorithms_enabled():
-            return self._repeatable().core_gradient(cores, batch, grad, None)
-        flat = grad.new_zeros(self._layout.gradient_size)
-        self._run("backward", cores, batch, grouping or self._plan(batch), self._aligned(grad), flat)
-        return flat
+            return self._repeatable().core_gradient(tables, batch, grad, None)
+        return self._gradient("backward", self._layout.gradient_size, tables, batch, grad, grouping)
 
-    def weight_gradient(
-        self, cores: Sequence[Tensor], batch: Batch, grad: Tensor, grouping: list[Grouping] | None
-    ) -> Tensor:
+    def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[Grouping] | None) -> Tensor:
         if torch.are_deterministic_algorithms_enabled():
-            return self._repeatable().weight_gradient(cores, batch, grad, None)
-        d_weights = grad.new_zeros(len(batch.ids))
-        self._run("weight_gradient", cores, batch, grouping or self._plan(batch), self._aligned(grad), d_weights)
-        return d_weights
+            return self._repeatable().weight_gradient(tables, batch, grad, None)
+        return self._gradient("weight_gradient", len(batch.ids), tables, batch, grad, grouping)
 
     def check_ids(self) -> None:
         self._gpu.synchronize()
         self._reports.poll()
+
+    def launches(self, batch: Batch) -> int:
+        """About as many as a call without gradients makes."""
+        direct = sum(family.direct_kernel(batch) is not None for family in self.families)
+        return direct + (len(self.families) - direct) * GROUPED_LAUNCHES + (self._dense is not None)
+
+    def sorts(self, batch: Batch) -> bool:
+        """Whether a call without gradients uses PyTorch's sort."""
+        return any(family.direct_kernel(batch) is None and family.spans(batch)[0].sorts for family in self.families)
+
+    def _pool(
+        self,
+        call: structs.Call,
+        batch: Batch,
+        addresses: np.ndarray,
+        direct: list[str | None],
+        groupings: list[Grouping],
+        trains: bool,
+    ) -> None:
+        with self._gpu.current_stream() as stream:
+            for family, kernel in zip(self.families, direct, strict=True):
+                if kernel:
+                    family.whole.describe(call, batch, addresses)
+                    family.launch_direct(kernel, call, stream)
+                    call.checked_bags = 0
+            self._launch("forward", call, batch, addresses, groupings, stream, trains)
+            if self._dense:
+                self._dense.describe(call, batch, addresses)
+                blocks = call.num_features * -(-batch.size // self._bags_per_block)
+                self._gpu.launch(self._gather, blocks, THREADS, call, stream)
+
+    def _gradient(
+        self, kernel: str, size: int, tables: Tables, batch: Batch, grad: Tensor, groupings: list[Grouping] | None
+    ) -> Tensor:
+        gradient = grad.new_zeros(size)
+        if not batch.ids.numel() or not batch.size:
+            return gradient
+        grad = self._aligned(grad)
+        call, addresses = structs.describe(batch, grad), self._addresses.locate(tables)
+        call.gradient = gradient.data_ptr()
+        with self._gpu.current_stream() as stream:
+            self._launch(kernel, call, batch, addresses, groupings or self._plan(batch, self.families), stream, True)
+        return gradient
+
+    def _launch(
+        self,
+        kernel: str,
+        call: structs.Call,
+        batch: Batch,
+        addresses: np.ndarray,
+        groupings: list[Grouping],
+        stream: Any,
+        trains: bool,
+    ) -> None:
+        """Group each span, unless that is done, and run one of the fused kernels on it."""
+        # Backward builds the groupings again unless they fit the workspace together.
+        keep = trains and groupings and sum(each.size for each in groupings) <= self.families[0].grouping_bytes
+        for grouping in groupings:
+            grouping.span.wave.describe(call, batch, addresses)
+            grouping.prepare(call, stream)
+            call.checked_bags = 0
+            grouping.launch(kernel, call, stream)
+            if not keep:
+                grouping.memory = None
+
+    def _plan(self, batch: Batch, families: list[Family]) -> list[Grouping]:
+        return [Grouping(family, span, batch) for family in families for span in family.spans(batch)]
 
     def _repeatable(self) -> TorchBackend:
         """The backward kernels add with atomics, in whatever order blocks arrive."""
@@ -80,43 +234,11 @@ class CudaBackend:
             RuntimeWarning,
             stacklevel=1,
         )
-        return TorchBackend(self._layout, checked=True)
-
-    def _plan(self, batch: Batch) -> list[Grouping]:
-        if not batch.ids.numel() or not batch.size:
-            return []
-        return [Grouping(family, span, batch) for family in self._families for span in family.spans(batch)]
+        # Forward has reported what is wrong with the batch, so nobody reads these reports.
+        return TorchBackend(self._layout, self._workspace_bytes, Reports(self._layout, "warn"))
 
     def _aligned(self, grad: Tensor) -> Tensor:
         """`grad` with rows that are aligned as those of the output are."""
         if grad.stride(1) == 1 and grad.data_ptr() % 16 == 0 and (grad.stride(0) - self._layout.width) % 4 == 0:
             return grad
         return grad.clone(memory_format=torch.contiguous_format)
-
-    def _run(
-        self,
-        kernel: str,
-        cores: Sequence[Tensor],
-        batch: Batch,
-        groupings: list[Grouping],
-        pooled: Tensor,
-        gradient: Tensor | None = None,
-        addresses: list[int] | None = None,
-    ) -> None:
-        call = structs.describe(batch, pooled)
-        if gradient is None:
-            call.bad_ids = self._reports.address
-        else:
-            call.gradient = gradient.data_ptr()
-        # Backward builds the groupings again unless they fit the workspace together.
-        keep = sum(grouping.size for grouping in groupings) <= self._families[0].grouping_bytes if groupings else False
-        with self._gpu.current_stream() as stream:
-            for grouping in groupings:
-                grouping.span.wave.describe(call, batch)
-                grouping.prepare(call, stream)
-                # Grouping does not read the cores, so the device has work while the host goes over them.
-                addresses = addresses or self._addresses.locate(cores)
-                grouping.span.wave.locate(addresses)
-                grouping.launch(kernel, call, stream)
-                if not keep:
-                    grouping.memory = None

@@ -50,7 +50,7 @@ def by_family(layout: Layout, tables: Iterable[int]) -> list[list[int]]:
     members: dict[Any, list[int]] = {}
     for table in tables:
         if layout.features_of[table]:
-            members.setdefault((layout.shapes[table].q, layout.shapes[table].ranks), []).append(table)
+            members.setdefault((layout.tt_shapes[table].q, layout.tt_shapes[table].ranks), []).append(table)
     return list(members.values())
 
 
@@ -89,7 +89,7 @@ class Family:
     ) -> None:
         self.gpu, self._layout, self._tables = gpu, layout, tables
         self._num_features = sum(len(layout.features_of[table]) for table in tables)
-        shape = layout.shapes[tables[0]]
+        shape = layout.tt_shapes[tables[0]]
         self.tiling = tiling.choose(shape.q, shape.ranks, vector_of(layout, tables), gpu.shared_bytes)
         self.kernels = Kernels(gpu, self.tiling, variant)
         self.grouping_bytes = int(workspace_bytes * GROUPING_SHARE)
@@ -99,21 +99,18 @@ class Family:
         self._max_sort_keys = min(workspace_bytes // SORT_BYTES_PER_KEY, MAX_SORT_KEYS)
         # With the tables of this shape that a frozen model holds dense: without them it could turn from a sort to a
         # bitmap, and need more workspace than its budget has set aside.
-        alike = next(members for members in by_family(layout, range(len(layout.shapes))) if tables[0] in members)
-        self._cells = sum(bitmap_cells(layout.shapes[table]) for table in alike)
+        alike = next(members for members in by_family(layout, layout.tt_shapes) if tables[0] in members)
+        self._cells = sum(bitmap_cells(layout.tt_shapes[table]) for table in alike)
         (q1, q2, q3), (r1, r2) = shape.q, shape.ranks
         # The most lookups that are faster without grouping.
         self._max_direct = ONE_HOT_FLOATS // (r1 * q2 * r2) if q1 * q3 <= ONE_HOT_MAX_SUMS else 0
 
-    def suits_one_hot(self, batch: Batch) -> bool:
-        return batch.ids.numel() < batch.offsets.numel() and self._num_features * batch.size <= self._max_direct
-
     def direct_kernel(self, batch: Batch) -> str | None:
-        """The kernel that serves `batch` without grouping, if one pays."""
-        if self.suits_one_hot(batch):
-            return "one_hot"
+        """The kernel that serves `batch` without grouping, if one pays. It gives no gradients."""
         lookups, bags = batch.ids.numel(), batch.offsets.numel() - 1
-        return "few_bags" if bags < lookups <= min(self._max_direct, FEW_BAGS_MAX_LENGTH * bags) else None
+        if lookups <= bags:
+            return "one_hot" if self._num_features * batch.size <= self._max_direct else None
+        return "few_bags" if lookups <= min(self._max_direct, FEW_BAGS_MAX_LENGTH * bags) else None
 
     def launch_direct(self, kernel: str, call: structs.Call, stream: Any) -> None:
         blocks = call.num_features * call.batch_size * self.tiling.q2
@@ -145,7 +142,7 @@ class Family:
         runs: list[list[int]] = []
         used = budget = min(self.grouping_bytes, MAX_WAVE_CELLS * structs.CELL)
         for table in self._tables:
-            shape = self._layout.shapes[table]
+            shape = self._layout.tt_shapes[table]
             prefixes, rows = shape.p[0] * shape.p[1], math.prod(shape.p)
             size = bitmap_cells(shape) * structs.CELL + prefixes * structs.GROUP + shape.p[1] * structs.COUNTS
             size += self.max_chunks(shape.p[1], prefixes, rows) * structs.CHUNK

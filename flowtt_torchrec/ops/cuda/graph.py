@@ -1,4 +1,4 @@
-"""Replays the lookups of stored tables as a CUDA graph, for any batch up to a size.
+"""Replays the lookups of frozen tables as a CUDA graph, for any batch up to a size.
 
 The graph is built node by node. A stream capture would make a synchronization on any other thread fail.
 """
@@ -10,11 +10,13 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import structs
-from flowtt_torchrec.ops.cuda.frozen import FrozenKernels
+from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.cuda.runtime import Clear, Gpu, Launch
 from flowtt_torchrec.ops.cuda.tiling import THREADS
+from flowtt_torchrec.ops.layout import Layout
+from flowtt_torchrec.ops.table import Tables
 
 # A replay takes the host as long as this many launches: it also copies the batch in and the output out.
 REPLAY_LAUNCHES = 4
@@ -29,7 +31,7 @@ class Capacity(NamedTuple):
     weighted: bool
 
     def holds(self, batch: Batch) -> bool:
-        return batch.size <= self.size and batch.ids.numel() <= self.lookups and batch.keys == self.keys
+        return 0 < batch.size <= self.size and batch.ids.numel() <= self.lookups and batch.keys == self.keys
 
     def empty_batch(self, allocate: Callable[[int], Tensor]) -> Batch:
         ids = allocate(8 * self.lookups).view(torch.int64)
@@ -63,13 +65,15 @@ class _Recorder:
 class Graph:
     """Its buffers serve one call at a time."""
 
-    def __init__(self, gpu: Gpu, kernels_on: Callable[[Gpu], FrozenKernels], capacity: Capacity, width: int) -> None:
-        recorder = _Recorder(gpu)
+    def __init__(
+        self, gpu: Gpu, layout: Layout, tables: Tables, reports: Reports, workspace_bytes: int, capacity: Capacity
+    ) -> None:
+        recorder, width, self._reports = _Recorder(gpu), layout.width, reports
         self._gpu, self.capacity, self.buffers = gpu, capacity, recorder.buffers
         batch = capacity.empty_batch(recorder.allocate)
         self._out = recorder.allocate(4 * capacity.size * width).view(torch.float32).view(-1, width)
-        self._kernels = kernels_on(cast(Gpu, recorder))
-        self._kernels(batch, self._out)
+        self._backend = CudaBackend(cast(Gpu, recorder), layout, tables, reports, workspace_bytes, checks_offsets=False)
+        self._backend.pool_into(self._out, tables, batch)
         self._replay = gpu.graph(recorder.steps)
         self._restage = gpu.kernel("restage.cu", "restage", {})
         self._bags = len(batch.offsets)
@@ -79,6 +83,7 @@ class Graph:
 
     def __call__(self, batch: Batch) -> Tensor:
         self._to.source = structs.describe(batch, self._out)
+        self._to.source.reports, self._to.source.checked_bags = self._reports.address, batch.offsets.numel() - 1
         blocks = -(-max(batch.ids.numel(), self._bags) // THREADS)
         with self._gpu.current_stream() as stream:
             self._gpu.launch(self._restage, blocks, THREADS, self._to, stream)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from flowtt_torchrec import internals
 from flowtt_torchrec.ops.cuda.compiler import SOURCES, checked, compile_cubin, nvrtc_version
 
 # Asynchronous copies and TF32 tensor cores start with Ampere.
@@ -54,7 +55,7 @@ class Gpu:
         """Make the device current for the driver, which an autograd thread may not have done yet."""
         checked(self._driver.cuCtxPushCurrent(self._context))
         try:
-            yield self._driver.CUstream(torch._C._cuda_getCurrentRawStream(self.device.index))
+            yield self._driver.CUstream(internals.raw_stream(self.device))
         finally:
             self._driver.cuCtxPopCurrent()
 

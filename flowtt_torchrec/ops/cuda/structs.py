@@ -16,7 +16,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-class Table(ctypes.Structure):
+class TableRecord(ctypes.Structure):
     _fields_ = (
         ("core", c_uint64 * 3),
         ("gradient", c_int64 * 3),
@@ -25,7 +25,7 @@ class Table(ctypes.Structure):
     )
 
 
-class Feature(ctypes.Structure):
+class FeatureRecord(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "first_row rows order last_row"),
         *_fields(c_int, "table key layer mean first_column width output report"),
@@ -34,11 +34,11 @@ class Feature(ctypes.Structure):
 
 class Call(ctypes.Structure):
     _fields_ = (
-        *_fields(c_uint64, "tables features table_of_slice bad_ids ids offsets weights pooled gradient"),
+        *_fields(c_uint64, "tables features table_of_slice reports ids offsets weights pooled gradient"),
         *_fields(c_uint64, "cells slots digits keys order heads counts groups chunks tasks rounds rows tickets"),
         ("pooled_stride", c_int64),
         *_fields(c_int, "num_tables num_features num_slices wide_ids wide_offsets batch_size num_lookups"),
-        *_fields(c_int, "first_lookup end_lookup num_keys round_rows unused"),
+        *_fields(c_int, "first_lookup end_lookup num_keys round_rows checked_bags"),
         ("caches", c_uint64),
     )
 

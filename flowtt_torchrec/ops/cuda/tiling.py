@@ -1,8 +1,11 @@
 """Chooses the compile-time sizes of the kernels for one table shape and one GPU."""
 
+import ctypes
 import dataclasses
 import math
 from dataclasses import dataclass
+
+from flowtt_torchrec.ops.cuda import structs
 
 WARP = 32
 # Eight warps: one per 16 columns of a rank-32 slice B with q2 = 4.
@@ -21,6 +24,17 @@ MAX_CHUNK_ROWS = 1024
 OUTPUT_BUFFER_FLOATS = 8 * 1024
 # The driver's own shared memory per block, and the kernels' few static variables.
 RESERVED_SHARED_BYTES = 1024 + 256
+
+# The kernels take these from here, as macros: a tensor-core tile is TILE wide and DEPTH deep, and the forward kernel
+# lists the digits of DIGIT_ROWS rows at a time. More would take shared memory from L1, which holds the slices D.
+TILE, DEPTH, DIGIT_ROWS = 16, 8, 256
+# The floats of padding that put neighbouring rows of a matrix in other banks of shared memory.
+BANK_SHIFT = 8
+CHUNKS_UNDER_WAY = 3
+POINTER, FLOAT, INT, SHORT, ALIGNMENT = 8, 4, 4, 2, 16
+# `Part` of csrc/part.cuh, and `Header` of csrc/chunk.cuh without its digits.
+PART_BYTES = 3 * POINTER + 6 * INT + TILE * structs.GROUP
+HEADER_BYTES = structs.CHUNK + ctypes.sizeof(structs.TableRecord) + WARP * structs.GROUP + 2 * INT
 
 
 def round_up(value: int, step: int) -> int:
@@ -49,29 +63,42 @@ class Tiling:
     task_bags: int
     task_lookups: int
     window: int = WINDOW
-    slice_buffers: int = 1
     forward_blocks: int = 2
     backward_blocks: int = 2
 
     @property
+    def height(self) -> int:
+        return round_up(self.chunk_groups * self.q1, TILE)
+
+    @property
+    def width(self) -> int:
+        return round_up(self.pass_q2 * round_up(self.r2, DEPTH), TILE)
+
+    @property
+    def slices_bytes(self) -> int:
+        """Of `Slices` in csrc/prefixes.cuh."""
+        r1 = round_up(self.r1, TILE)
+        return FLOAT * (self.height * (r1 + BANK_SHIFT) + r1 * (self.width + BANK_SHIFT))
+
+    @property
     def shared_bytes(self) -> tuple[int, int]:
-        """Of the forward and the backward kernel; each asserts that its buffers fit."""
-        r1, r2 = round_up(self.r1, 16), round_up(self.r2, 8)
-        height, width = round_up(self.chunk_groups * self.q1, 16), round_up(self.pass_q2 * r2, 16)
-        segments = -(-width // r2)
-        headers = 3 * round_up(376 + 2 * self.chunk_rows, 16)
-        slices = 4 * (height * (r1 + 8) + r1 * (width + 8))
-        rows = THREADS // WARP * (4 * (16 * self.pass_q2 * (r2 + 4) + 64) + 512 + 176)
-        gradients = headers + self.slice_buffers * slices + 4 * height * (segments * (r2 + 8) | 8)
-        output_buffer = 4 * (self.task_bags + 1 + self.teams) * THREADS // self.teams * self.vector
-        bags = round_up(10 * self.window + output_buffer + 4 * (self.task_bags + 1), 16)
-        return max(rows, bags), max(gradients, bags + 4 * self.window)
+        """Of the forward and the backward kernel, summed by the structs of csrc/. Each asserts that its own fit."""
+        r2 = round_up(self.r2, DEPTH)
+        products = TILE * self.pass_q2 * (r2 + BANK_SHIFT // 2) + TILE // 2 * BANK_SHIFT
+        row_builder = PART_BYTES + FLOAT * products + SHORT * DIGIT_ROWS
+        header = round_up(HEADER_BYTES + SHORT * self.chunk_rows, ALIGNMENT)
+        prefixes = FLOAT * self.height * (-(-self.width // r2) * (r2 + BANK_SHIFT) | BANK_SHIFT)
+        core_gradients = CHUNKS_UNDER_WAY * header + self.slices_bytes + prefixes
+        output_buffer = FLOAT * (self.task_bags + 1 + self.teams) * THREADS // self.teams * self.vector
+        bags = round_up((INT + FLOAT + SHORT) * self.window + output_buffer + INT * (self.task_bags + 1), ALIGNMENT)
+        return max(THREADS // WARP * row_builder, bags), max(core_gradients, bags + INT * self.window)
 
     @property
     def constants(self) -> dict[str, int]:
         forward, backward = self.shared_bytes
         fields = {name.upper(): value for name, value in dataclasses.asdict(self).items()}
-        return {**fields, "THREADS": THREADS, "FORWARD_SHARED_BYTES": forward, "BACKWARD_SHARED_BYTES": backward}
+        fixed = {"THREADS": THREADS, "TILE": TILE, "DEPTH": DEPTH, "DIGIT_ROWS": DIGIT_ROWS}
+        return {**fields, **fixed, "FORWARD_SHARED_BYTES": forward, "BACKWARD_SHARED_BYTES": backward}
 
     @property
     def schedule_constants(self) -> dict[str, int]:

@@ -8,13 +8,13 @@ from sklearn.metrics import roc_auc_score
 
 from flowtt_torchrec import save_checkpoint
 from flowtt_torchrec.dlrm import checkpoints
-from flowtt_torchrec.dlrm.predict.run import Request, run
+from flowtt_torchrec.dlrm.predict.run import PredictOptions, run
 from tests.dlrm.runs import train
 
 
 def predict(checkpoint, folder, **flags):
     """The output's columns, and the figures."""
-    scores = run(Request(checkpoint, folder / "scores.parquet", **flags))
+    scores = run(PredictOptions(checkpoint, folder / "scores.parquet", **flags))
     return pyarrow.parquet.read_table(folder / "scores.parquet").to_pydict(), scores
 
 

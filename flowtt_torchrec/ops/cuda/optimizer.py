@@ -50,7 +50,9 @@ class Member(NamedTuple):
         return [state[name] for name in names]
 
 
-class FusedUpdate:
+class FusedOptimizerStep:
+    """Called with the flat gradient, it does what `step()` of the members' optimizers would."""
+
     def __init__(self, gpu: Gpu, members: Sequence[Member]) -> None:
         self._gpu, self._members = gpu, members
         blocks = np.array([-(-member.core.numel() // BLOCK_FLOATS) for member in members])
@@ -64,7 +66,7 @@ class FusedUpdate:
         self._described: Any = None
         self._counts_steps = False
 
-    def step(self, flat_gradient: Tensor) -> None:
+    def __call__(self, flat_gradient: Tensor) -> None:
         if self._segments is None or self._sources() != self._described:
             self._segments = self._gpu.upload(self._describe(), self._segments)
             groups, addresses = self._sources()

@@ -11,17 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec.bench.workloads import Workload
 from flowtt_torchrec.distributed.planner.cost_model import CostModel, all_terms, fit
 from flowtt_torchrec.distributed.planner.work import DEFAULT_ZIPF_EXPONENT, Work, zipf_rank
+from flowtt_torchrec.internals import apply_optimizer_in_backward
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.timing import call_ms, median_ms
 
 # The ids and the bag lengths of each table.
-Batch = Sequence[tuple[Tensor, Tensor]]
+TableInputs = Sequence[tuple[Tensor, Tensor]]
 
 # (dimension, rank). A GPU compiles kernels for each, so there are few.
 CLASSES = ((16, 32), (32, 32), (128, 32), (64, 16), (32, 64))
@@ -95,7 +96,7 @@ def count_work(config: TTEmbeddingBagConfig, ids: Tensor, bags: int) -> Work:
     return Work(shape, shape.dim, bags, len(ids), len(rows), len((rows // shape.p[-1]).unique_consecutive()))
 
 
-def _time(configs: list[TTEmbeddingBagConfig], batch: Batch, exponent: float) -> tuple[Sample, float]:
+def _time(configs: list[TTEmbeddingBagConfig], batch: TableInputs, exponent: float) -> tuple[Sample, float]:
     """Also returns the seconds that the first step took."""
     ids, lengths = (torch.cat(parts) for parts in zip(*batch, strict=True))
     device, bags = ids.device, len(batch[0][1])
@@ -103,22 +104,13 @@ def _time(configs: list[TTEmbeddingBagConfig], batch: Batch, exponent: float) ->
     collection = TTEmbeddingBagCollection(configs, device=device)
     apply_optimizer_in_backward(torch.optim.SGD, collection.parameters(), {"lr": 1e-9})
     gradient = torch.full((bags, sum(config.embedding_dim for config in configs)), 1e-6, device=device)
-    synchronize = torch.cuda.synchronize if ids.is_cuda else torch.cpu.synchronize
 
-    def milliseconds(trains: bool) -> float:
-        synchronize()
-        start = time.perf_counter()
-        with torch.set_grad_enabled(trains):
-            pooled = collection(features).values()
-        if trains:
-            pooled.backward(gradient)
-        synchronize()
-        return 1000 * (time.perf_counter() - start)
+    def step() -> None:
+        collection(features).values().backward(gradient)
 
-    first_step_ms = milliseconds(trains=True)
-    forward_ms, train_ms = (
-        statistics.median(milliseconds(trains) for _ in range(_REPEATS)) for trains in (False, True)
-    )
+    first_step_ms, train_ms = call_ms(step, device), median_ms([step], device, _REPEATS)
+    with torch.no_grad():
+        forward_ms = median_ms([lambda: collection(features)], device, _REPEATS)
     counted = [count_work(config, table_ids, bags) for config, (table_ids, _) in zip(configs, batch, strict=True)]
     expected = [Work.expected(work.shape, bags, work.lookups, exponent) for work in counted]
     return Sample(counted, expected, forward_ms, train_ms), first_step_ms / 1000
@@ -130,7 +122,7 @@ def _log_uniform(rng: random.Random, low: float, high: float) -> float:
 
 def _draw(
     rng: random.Random, generator: torch.Generator, max_lookups: int
-) -> tuple[list[TTEmbeddingBagConfig], Batch, float]:
+) -> tuple[list[TTEmbeddingBagConfig], TableInputs, float]:
     device = generator.device
     classes, exponent = rng.sample(CLASSES, rng.choice((1, 1, 1, 2, 3))), rng.choice(EXPONENTS)
     # Pooling factors below one are what row-wise shards see.

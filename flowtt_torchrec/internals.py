@@ -1,0 +1,284 @@
+"""Every use of a private torch or TorchRec name. Check this file first when a new release breaks something."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, repeat
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.distributed.optim.apply_optimizer_in_backward import param_to_optim_hook_handle_map
+from torch.optim import Optimizer
+from torchrec.distributed.embedding_lookup import GroupedPooledEmbeddingsLookup
+from torchrec.distributed.embedding_sharding import EmbeddingSharding, EmbeddingShardingContext
+from torchrec.distributed.embedding_types import GroupedEmbeddingConfig
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, ShardedEmbeddingBagCollection
+from torchrec.distributed.sharding.grid_sharding import GridPooledEmbeddingDist, GridPooledEmbeddingSharding
+from torchrec.distributed.sharding.rw_sharding import RwPooledEmbeddingDist
+from torchrec.distributed.sharding.twrw_sharding import TwRwPooledEmbeddingDist, TwRwPooledEmbeddingSharding
+from torchrec.distributed.types import ModuleSharder, Shard, ShardedTensor, ShardedTensorMetadata
+from torchrec.modules.embedding_configs import EmbeddingBagConfig
+from torchrec.modules.embedding_modules import EmbeddingBagCollection
+from torchrec.optim.keyed import KeyedOptimizerWrapper, OptimizerWrapper
+
+# Autograd and streams. The functions that take many cores run on every step, so they avoid loops in Python.
+
+
+def backward_pass_id() -> int:
+    """Names the running backward pass; a nested one has its own."""
+    return torch._C._current_graph_task_id()
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
+def backward_reaches(node: Any) -> bool:
+    """Whether the running backward pass needs the gradient that flows to `node`."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # It refuses just those leaves whose gradient `torch.autograd.grad` returns.
+        return True
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` at the end of the running backward pass, on the stream from which that was started."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def compiles_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and (module.compiled_autograd_enabled or module.in_compiled_autograd_region)
+
+
+def version_sum(tensors: Iterable[Tensor]) -> int:
+    """It grows with each change in place to any of `tensors`."""
+    return sum(map(attrgetter("_version"), tensors))
+
+
+def hook_count(tensors: Sequence[Tensor]) -> int:
+    """The hooks on the gradients of `tensors`, before and after accumulation."""
+    hooks = map(attrgetter("_backward_hooks"), tensors), map(attrgetter("_post_accumulate_grad_hooks"), tensors)
+    return sum(map(len, filter(None, chain(*hooks))))
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def raw_stream(device: torch.device) -> int:
+    """The handle of the current CUDA stream, at a tenth of the cost of `torch.cuda.current_stream`."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+# In-backward optimizers.
+
+apply_optimizer_in_backward = _apply_optimizer_in_backward
+_OPTIMIZERS = "_in_backward_optimizers"
+
+
+def tagged_optimizers(parameters: Iterable[Tensor]) -> list[list[Optimizer]]:
+    """Each parameter's own list of the optimizers that step it in backward."""
+    return list(map(getattr, parameters, repeat(_OPTIMIZERS), repeat([])))
+
+
+def tag(parameter: Tensor, optimizer: Optimizer) -> None:
+    """Keep `parameter` away from `in_backward_optimizer_filter`."""
+    setattr(parameter, _OPTIMIZERS, [optimizer])
+
+
+def tagged_arguments(parameter: Tensor) -> list[tuple[type[Optimizer], dict[str, Any]]]:
+    """The class and the arguments of each call of `apply_optimizer_in_backward` on `parameter`."""
+    classes, arguments = (getattr(parameter, name, []) for name in ("_optimizer_classes", "_optimizer_kwargs"))
+    return list(zip(classes, arguments, strict=True))
+
+
+def copy_tags(source: Tensor, target: Tensor) -> None:
+    for name in _OPTIMIZERS, "_optimizer_classes", "_optimizer_kwargs":
+        if hasattr(source, name):
+            setattr(target, name, getattr(source, name))
+
+
+def optimizer_hooks(parameter: Tensor) -> list[Any]:
+    """The handles of the hooks that step `parameter` in backward. DDP removes those in this list, and steps itself."""
+    return param_to_optim_hook_handle_map.get(parameter, [])
+
+
+def wrapped_optimizer(wrapper: OptimizerWrapper | KeyedOptimizerWrapper) -> Optimizer:
+    return wrapper._optimizer
+
+
+# Modules.
+
+
+def in_ddp_forward() -> bool:
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def listed_parameters(modules: nn.ModuleDict, names: Iterable[str], attribute: str) -> list[Tensor]:
+    """The entries of the `ParameterList` at `attribute` of each named module, without `nn.Module`'s slow getters."""
+    lists = map(itemgetter(attribute), map(attrgetter("_modules"), map(modules._modules.__getitem__, names)))
+    return list(chain.from_iterable(map(dict.values, map(attrgetter("_parameters"), lists))))
+
+
+def every_child(module: nn.Module) -> list[nn.Module]:
+    """Unlike `children()`, this lists a child once for each name that it has."""
+    return [child for child in module._modules.values() if child is not None]
+
+
+class ModuleWithState(nn.Module):
+    """A module that keeps more than its parameters in a state dict."""
+
+    def save_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Add this module's entries."""
+
+    def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
+        """Take this module's entries out of `state`, before its parameters are loaded."""
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self.save_state(destination, prefix)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *args: Any
+    ) -> None:
+        self.load_state(state_dict, prefix, missing)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *args)
+
+
+def set_device(collection: EmbeddingBagCollection, device: torch.device) -> None:
+    """TorchRec remembers the device that it was built on, and copies no weights when it shards a meta collection."""
+    collection._device = device
+
+
+# TorchRec's model rewriters. They match on types and call no hook, so only the call stack says which one is at work.
+
+
+def _torchrec_frames() -> Iterator[Any]:
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("torchrec."):
+            yield frame
+
+
+def _called_by(module: str, *functions: str) -> bool:
+    """Whether the function that asks this module was called directly by one of `functions`."""
+    frame = sys._getframe(3)
+    return frame.f_code.co_name in functions and frame.f_globals.get("__name__", "").startswith(module)
+
+
+def called_by_sharding_walk() -> bool:
+    """`DistributedModelParallel` and `shard_modules` list the children only of a module that they do not shard."""
+    return _called_by("torchrec.distributed.", "_shard_modules_impl", "_replace")
+
+
+def called_by_optimizer_fusion() -> bool:
+    return _called_by("torchrec.modules.fused_embedding_modules", "fuse_embedding_optimizer", "replace")
+
+
+def sharder_in_use(module_type: type[nn.Module]) -> ModuleSharder[nn.Module] | None:
+    """The sharder for `module_type` of the `DistributedModelParallel` or `shard_modules` call that is running."""
+    for frame in _torchrec_frames():
+        names = frame.f_locals
+        if sharders := names.get("sharder_map") or vars(names.get("self", object)).get("_sharder_map"):
+            return sharders.get(module_type)
+    return None
+
+
+# Sharded collections.
+
+# From TorchRec 1.9 on, this attribute of a collection keeps its data-parallel dense tables out of DDP.
+_SKIP_GRAD_SYNC = "_torchrec_data_parallel_skip_grad_sync"
+
+
+class StockShardedCollection(ShardedEmbeddingBagCollection):
+    """The stock sharded collection, with public names for the places where a subclass has to step in."""
+
+    _embedding_bag_configs: list[EmbeddingBagConfig]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The subclass divides for mean pooling: the stock division also hits tables that do not pool by mean.
+        self._has_mean_pooling_callback = False
+
+    def _initialize_torch_state(self, skip_registering: bool = False) -> None:
+        super()._initialize_torch_state(skip_registering)
+        self.register_tables()
+
+    def register_tables(self) -> None:
+        """Called once `embedding_bags` exists, which it does not under a fake process group."""
+
+    def reset_stock_tables(self, configs: list[EmbeddingBagConfig]) -> None:
+        everything = self._embedding_bag_configs
+        self._embedding_bag_configs = configs
+        try:
+            super().reset_parameters()
+        finally:
+            self._embedding_bag_configs = everything
+
+    def output_blocks(self) -> dict[str, int]:
+        """The width of each key of the output, in order."""
+        return dict(zip(self._embedding_names, self._embedding_dims, strict=True))
+
+    def replace_reduce_scatters(self, make: Callable[[dist.ProcessGroup, Any], nn.Module]) -> None:
+        """Swap each reduce-scatter, for fixed and variable batches alike, for `make(process_group, codecs)`."""
+        for output in self._output_dists:
+            if isinstance(output, RwPooledEmbeddingDist):
+                output._dist = make(output._pg, output._codecs)
+            elif isinstance(output, TwRwPooledEmbeddingDist | GridPooledEmbeddingDist):
+                output._create_output_dist_modules(EmbeddingShardingContext(variable_batch_per_feature=True))
+                output._intra_dist = output._variable_intra_dist = make(output._intra_pg, output._intra_codecs)
+
+
+class StockLookup(GroupedPooledEmbeddingsLookup):
+    """The lookup that `sharding` would make if this rank had only `groups`."""
+
+    def __init__(self, sharding: EmbeddingSharding, groups: list[GroupedEmbeddingConfig]) -> None:
+        narrow = copy.copy(sharding)
+        narrow._grouped_embedding_configs = groups
+        narrow._grouped_embedding_configs_per_rank = {sharding._rank: groups}
+        self.__dict__.update(vars(narrow.create_lookup()))
+
+
+def sharding_order(sharder: EmbeddingBagCollectionSharder) -> list[str] | None:
+    return sharder._sharded_module_order_overwrite
+
+
+def forward_marks(source: nn.Module, target: nn.Module) -> None:
+    setattr(target, _SKIP_GRAD_SYNC, getattr(source, _SKIP_GRAD_SYNC, False))
+
+
+def local_groups(sharding: EmbeddingSharding) -> list[GroupedEmbeddingConfig]:
+    """This rank's shards, in the groups and the order in which their features arrive."""
+    return sharding._grouped_embedding_configs_per_rank[sharding._rank]
+
+
+def input_names(sharding: EmbeddingSharding) -> list[str]:
+    """The output key that each input key of a row-splitting sharding contributes to."""
+    if isinstance(sharding, GridPooledEmbeddingSharding):
+        return list(sharding._embedding_names)
+    return list(sharding.embedding_names())
+
+
+def create_input_dist(sharding: EmbeddingSharding, device: torch.device | None) -> nn.Module:
+    """The stock input distribution, with 64-bit block sizes where the stock one would overflow 32 bits."""
+    if not isinstance(sharding, TwRwPooledEmbeddingSharding | GridPooledEmbeddingSharding):
+        return sharding.create_input_dist(device)
+    rows = sharding._get_feature_hash_sizes()
+    narrow = copy.copy(sharding)
+    narrow._get_feature_hash_sizes = lambda: [1] * len(rows)
+    input_dist: Any = narrow.create_input_dist(device)
+    blocks = [-(-count // sharding._local_size) for count in rows]
+    input_dist._feature_block_sizes_tensor = torch.tensor(blocks, device=input_dist._feature_block_sizes_tensor.device)
+    return input_dist
+
+
+def sharded_tensor(
+    shards: list[Shard], metadata: ShardedTensorMetadata, group: dist.ProcessGroup | None
+) -> ShardedTensor:
+    """A `ShardedTensor`, made without communication."""
+    return ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata, process_group=group)

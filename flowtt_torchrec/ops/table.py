@@ -1,0 +1,80 @@
+"""What a table holds. Training, sharded and frozen collections all describe their tables to a backend in this way."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowtt_torchrec.tt.shape import NUM_CORES
+
+# A cell of an index, or of a grouping's bitmap, covers this many rows.
+CELL_BITS = 32
+
+
+class Table(NamedTuple):
+    """The tensors of one table, each optional. A table with none is left to another backend.
+
+    Attributes:
+        cores: the three TT cores.
+        order: int32, the cores' row for each id.
+        rows: uncompressed rows: those that `cells` lists, or without cores the whole table.
+        cells: the index that says which ids have one of `rows`, from `build_index`.
+    """
+
+    cores: Sequence[Tensor] = ()
+    order: Tensor | None = None
+    rows: Tensor | None = None
+    cells: Tensor | None = None
+
+    @property
+    def is_present(self) -> bool:
+        return bool(self.cores) or self.rows is not None
+
+
+class Tables:
+    """The tables of one call, in the order of its layout. `frozen` ones never change or move."""
+
+    def __init__(self, each: Sequence[Table], device: torch.device, frozen: bool = False) -> None:
+        self.each, self.device, self.frozen = each, device, frozen
+
+    @functools.cached_property
+    def cores(self) -> list[Tensor]:
+        return [core for table in self.each for core in table.cores]
+
+    @functools.cached_property
+    def tensors(self) -> list[Tensor]:
+        """Every tensor that a backend may read."""
+        return self.cores + [part for table in self.each for part in table[1:] if part is not None]
+
+
+def tt_tables(cores: Sequence[Tensor], orders: Sequence[Tensor | None] = ()) -> list[Table]:
+    """The tables that have three of `cores` each. `orders` is empty, or has an entry for each."""
+    starts = range(0, len(cores), NUM_CORES)
+    return [Table(cores[at : at + NUM_CORES], orders[at // NUM_CORES] if orders else None) for at in starts]
+
+
+def index_cells(rows: int) -> int:
+    return -(-rows // CELL_BITS)
+
+
+def build_index(ids: np.ndarray, rows: int) -> Tensor:
+    """The index of csrc/cache.cuh, as int32 `[cells, 2]`, for a cache whose slots hold the ascending `ids`."""
+    cells, places = np.divmod(ids, CELL_BITS)
+    bits = np.bincount(cells, 2.0**places, index_cells(rows))
+    counts = np.bincount(cells, minlength=len(bits))
+    return torch.from_numpy(np.stack([bits, counts.cumsum() - counts], axis=1).astype(np.uint32).view(np.int32))
+
+
+def cached_slots(index: Tensor, ids: Tensor) -> Tensor:
+    """The slot of each of the valid `ids`, or -1."""
+    bits, first = index[ids // CELL_BITS].long().unbind(1)
+    own = ids % CELL_BITS
+    # The set bits below the id's own, counted in pairs, then fours, then bytes.
+    before = bits & (1 << own) - 1
+    before -= before >> 1 & 0x55555555
+    before = (before & 0x33333333) + (before >> 2 & 0x33333333)
+    before = (before + (before >> 4) & 0x0F0F0F0F) * 0x01010101 >> 24 & 0xFF
+    return torch.where(bits >> own & 1 > 0, first + before, -1)

@@ -1,0 +1,292 @@
+"""Steps the cores once for each backward pass, from all that the pass found for them.
+
+A lookup's backward only hands over its output's gradient. The work is done at the end of the pass, when every other use
+of the cores, such as a regularizer, has had its turn. Autograd then needs no node for each core.
+"""
+
+import contextlib
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from flowtt_torchrec import internals
+from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.cuda import runtime
+from flowtt_torchrec.ops.cuda.optimizer import FusedOptimizerStep, Member
+from flowtt_torchrec.ops.layout import gradient_offsets, split_gradient
+from flowtt_torchrec.ops.table import Tables
+
+# This many cores are also inputs of the lookup's autograd node, so that a pass that asks for their gradients by name
+# reaches it. Each costs the host a few microseconds a step.
+LINKED_CORES = 24
+
+
+class Sharing(NamedTuple):
+    """What a sharded collection adds to an update. The gradients of its cores cannot pass through autograd.
+
+    Attributes:
+        reduce: combines the flat gradients of the ranks that hold the same cores, in place.
+        shares: for each core, what scales a gradient that did not come from a lookup, before `reduce`.
+        if_unstepped: a warning to give when a core first gets a gradient that no optimizer here uses.
+    """
+
+    reduce: Callable[[Tensor], None]
+    shares: Sequence[float]
+    if_unstepped: str
+
+
+@dataclass(eq=False)
+class ForwardCall:
+    """What a lookup's backward needs from its forward, apart from the batch."""
+
+    backend: Any
+    tables: Tables
+    grouping: Any
+    # Which cores required a gradient, and their versions.
+    trained: list[bool] = field(default_factory=list)
+    version: int | None = None
+
+
+@dataclass
+class _Pass:
+    """What one backward pass has found so far: lookups with their output's gradient, and cores with a `.grad`."""
+
+    lookups: list[tuple[ForwardCall, Batch, Tensor]] = field(default_factory=list)
+    streams: set[torch.cuda.Stream] = field(default_factory=set)
+    others: set[int] = field(default_factory=set)
+
+
+class CoreUpdate:
+    """Updates `cores[i]` by `optimizers[i]` in backward. A core that has none gets its gradient in `.grad`."""
+
+    def __init__(
+        self, cores: Sequence[Tensor], optimizers: Sequence[Sequence[Optimizer]], sharing: Sharing | None = None
+    ) -> None:
+        self.cores, self._optimizers, self._sharing = list(cores), optimizers, sharing
+        self._if_unstepped = sharing.if_unstepped if sharing else ""
+        self._device = cores[0].device
+        # It always requires a gradient, so that a rank whose cores are frozen still joins the others' collectives.
+        self.leaf = torch.empty(0, device=self._device, requires_grad=True)
+        self._open: weakref.WeakSet[ForwardCall] = weakref.WeakSet()
+        self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+        self._delivering = False
+        self._stepped_on: torch.cuda.Stream | None = None
+        watched = [index for index, own in enumerate(optimizers) if own or sharing]
+        self.hooks = {
+            index: _hook(cores[index], functools.partial(_note, weakref.ref(self), index)) for index in watched
+        }
+        self._step = _Step(self.cores, optimizers, [True] * len(cores), [False] * len(cores))
+
+    def has_other_hooks(self) -> bool:
+        return internals.hook_count(self.cores) > len(self.hooks)
+
+    def before_forward(self) -> None:
+        """Wait for the stream on which the job's own optimizer may be stepping the cores."""
+        if self._stepped_on is not None and (stream := torch.cuda.current_stream(self._device)) != self._stepped_on:
+            stream.wait_stream(self._stepped_on)
+
+    def watch(self, call: ForwardCall) -> Sequence[Tensor]:
+        """Note a forward call, and return the cores that its autograd node is to take as inputs."""
+        call.trained, call.version = (
+            list(map(attrgetter("requires_grad"), self.cores)),
+            internals.version_sum(self.cores),
+        )
+        self._open.add(call)
+        # A user's hook would be called with None; a captured pass must not touch the stream that a leaf was made on.
+        if (self._sharing and self.has_other_hooks()) or (
+            self.leaf.is_cuda and torch.cuda.is_current_stream_capturing()
+        ):
+            return ()
+        return self.cores[:LINKED_CORES] if self.leaf.is_cuda or self._sharing else self.cores
+
+    def check_backward(self, call: ForwardCall) -> None:
+        """Raise if the backward of `call` cannot give the right update."""
+        refuse_compiled_autograd()
+        if call.version is not None and call.version != internals.version_sum(self.cores):
+            raise RuntimeError(
+                "the TT cores were modified by an inplace operation between a forward call and its backward, which "
+                "needs their earlier values. Step the optimizer or load the weights after backward."
+            )
+
+    def check_named_gradients(self, linked: int) -> None:
+        """Raise unless a pass that names the cores as its inputs can be served."""
+        if self._sharing or linked < len(self.cores):
+            raise RuntimeError(
+                "these TT cores are updated by their collection, so torch.autograd.grad and backward(inputs=...) "
+                "cannot take their gradients. Call backward() without inputs."
+            )
+
+    def receive(self, call: ForwardCall, batch: Batch, grad: Tensor) -> None:
+        """From a lookup's backward: take its part of this pass's gradient."""
+        found = self._pass()
+        found.lookups.append((call, batch, grad))
+        if grad.is_cuda:
+            found.streams.add(torch.cuda.current_stream(self._device))
+        if not internals.backward_keeps_graph():
+            self._open.discard(call)
+
+    def note_other_gradient(self, index: int) -> None:
+        if not self._delivering and self.cores[index].grad is not None:
+            self._pass().others.add(index)
+
+    def _pass(self) -> _Pass:
+        """The engine holds it until the pass ends, so a pass that fails leaves nothing behind."""
+        if (found := self._passes.get(key := internals.backward_pass_id())) is None:
+            found = self._passes[key] = _Pass()
+            internals.after_backward(functools.partial(self._finish, found))
+        return found
+
+    @torch.no_grad()
+    def _finish(self, found: _Pass) -> None:
+        with self._in_turn_with(found.streams):
+            if found.lookups and not found.others and not any(any(call.trained) for call, *_ in found.lookups):
+                return
+            gradient, trained = self._gradient(found)
+            if self._sharing:
+                self._sharing.reduce(gradient)
+            self._keep_cores_for_open_calls()
+            self._apply(gradient, trained)
+        for call, *_ in found.lookups:
+            if call not in self._open:
+                call.grouping = None
+
+    @contextlib.contextmanager
+    def _in_turn_with(self, streams: set[torch.cuda.Stream]) -> Iterator[None]:
+        """A pipeline may look up on a side stream. This work follows what that has queued, and precedes its next."""
+        current = torch.cuda.current_stream(self._device) if streams else None
+        others = streams - {current}
+        for stream in others:
+            current.wait_stream(stream)  # type: ignore[union-attr]
+        yield
+        for stream in others:
+            stream.wait_stream(current)  # type: ignore[arg-type]
+        self._stepped_on = current if others and self._step.unstepped else None
+
+    def _gradient(self, found: _Pass) -> tuple[Tensor, list[bool]]:
+        """The flat gradient of this pass, and which cores have one."""
+        total, trained = None, [False] * len(self.cores)
+        for call, batch, grad in found.lookups:
+            flat = call.backend.core_gradient(call.tables, batch, grad, call.grouping)
+            if not all(call.trained):
+                for part, trains in zip(split_gradient(flat, self.cores), call.trained, strict=True):
+                    if not trains:
+                        part.zero_()
+            trained = call.trained if total is None else list(map(max, trained, call.trained))
+            total = flat if total is None else total.add_(flat)
+        if total is None:
+            total = self.cores[0].new_zeros(gradient_offsets(core.numel() for core in self.cores)[-1])
+        if found.others:
+            parts, trained = split_gradient(total, self.cores), list(trained)
+            for index in found.others:
+                core, trained[index] = self.cores[index], True
+                parts[index].add_(core.grad, alpha=self._sharing.shares[index] if self._sharing else 1)  # type: ignore[arg-type]
+                core.grad = None
+        return total, trained
+
+    def _keep_cores_for_open_calls(self) -> None:
+        """A forward call whose backward is still to come gets a copy of the cores that it used."""
+        calls = [call for call in self._open if call.version is not None]
+        if not calls or not (calls := [call for call in calls if call.version == internals.version_sum(self.cores)]):
+            return
+        size = gradient_offsets(core.numel() for core in self.cores)[-1]
+        copies = split_gradient(self.cores[0].new_empty(size), self.cores)
+        internals.copy_all(copies, self.cores)
+        remaining = iter(copies)
+        each = [table._replace(cores=[next(remaining) for _ in table.cores]) for table in calls[0].tables.each]
+        for call in calls:
+            call.tables, call.version = Tables(each, self._device), None
+
+    def _apply(self, gradient: Tensor, trained: list[bool]) -> None:
+        hooked = [False] * len(self.cores)
+        if self._sharing and self.has_other_hooks():
+            hooked = [internals.hook_count([core]) > 1 for core in self.cores]
+        if (trained, hooked) != self._step.key:
+            self._step = _Step(self.cores, self._optimizers, trained, hooked)
+        if self._step.unstepped and self._if_unstepped:
+            message, self._if_unstepped = self._if_unstepped, ""
+            warnings.warn(message, stacklevel=1)
+        self._delivering = True
+        try:
+            self._step(gradient)
+        finally:
+            self._delivering = False
+
+
+def refuse_compiled_autograd() -> None:
+    if torch.compiler.is_compiling() or internals.compiles_autograd():
+        raise RuntimeError(
+            "compiled autograd, which TrainPipelineSparseDistCompAutograd uses, cannot trace the in-backward update of "
+            "TT cores. Use TrainPipelineSparseDist."
+        )
+
+
+def _hook(core: Tensor, callback: Callable[[Tensor], None]) -> Any:
+    """A hook after each accumulation into `core.grad`. PyTorch refuses one on a core that is frozen at present."""
+    trains = core.requires_grad
+    hook = core.requires_grad_().register_post_accumulate_grad_hook(callback)
+    core.requires_grad_(trains)
+    return hook
+
+
+def _note(update: "weakref.ref[CoreUpdate]", index: int, _core: Tensor) -> None:
+    if (live := update()) is not None:
+        live.note_other_gradient(index)
+
+
+class _Step:
+    """Applies a flat gradient to the `trained` cores.
+
+    On a GPU one launch serves SGD, Adagrad, Adam and AdamW; their state exists from the start, so that a checkpoint can
+    load into it. Other optimizers take their own `step`, and `hooked` cores get their gradient through autograd.
+    """
+
+    def __init__(
+        self, cores: list[Tensor], optimizers: Sequence[Sequence[Optimizer]], trained: list[bool], hooked: list[bool]
+    ) -> None:
+        self.key = trained, hooked
+        gpu, offsets = runtime.gpu_of(cores[0].device), gradient_offsets(core.numel() for core in cores)
+        groups = {
+            id(parameter): place
+            for optimizer in {optimizer for own in optimizers for optimizer in own}
+            for place, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+        }
+        members: list[Member] = []
+        self._plain: list[tuple[Tensor, int, bool]] = []
+        self._stepped: dict[Optimizer, None] = {}
+        self.unstepped = False
+        for core, own, offset, trains, has_hooks in zip(cores, optimizers, offsets, trained, hooked, strict=False):
+            if not trains:
+                continue
+            member = Member(core, own[0], groups[id(core)], offset) if len(own) == 1 else None
+            if member and member.has_kernel:
+                member.state()
+                if gpu and not has_hooks:
+                    members.append(member)
+                    continue
+            self._plain.append((core, offset, has_hooks))
+            self._stepped |= dict.fromkeys(own)
+            self.unstepped |= not own
+        self._fused = FusedOptimizerStep(gpu, members) if gpu and members else None
+
+    def __call__(self, flat_gradient: Tensor) -> None:
+        if self._fused:
+            self._fused(flat_gradient)
+        for core, offset, has_hooks in self._plain:
+            gradient = flat_gradient[offset : offset + core.numel()].view(core.shape)
+            if has_hooks:
+                core.backward(gradient)
+            else:
+                core.grad = gradient if core.grad is None else core.grad.add_(gradient)
+        for optimizer in self._stepped:
+            optimizer.step()
+        for optimizer in self._stepped:
+            optimizer.zero_grad()

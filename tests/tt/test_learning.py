@@ -1,0 +1,31 @@
+"""A TT table learns at the rates that suit its dense twin. benchmarks/learning_rates.py covers more sizes."""
+
+import pytest
+import torch
+
+from benchmarks.learning_rates import LARGEST_GAP, OPTIMIZERS, learned_auc
+from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig
+from tests.reference import rows_of
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("rows", "dim", "rank"), [(10**5, 16, 8), (10**7, 32, 16)])
+def test_auc_is_near_that_of_a_dense_table(rows, dim, rank, optimizer):
+    assert learned_auc(rows, dim, optimizer, rank) > learned_auc(rows, dim, optimizer) - LARGEST_GAP
+
+
+def test_the_default_rank_learns_under_plain_sgd():
+    assert learned_auc(10**7, 16, "SGD 0.1", 32) > learned_auc(10**7, 16, "SGD 0.1") - LARGEST_GAP
+
+
+@pytest.mark.parametrize("spread", [None, 0.0])
+@pytest.mark.parametrize(("rows", "dim", "rank"), [(10**5, 16, 8), (4 * 10**7, 128, 32), (2**40, 17, (4, 9))])
+def test_one_step_moves_a_row_as_it_moves_a_dense_one(rows, dim, rank, spread):
+    start = {} if spread is None else {"weight_init_min": spread, "weight_init_max": spread}
+    table = TTEmbeddingBagConfig(rows, dim, "t", tt_ranks=rank, **start)
+    cores, row = list(TTEmbeddingBagCollection([table]).parameters()), torch.tensor([rows - 2])
+    before = rows_of(cores, row)
+    gradient = torch.randn_like(before)
+    before.backward(gradient)
+    torch.optim.SGD(cores, lr=1e-4).step()
+    torch.testing.assert_close((before - rows_of(cores, row)) / 1e-4, gradient, atol=0.02, rtol=0.02)
