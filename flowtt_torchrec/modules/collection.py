@@ -1,5 +1,6 @@
 """The drop-in `EmbeddingBagCollection` with TT tables."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,6 +76,7 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection, metaclass=_NamesItsSharde
         shapes = [table.tt_shape for table in tables]
         self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, self.on_bad_id, self.workspace_bytes)
         self._update = InBackwardUpdate(self._tt_names)
+        _COLLECTIONS.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
@@ -121,7 +123,7 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection, metaclass=_NamesItsSharde
         batch = self._adapter.batch(features, weights)
         if not torch.compiler.is_compiling():
             return self.lookup(self.tt_tables(), batch, self._update.of).float()
-        _fit_optimizers_while_tracing(self)
+        _fit_optimizers_while_tracing()
         tables = [self.embedding_bags[name] for name in self._tt_names]
         cores = [core for table in tables for core in table.cores]
         orders = [table.order_on(cores[0].device) for table in tables] if self._has_orders else []
@@ -151,8 +153,12 @@ _DERIVED = {
 }
 
 
+_COLLECTIONS: weakref.WeakSet[TTEmbeddingBagCollection] = weakref.WeakSet()
+
+
 @torch.compiler.assume_constant_result
-def _fit_optimizers_while_tracing(collection: TTEmbeddingBagCollection) -> bool:
-    """The compiler runs this once, and leaves it out of the graph."""
-    fit_optimizers(collection)
+def _fit_optimizers_while_tracing() -> bool:
+    """The compiler runs this once, and leaves it out of the graph. Torch 2.11 cannot pass it a module."""
+    for collection in list(_COLLECTIONS):
+        fit_optimizers(collection)
     return True

@@ -137,7 +137,9 @@ def reference(name, core_optimizer):
 
 def train(device, name, core_optimizer, stock=False):
     model, sharders = models.tag(SlowModel(stock), core_optimizer), get_default_sharders()
-    plan = models.make_plan(model, device, KINDS | {"country": "table_wise"}, sharders)
+    # Torch 2.11 cannot compile TorchRec's row-wise input distribution.
+    without_rows = {"split": "column_wise"} if name == "pt2" else {}
+    plan = models.make_plan(model, device, KINDS | {"country": "table_wise"} | without_rows, sharders)
     sharded = DistributedModelParallel(model, device=device, plan=plan, sharders=sharders)
     # Some pipelines end an epoch early, and keep what is under way.
     batches = iter(models.local_batches(model, range(STEPS + 4)))
@@ -148,6 +150,7 @@ def train(device, name, core_optimizer, stock=False):
         pipeline._stash_future.result()[1]()
     if not stock:
         models.assert_same_weights(sharded, reference(name, core_optimizer or models.SGD))
+    return sharded.module.head.weight.detach().cpu()
 
 
 @pytest.mark.parametrize("name", ON_A_CPU)
