@@ -9,7 +9,7 @@ __device__ __forceinline__ void flag_without_prefixes(const Call& call) {
   const int i = thread_index();
   if (i >= call.num_keys) return;
   const i64 key = call.keys[i];
-  const bool head = key < first_key_of(call.num_slices) && (!DEDUPLICATES || i == 0 || key != call.keys[i - 1]);
+  const bool head = key < key_of(call.num_slices) && (!DEDUPLICATES || i == 0 || key != call.keys[i - 1]);
   call.heads[i] = pack_counts(head, head);
 }
 
@@ -32,10 +32,11 @@ __device__ __forceinline__ void forward_with(const Call& call, Rebuild rebuild) 
 extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
     forward_static(const __grid_constant__ Call call) {
   forward_with(call, [&](const ChunkRange& range, Phases& phases, RowBuilder& builder) {
-    const i64 size = range.chunks * CHUNK_PARTS, warp = blockIdx.x * WARPS + warp_id(), warps = gridDim.x * WARPS;
+    const i64 size = range.chunks * call.chunk_tickets, warp = blockIdx.x * WARPS + warp_id(),
+              warps = gridDim.x * WARPS;
     const int begin = size * warp / warps, end = size * (warp + 1) / warps;
     for (int ticket = begin; ticket < end; ++ticket) {
-      if (builder.part.fetch(call, range, ticket)) builder.build(call);
+      for_each_part(call, range, ticket, builder.part, [&] { builder.build(call); });
     }
     phases.finish(lane_id() ? 0 : end - begin, size, false);
   });
@@ -76,8 +77,8 @@ __device__ __forceinline__ void build_with_checkpoints(const Call& call, RowBuil
 extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
     forward_checkpoints(const __grid_constant__ Call call) {
   forward_with(call, [&](const ChunkRange& range, Phases& phases, RowBuilder& builder) {
-    phases.run_by_warp(range.chunks * CHUNK_PARTS, false, [&](int ticket) {
-      if (builder.part.fetch(call, range, ticket)) build_with_checkpoints(call, builder);
+    phases.run_by_warp(range.chunks * call.chunk_tickets, false, [&](int ticket) {
+      for_each_part(call, range, ticket, builder.part, [&] { build_with_checkpoints(call, builder); });
     });
   });
   for (int i = thread_index(); i < CHECKPOINTS; i += gridDim.x * THREADS) checkpoint_slots[i] = 0;
@@ -91,20 +92,23 @@ struct PingPong : CoreGradients {
     const ChunkRange range(call, round);
     const int size = range.chunks * PASSES;
     clear_shared(*this);
-    for (int step = 0;; ++step) {
+    for (int step = 0, finished = 0;; ++step) {
       Header &current = headers[step % 3], &next = headers[(step + 1) % 3];
       Slices &own = step % 2 ? other : staged, &following = step % 2 ? staged : other;
       await_copies();
+      if (thread_id() == 0) drop_follower(call, next);
       __syncthreads();
-      if (step >= 2 && current.ticket >= size) return phases.finish(thread_id() ? 0 : step - 2, size, last);
-      const int ticket = thread_id() == 0 ? phases.take_ticket() : 0;
+      if (step >= 2 && current.ticket >= size) return phases.finish(thread_id() ? 0 : finished - 2, size, last);
+      finished += !current.in_run;
+      const int ticket = thread_id() == 0 ? next_ticket(call, next, phases) : 0;
       request_groups(call, range, next);
       RowGradients rows(call, current);
       multiply_prefixes(current.chunk.groups, own, prefixes);
       await_copies();
       __syncthreads();
-      if (thread_id() == 0) request_chunk(call, range, ticket, headers[(step + 2) % 3]);
-      request_slices(next, following);
+      if (thread_id() == 0) request_chunk(call, range, ticket, next, headers[(step + 2) % 3]);
+      request_rate(call, next);
+      request_slices(next, following, true);
       rows.run(prefixes);
       auto digits = request_digits(call, next);
       prefetch_rows(call, next);

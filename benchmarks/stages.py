@@ -21,11 +21,11 @@ STAGES = {
     "forward": "Forward kernel",
     "only_rows": "- rebuild rows",
     "only_pool": "- pool",
-    "backward": "Backward kernel",
+    "backward": "Backward kernel, with SGD on the middle cores",
     "only_clear": "- clear the row buffer",
     "only_scatter": "- sum row gradients",
     "only_gradients": "- core gradients",
-    "update_cores": "SGD update",
+    "update_cores": "SGD update of the outer cores",
 }
 PHASES = [("only_rows", "only_clear"), ("only_pool", "only_scatter"), ("only_rows", "only_gradients")]
 
@@ -60,7 +60,9 @@ def kernel_times(workload: Workload) -> dict[str, float]:
 
 
 def main() -> None:
-    columns = {name: kernel_times(WORKLOADS[name]) for name in ("meta-40", "mlperf", "kaggle", "serve-788")}
+    columns = {
+        name: kernel_times(WORKLOADS[name]) for name in ("meta-40", "mlperf", "kaggle", "many-small", "serve-788")
+    }
     print("| Stage", *columns, sep=" | ", end=" |\n")
     for stage in columns["meta-40"]:
         print(f"| {stage}", *(f"{times[stage]:,.0f}" for times in columns.values()), sep=" | ", end=" |\n")

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from flowtt_torchrec import TTEmbeddingBagCollection
-from flowtt_torchrec.ops.cuda.family import Family, Kernels
+from flowtt_torchrec.ops.cuda.family import SORT, Family, Kernels
 from flowtt_torchrec.ops.lookup import create_backend
 
 Variant = Callable[[Family], None]
@@ -25,6 +25,10 @@ def default(family: Family) -> None:
     pass
 
 
+def constants(family: Family) -> dict[str, int]:
+    return family.tiling.constants | family.tiling.schedule_constants
+
+
 def replacing(source: str, **kernels: str) -> Variant:
     """Launches the named kernels of a source in this folder in place of the product's."""
 
@@ -32,7 +36,7 @@ def replacing(source: str, **kernels: str) -> Variant:
         shared_bytes = dict(zip(("forward", "backward"), family.tiling.shared_bytes, strict=True))
         for name, other in kernels.items():
             path = Path(__file__).with_name(source)
-            family.kernels[name] = family.gpu.kernel(path, other, family.tiling.constants, shared_bytes.get(name, 0))
+            family.kernels[name] = family.gpu.kernel(path, other, constants(family), shared_bytes.get(name, 0))
 
     return variant
 
@@ -41,7 +45,7 @@ def sorting(flag_heads: str | None = None) -> Variant:
     """Groups by sorting, optionally with another rule for which lookups share a row or a prefix."""
 
     def variant(family: Family) -> None:
-        family._bitmap_waves = []
+        family.method = lambda _: SORT
         if flag_heads:
             family.whole.rows = family.whole.prefixes = 2**31
             replacing("ablations.cu", flag_heads=flag_heads)(family)
@@ -56,11 +60,11 @@ def ping_pong(family: Family) -> None:
     family.kernels = Kernels(family.gpu, family.tiling)
     shared_bytes = family.tiling.shared_bytes[1] + family.tiling.slices_bytes
     source = Path(__file__).with_name("ablations.cu")
-    family.kernels["backward"] = family.gpu.kernel(source, "backward_ping_pong", family.tiling.constants, shared_bytes)
+    family.kernels["backward"] = family.gpu.kernel(source, "backward_ping_pong", constants(family), shared_bytes)
 
 
 ABLATIONS: dict[str, Variant] = {
-    "default: bitmap, prefix reuse, stealing": default,
+    "default": default,
     "sort, prefix reuse": sorting(),
     "sort, unique only": sorting("flag_rows"),
     "sort, no deduplication": sorting("flag_lookups"),

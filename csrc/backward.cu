@@ -1,6 +1,7 @@
 // The fused backward kernel. Persistent blocks go through three phases, once per round: clearing the row buffer,
 // summing each unique row's gradient into it (scatter.cuh), and adding the cores' gradients to Call::gradient
-// (gradients.cuh). The phases share their shared memory. The cores are only read.
+// (gradients.cuh). The phases share their shared memory. Given Call::rates, the kernel also steps the middle cores
+// (step.cuh); else the cores are only read.
 #include "gradients.cuh"
 #include "scatter.cuh"
 
@@ -13,11 +14,22 @@ static_assert(sizeof(BackwardMemory) <= BACKWARD_SHARED_BYTES, "ops/cuda/tiling.
 // Floats that one ticket clears: enough to hide the ticket's latency.
 constexpr int CLEAR_FLOATS = 32 * 1024;
 
+__device__ __forceinline__ int clear_tickets(i64 size) { return (size + CLEAR_FLOATS - 1) / CLEAR_FLOATS; }
+
+// Up to three floats beyond `size` are cleared too.
+__device__ __forceinline__ void clear_piece(float* values, i64 size, int ticket) {
+  const i64 first = i64(ticket) * CLEAR_FLOATS, end = least(first + CLEAR_FLOATS, size);
+  for (i64 i = first + 4 * thread_id(); i < end; i += 4 * THREADS) floats<4>(values + i) = {};
+}
+
+// The first round also clears the gradients of the long slices.
 __device__ __forceinline__ void clear_rows(const Call& call, int round, Phases& phases) {
-  const i64 size = i64(least(total_rows(call) - round * call.round_rows, call.round_rows)) * ROW_STRIDE;
-  phases.run_by_block(int((size + CLEAR_FLOATS - 1) / CLEAR_FLOATS), false, [&](int ticket) {
-    const i64 first = i64(ticket) * CLEAR_FLOATS, end = least(first + CLEAR_FLOATS, size);
-    for (i64 i = first + 4 * thread_id(); i < end; i += 4 * THREADS) floats<4>(call.rows + i) = {};
+  const i64 rows = i64(least(total_rows(call) - round * call.round_rows, call.round_rows)) * ROW_STRIDE;
+  const i64 slices = round ? 0 : i64(long_slices(call)) * B_FLOATS;
+  const int first = clear_tickets(slices);
+  phases.run_by_block(first + clear_tickets(rows), false, [&](int ticket) {
+    ticket < first ? clear_piece(long_slice_gradients(call), slices, ticket)
+                   : clear_piece(call.rows, rows, ticket - first);
   });
 }
 
@@ -29,8 +41,9 @@ __device__ __forceinline__ void backward_with(const Call& call, Gradients& gradi
     clear_rows(call, round, phases);
     run_task_phase(call, round, phases, false,
                    [&](const Task& task) { shared_memory<BackwardMemory>().scatter.run(call, task); });
-    gradients.run_phase(call, round, phases, round == last);
+    gradients.run_phase(call, round, phases, round == last && !long_slices(call));
   }
+  if (long_slices(call)) step_long_slices(call, phases);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) backward(const __grid_constant__ Call call) {

@@ -14,7 +14,15 @@ struct alignas(16) Table {
   u32 first_cell;
   int first_slice;
   int first_feature;
-  int unused;
+  u32 first_word;  // in the coarse level of a sparse grouping
+  int index;       // in the layout, and so in Call::rates
+  int unused[3];
+};
+
+// How the backward kernel steps a table's middle core: by SGD, or with a `sum` by Adagrad. All 0 for a frozen one.
+struct alignas(16) Rate {
+  float* sum;
+  float lr, eps;
 };
 
 struct alignas(16) Feature {
@@ -54,8 +62,15 @@ struct alignas(8) Group {
 };
 
 // Consecutive rows of one slice: the unit of work of a block. Its first and last group may reach beyond it.
+//
+// Where the backward kernel steps the middle core, the chunks of a short slice are a run that one block takes. Those of
+// a long one go to many blocks, which sum its gradient in a slot of Call::slice_gradients.
 struct alignas(16) Chunk {
-  int table, d2, first_group, groups, first_slot, rows, unused[2];
+  enum Flags { FOLLOWS = 1, CONTINUES = 2 };  // within a run: has a chunk before it, or after it
+
+  int table, d2, first_group, groups, first_slot, rows;
+  int flags;
+  int long_slot;  // -1 for a short slice
 };
 
 // How a feature's bags are cut into tasks.
@@ -82,12 +97,20 @@ struct Call {
   float* pooled;  // the output, or in backward its gradient
   float* gradient;
 
-  Cell* cells;  // null when grouping by sorting
-  int* slots;   // when grouping by sorting: the slot of each lookup,
+  const Rate* rates;       // if not null, backward steps the middle cores, and `gradient` holds only the outer ones
+  float* slice_gradients;  // a matrix B for each block that may take a run of several chunks, then for each long slice
+
+  Cell* cells;  // null unless grouping by one bitmap; the other groupings give
+  int* slots;   // the slot of each lookup,
   u16* digits;  // and the d3 of each slot
+  Cell* coarse;
+  u32* fine;
   i64* keys;
   const i64* order;
   i64* heads;
+  i64* block_sums;  // for grid_exclusive_sum
+  int* counters;    // all that a launch sequence needs cleared; the first counts the long slices
+  int* long_slices;
   Counts* counts;
   Group* groups;
   Chunk* chunks;
@@ -104,6 +127,10 @@ struct Call {
   int first_lookup, end_lookup;  // the positions that this launch sequence covers
   int num_keys;
   int round_rows;
+  int num_counters;   // if this launch is the one that clears them; else 0
+  int run_chunks;     // the most that a short slice has
+  int chunk_tickets;  // the warps that share a chunk in the forward kernel
+  int unused;
   int checked_bags;  // all bags of the batch, if this launch is the one that checks its offsets; else 0
 
   const Cache* caches;  // one for each table
@@ -167,6 +194,26 @@ __device__ __forceinline__ Bit bit_of(const Table& table, u32 row) {
   const auto [d1, d2, d3] = digits_of(table, row);
   return {first_cell_of(table, d1, d2) + d3 / 32, 1u << d3 % 32};
 }
+
+__device__ __forceinline__ u32 first_word_of(const Table& table, u32 d2) {
+  return table.first_word + d2 * ((table.p1 * table.words + 31) / 32);
+}
+
+// Returns whether the bit was clear. Most lookups repeat an id, and a load is cheaper than an atomic.
+__device__ __forceinline__ bool set_bit(u32& bits, u32 mask) {
+  const bool clear = !(bits & mask);
+  if (clear) atomicOr(&bits, mask);
+  return clear;
+}
+
+constexpr int DIGIT_BITS = 16;
+
+// Orders rows as their slots are ordered.
+__device__ __forceinline__ i64 key_of(int slice, u32 d1 = 0, u32 d3 = 0) {
+  return i64(slice) << 2 * DIGIT_BITS | d1 << DIGIT_BITS | d3;
+}
+
+__device__ __forceinline__ int thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
 // A lookup's place among the sort keys: one layer of positions per feature that reads the same key.
 __device__ __forceinline__ int key_index(const Call& call, const Feature& feature, int position) {

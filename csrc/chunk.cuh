@@ -12,8 +12,10 @@ static_assert(CHUNK_GROUPS <= WARP, "a lane stands for a group");
 struct alignas(16) Header {
   Chunk chunk;
   Table table;
+  Rate rate;
   Group groups[WARP];
   int ticket, first_row;  // the latter in the row buffer
+  int in_run;             // whether the block came here from the chunk before, and not by a ticket
   u16 d3[CHUNK_ROWS];
 
   __device__ __forceinline__ int pass() const { return ticket % PASSES; }
@@ -36,9 +38,25 @@ __device__ __forceinline__ void copy_record(void* to, const void* from, u32 copi
     copy_async<4>(static_cast<char*>(to) + 16 * copier, static_cast<const char*>(from) + 16 * copier);
 }
 
-// Called by the thread that holds the ticket. Beyond the range, the chunk is empty.
-__device__ __forceinline__ void request_chunk(const Call& call, const ChunkRange& range, int ticket, Header& header) {
+__device__ __forceinline__ bool continues(const Call& call, const Header& header) {
+  return call.rates && header.chunk.flags & Chunk::CONTINUES;
+}
+
+// The next three are called by the thread that holds the tickets. This gives the one that comes after `header`.
+__device__ __forceinline__ int next_ticket(const Call& call, const Header& header, const Phases& phases) {
+  return continues(call, header) ? header.ticket + PASSES : phases.take_ticket();
+}
+
+// A chunk in the middle of a run is left to the block that took the run's first.
+__device__ __forceinline__ void drop_follower(const Call& call, Header& header) {
+  if (call.rates && !header.in_run && header.chunk.flags & Chunk::FOLLOWS) header.chunk = {};
+}
+
+// Beyond the range, the chunk is empty.
+__device__ __forceinline__ void request_chunk(const Call& call, const ChunkRange& range, int ticket,
+                                              const Header& before, Header& header) {
   header.ticket = ticket;
+  header.in_run = continues(call, before);
   if (ticket < range.chunks * PASSES) {
 #pragma unroll
     for (int part = 0; part < 2; ++part)
@@ -57,13 +75,28 @@ __device__ __forceinline__ void request_groups(const Call& call, const ChunkRang
   if (lane_id() == 0) header.first_row = chunk.first_slot - range.first_slot;
 }
 
-__device__ __forceinline__ void request_slices(const Header& header, Slices& slices) {
+__device__ __forceinline__ void request_rate(const Call& call, Header& header) {
+  if (call.rates && thread_id() == WARP) copy_async<4>(&header.rate, call.rates + header.table.index);
+}
+
+// Where the chunk's pass of its slice starts in the middle core.
+__device__ __forceinline__ i64 slice_start(const Header& header) {
+  return i64(header.chunk.d2) * B_FLOATS + header.pass() * PASS_Q2 * R2;
+}
+
+// Brings a whole slice into L2, from the middle core or from an array like it.
+__device__ __forceinline__ void prefetch_slice(const float* core, const Header& header) {
+  for (int i = thread_id() * LINE_FLOATS; i < B_FLOATS; i += THREADS * LINE_FLOATS)
+    prefetch_line(core + i64(header.chunk.d2) * B_FLOATS + i);
+}
+
+__device__ __forceinline__ void request_slices(const Header& header, Slices& slices, bool with_b) {
   constexpr int A_VECTOR = vector_for(R1), B_VECTOR = vector_for(R2), B_COLUMNS = PASS_Q2 * R2;
   const u32 a_floats = header.chunk.groups * A_FLOATS;
   if (a_floats == 0) return;
-  const float* b = header.table.core[1] + i64(header.chunk.d2) * B_FLOATS + header.pass() * B_COLUMNS;
+  const float* b = header.table.core[1] + slice_start(header);
 #pragma unroll 4
-  for (u32 base = 0; base < R1 * B_COLUMNS; base += THREADS * B_VECTOR) {
+  for (u32 base = 0; with_b && base < R1 * B_COLUMNS; base += THREADS * B_VECTOR) {
     const u32 i = base + thread_id() * B_VECTOR, r = i / B_COLUMNS, column = i % B_COLUMNS;
     float* to = slices.b + r * B_STRIDE + column / R2 * R2_PADDED + column % R2;
     if (R1 * B_COLUMNS % (THREADS * B_VECTOR) == 0 || r < R1) copy_async<B_VECTOR>(to, b + r * Q2 * R2 + column);

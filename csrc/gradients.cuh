@@ -7,6 +7,7 @@
 
 #include "digits.cuh"
 #include "row_gradients.cuh"
+#include "step.cuh"
 
 struct CoreGradients {
   Header headers[3];
@@ -21,19 +22,23 @@ struct CoreGradients {
     clear_shared(headers);
     clear_shared(staged);
     Header *current = headers, *next = headers + 1, *after = headers + 2;
-    for (int step = 0;; ++step) {
+    for (int step = 0, finished = 0;; ++step) {
       await_copies();
+      if (thread_id() == 0) drop_follower(call, *next);
       __syncthreads();
       if (step >= EMPTY_CHUNKS && current->ticket >= size)
-        return phases.finish(thread_id() ? 0 : step - EMPTY_CHUNKS, size, last);
-      const int ticket = thread_id() == 0 ? phases.take_ticket() : 0;
+        return phases.finish(thread_id() ? 0 : finished - EMPTY_CHUNKS, size, last);
+      finished += !current->in_run;
+      const int ticket = thread_id() == 0 ? next_ticket(call, *next, phases) : 0;
       request_groups(call, range, *next);
       RowGradients rows(call, *current);
       multiply_prefixes(current->chunk.groups, staged, prefixes);
       await_copies();
       __syncthreads();
 
-      if (thread_id() == 0) request_chunk(call, range, ticket, *after);
+      if (thread_id() == 0) request_chunk(call, range, ticket, *next, *after);
+      request_rate(call, *next);
+      if (current->chunk.groups && current->rate.sum) prefetch_slice(current->rate.sum, *current);
       rows.run(prefixes);
       auto digits = request_digits(call, *next);
       prefetch_rows(call, *next);
@@ -41,7 +46,7 @@ struct CoreGradients {
 
       add_outer_products(call, *current, staged);
       __syncthreads();
-      request_slices(*next, staged);
+      request_slices(*next, staged, !next->in_run);
       digits.write(next->d3);
       Header* const done = current;
       current = next;
@@ -69,9 +74,8 @@ struct CoreGradients {
 
   __device__ __forceinline__ void add_outer_products(const Call& call, const Header& header, const Slices& staged) {
     if (!header.chunk.groups) return;
-    const i64 slice = i64(header.chunk.d2) * B_FLOATS + header.pass() * PASS_Q2 * R2;
     first_core(header, staged, call.gradient + header.table.gradient[0]);
-    middle_core(header, staged, call.gradient + header.table.gradient[1] + slice);
+    middle_core(header, staged, SliceGradient(call, header));
   }
 
   // dA = dC B^T. A warp owns 16 x 16 of it.
@@ -107,7 +111,8 @@ struct CoreGradients {
 
   // dB = A^T dC. A warp owns 16 columns of up to 32 rows. Its products take even and odd rows and columns, so that
   // each lane loads and adds neighbouring floats.
-  __device__ __forceinline__ void middle_core(const Header& header, const Slices& staged, float* gradient) {
+  __device__ __forceinline__ void middle_core(const Header& header, const Slices& staged,
+                                              const SliceGradient& gradient) {
     constexpr int COLUMN_TILES = WIDTH / TILE, TILES = R1_PADDED % (2 * TILE) == 0 && COLUMN_TILES >= WARPS ? 2 : 1;
     const int g = lane_g(), t = lane_t(), height = header.chunk.groups * Q1;
     for (int task = warp_id(); task < COLUMN_TILES * R1_PADDED / (TILES * TILE); task += WARPS) {
@@ -139,7 +144,10 @@ struct CoreGradients {
           const int own = r + tile * TILE + down;
           const Product &even = d_b[tile][0], &odd = d_b[tile][1];
           const Floats<4> values = {even[2 * down], odd[2 * down], even[2 * down + 1], odd[2 * down + 1]};
-          if (own < R1 && j < PASS_Q2) add_within<R2>(gradient + (own * Q2 + j) * R2, s, values);
+          if (own >= R1 || j >= PASS_Q2) continue;
+          for_part_within<R2>(s, values, [&](int i, const auto& part) {
+            gradient.take((own * Q2 + j) * R2 + s + i, staged.b + own * B_STRIDE + column + 4 * t + i, part);
+          });
         }
       }
     }

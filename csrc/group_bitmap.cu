@@ -9,9 +9,7 @@
 extern "C" __global__ void mark_rows(const __grid_constant__ Call call) {
   for_each_lookup(call, [&](const Feature&, const Table& table, int, i64 row) {
     const Bit bit = bit_of(table, u32(row));
-    u32& bits = call.cells[bit.cell].bits;
-    // Most lookups repeat an id, and a load is cheaper than an atomic.
-    if (!(bits & bit.mask)) atomicOr(&bits, bit.mask);
+    set_bit(call.cells[bit.cell].bits, bit.mask);
   });
 }
 
@@ -45,8 +43,11 @@ extern "C" __global__ void count_slices(const __grid_constant__ Call call) {
 }
 
 extern "C" __global__ void rank_slices(const __grid_constant__ Call call) {
+  __shared__ int long_slot;
+  cut_bags(call);
   const Counts before = call.counts[blockIdx.x];
   if (call.counts[blockIdx.x + 1].rows == before.rows) return;
+  if (threadIdx.x == 0) long_slot = claim_long_slot(call, blockIdx.x);
   const SliceCells slice(call, blockIdx.x);
   i64 total = pack_counts(before.rows, before.groups);
   for (u32 base = 0; base < slice.prefixes; base += blockDim.x) {
@@ -63,5 +64,5 @@ extern "C" __global__ void rank_slices(const __grid_constant__ Call call) {
     }
   }
   __syncthreads();
-  write_chunks(call, blockIdx.x, threadIdx.x, blockDim.x);
+  write_chunks(call, blockIdx.x, long_slot, threadIdx.x, blockDim.x);
 }

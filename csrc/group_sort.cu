@@ -1,4 +1,4 @@
-// Groups ids by sorting, for tables that are too large for a bitmap or have too few lookups to pay for one.
+// Groups ids by sorting, for tables that are too large for either kind of bitmap.
 //
 // The sequence is write_keys, a radix sort, flag_heads, a running sum, number_rows, schedule, cut_slices.
 // A key is slice << 32 | d1 << 16 | d3; places without a valid id keep the key num_slices << 32, which sorts last.
@@ -6,16 +6,10 @@
 #include "lookups.cuh"
 #include "schedule.cuh"
 
-constexpr int DIGIT_BITS = 16;
-
-__device__ __forceinline__ i64 first_key_of(int slice) { return i64(slice) << 2 * DIGIT_BITS; }
-
-__device__ __forceinline__ int thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
-
 extern "C" __global__ void write_keys(const __grid_constant__ Call call) {
   for_each_lookup(call, [&](const Feature& feature, const Table& table, int position, i64 row) {
     const auto [d1, d2, d3] = digits_of(table, row);
-    call.keys[key_index(call, feature, position)] = first_key_of(table.first_slice + d2) | d1 << DIGIT_BITS | d3;
+    call.keys[key_index(call, feature, position)] = key_of(table.first_slice + d2, d1, d3);
   });
 }
 
@@ -24,7 +18,7 @@ extern "C" __global__ void flag_heads(const __grid_constant__ Call call) {
   const int i = thread_index();
   if (i >= call.num_keys) return;
   const i64 key = call.keys[i], before = i ? call.keys[i - 1] : -1;
-  const bool valid = key < first_key_of(call.num_slices);
+  const bool valid = key < key_of(call.num_slices);
   call.heads[i] = valid ? pack_counts(key != before, key >> DIGIT_BITS != before >> DIGIT_BITS) : 0;
 }
 
@@ -33,7 +27,7 @@ __device__ __forceinline__ i64 counts_before(const Call& call, int slice) {
   int low = 0, high = call.num_keys;
   while (low < high) {
     const int middle = low + (high - low) / 2;
-    if (call.keys[middle] < first_key_of(slice)) {
+    if (call.keys[middle] < key_of(slice)) {
       low = middle + 1;
     } else {
       high = middle;
@@ -51,11 +45,9 @@ extern "C" __global__ void number_rows(const __grid_constant__ Call call) {
   if (i >= call.num_keys) return;
   const i64 key = call.keys[i], through = call.heads[i], own = through - (i ? call.heads[i - 1] : 0);
   const int slot = rows_in(through) - 1;
-  call.slots[call.order[i]] = key < first_key_of(call.num_slices) ? slot : -1;
+  call.slots[call.order[i]] = key < key_of(call.num_slices) ? slot : -1;
   if (rows_in(own)) call.digits[slot] = u16(key);
   if (groups_in(own)) call.groups[groups_in(through) - 1] = {u16(key >> DIGIT_BITS), slot};
 }
 
-extern "C" __global__ void cut_slices(const __grid_constant__ Call call) {
-  if (thread_index() < call.num_slices) write_chunks(call, thread_index(), 0, 1);
-}
+extern "C" __global__ void cut_slices(const __grid_constant__ Call call) { cut_bags_and_slices(call); }

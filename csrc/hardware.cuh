@@ -37,6 +37,21 @@ __device__ __forceinline__ Floats<N> load_constant(const float* address) {
   }
 }
 
+// Loads global memory from L2, where atomics act.
+template <int N>
+__device__ __forceinline__ Floats<N> load_coherent(const float* address) {
+  if constexpr (N == 4) {
+    Floats<4> v;
+    asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(v.at[0]), "=f"(v.at[1]), "=f"(v.at[2]), "=f"(v.at[3])
+                 : "l"(address)
+                 : "memory");
+    return v;
+  } else {
+    return {*static_cast<const volatile float*>(address)};
+  }
+}
+
 __device__ __forceinline__ float half_to_float(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -97,4 +112,11 @@ __device__ __forceinline__ void mma_tf32(float (&sum)[4], const u32 (&a)[4], con
 // Waits until another block has raised `*counter` to `target`.
 __device__ __forceinline__ void await_counter(const int* counter, int target) {
   while (*static_cast<const volatile int*>(counter) < target) __nanosleep(100);
+}
+
+// Waits until another block has written `*address`, and returns its value.
+__device__ __forceinline__ i64 await_nonzero(const i64* address) {
+  for (;;) {
+    if (const i64 value = *static_cast<const volatile i64*>(address)) return value;
+  }
 }

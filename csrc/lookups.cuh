@@ -1,4 +1,4 @@
-// The first step of both groupings: visits every valid id that is not cached, and reports bad ids and offsets to the
+// The first step of every grouping: visits every valid id that is not cached, and reports bad ids and offsets to the
 // host.
 //
 // The grid has the same number of blocks for each feature; they stride over its ids.
@@ -37,6 +37,7 @@ __device__ __forceinline__ void check_offsets(const Call& call) {
 template <typename Visit>
 __device__ __forceinline__ void for_each_lookup(const Call& call, Visit visit) {
   check_offsets(call);
+  for (int i = thread_index(); i < call.num_counters; i += gridDim.x * blockDim.x) call.counters[i] = 0;
   const int blocks = gridDim.x / call.num_features, span = blockDim.x * IDS_IN_FLIGHT;
   const Feature feature = call.features[blockIdx.x / blocks];
   const Table table = call.tables[feature.table];

@@ -1,7 +1,7 @@
 // Updates every core from the flat gradient in one launch, as torch.optim does.
 //
 // A block owns BLOCK_FLOATS of one core. There is no shared memory. ops/cuda/structs.py mirrors the records.
-#include "hardware.cuh"
+#include "call.cuh"
 
 enum Rule { SGD, ADAGRAD, ADAM };
 
@@ -13,19 +13,30 @@ struct Segment {
   i64 gradient, size;
   double lr, weight_decay, eps;
   double beta1, beta2;  // beta1 is also SGD's momentum and Adagrad's lr_decay
-  int first_block, rule, maximize, nesterov, decoupled, unused;
+  int first_block, rule, maximize, nesterov, decoupled;
+  int table;  // for a middle core, its entry in Update::rates; else -1
 };
 
 struct Update {
   const Segment* segments;
   const int* segment_of_block;
   const float* gradient;
+  Rate* rates;
   int num_segments, unused;
 };
 
+__device__ __forceinline__ float adagrad_rate(const Segment& segment) {
+  return float(segment.lr) / (1 + (*segment.step - 1) * float(segment.beta1));
+}
+
+// Also says how the backward kernel is to step each middle core, should that be left to it.
 extern "C" __global__ void count_steps(const __grid_constant__ Update update) {
-  const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < update.num_segments && update.segments[i].step) *update.segments[i].step += 1;
+  if (thread_index() >= update.num_segments) return;
+  const Segment& segment = update.segments[thread_index()];
+  if (segment.step) *segment.step += 1;
+  if (segment.table < 0) return;
+  const float lr = segment.rule == ADAGRAD ? adagrad_rate(segment) : float(segment.lr);
+  update.rates[segment.table] = {segment.first, segment.maximize ? -lr : lr, float(segment.eps)};
 }
 
 // Applies rule(weight, gradient, first, second) to this block's floats, N at a time.
@@ -62,7 +73,7 @@ extern "C" __global__ void update_cores(const __grid_constant__ Update update) {
       weight -= lr * (segment.nesterov ? grad + momentum * velocity : velocity);
     });
   } else if (segment.rule == ADAGRAD) {
-    const float lr = float(segment.lr) / (1 + (*segment.step - 1) * float(segment.beta1));
+    const float lr = adagrad_rate(segment);
     apply([&](float& weight, float grad, float& sum, float&) {
       sum += grad * grad;
       weight -= lr * (grad / (sqrtf(sum) + eps));

@@ -6,7 +6,7 @@
 #include "shape.cuh"
 
 constexpr int PART_GROUPS = TILE / Q1;
-// The tickets of a chunk; one with few groups leaves some unused.
+// The most parts of a chunk.
 constexpr int CHUNK_PARTS = ceil_div(CHUNK_GROUPS, PART_GROUPS);
 
 struct alignas(16) Part {
@@ -16,21 +16,22 @@ struct alignas(16) Part {
   int round_slot;
   Group group[TILE];  // beyond the last one, empty ones at the part's end
 
-  // Returns whether `ticket` stands for a part.
-  __device__ __forceinline__ bool fetch(const Call& call, const ChunkRange& range, u32 ticket) {
-    // A chunk with many rows is cut into more parts than its groups need, to share the rows among warps.
+  // A chunk with many rows is cut into more parts than its groups need, to share the rows among warps.
+  __device__ __forceinline__ static u32 count_in(const Chunk& chunk) {
     constexpr int PART_ROWS = 64;
-    const Chunk chunk = call.chunks[range.first_chunk + ticket / CHUNK_PARTS];
-    const u32 wanted = most(ceil_div(chunk.groups, PART_GROUPS), least(chunk.rows / PART_ROWS, CHUNK_PARTS));
-    const u32 index = ticket % CHUNK_PARTS, count = least<u32>(wanted, chunk.groups);
-    if (index >= count) return false;
+    return least(most(ceil_div(chunk.groups, PART_GROUPS), least(chunk.rows / PART_ROWS, CHUNK_PARTS)), chunk.groups);
+  }
+
+  __device__ __forceinline__ void fetch(const Call& call, const Chunk& chunk, u32 index, int first_round_slot) {
+    const u32 count = count_in(chunk);
     const int lane = lane_id(), first = index * chunk.groups / count, size = (index + 1) * chunk.groups / count - first;
     Group own = {0, chunk.first_slot + chunk.rows};
     if (first + lane < chunk.groups) own = call.groups[chunk.first_group + first + lane];
     const Table table = call.tables[chunk.table];
     const Core* slice = table.core[1] + i64(chunk.d2) * B_FLOATS;
-    // The parts of a chunk run side by side, and together bring its slice B into L2.
-    for (u32 i = (index * WARP + lane) * LINE_FLOATS; i < B_FLOATS; i += count * WARP * LINE_FLOATS)
+    // The warps of a chunk run side by side, and together bring its slice B into L2.
+    const u32 warps = least<u32>(count, call.chunk_tickets);
+    for (u32 i = (index * WARP + lane) * LINE_FLOATS; index < warps && i < B_FLOATS; i += warps * WARP * LINE_FLOATS)
       prefetch_line(slice + i);
 
     const int end = __shfl_sync(ALL_LANES, own.first_slot, size);
@@ -44,10 +45,9 @@ struct alignas(16) Part {
       groups = size;
       first_slot = most(own.first_slot, chunk.first_slot);
       end_slot = end;
-      round_slot = range.first_slot;
+      round_slot = first_round_slot;
     }
     __syncwarp();
-    return true;
   }
 
   __device__ __forceinline__ int slot_of(int index) const { return index < TILE ? group[index].first_slot : end_slot; }

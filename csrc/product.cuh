@@ -3,13 +3,18 @@
 
 #include "hardware.cuh"
 
+// With TF32_PRODUCTS there is only the product of the two high parts, both rounded.
+#ifndef TF32_PRODUCTS
+#define TF32_PRODUCTS 0
+#endif
+
 // A lane's part of one factor, laid out as mma_tf32 says. The tensor core drops all but 10 mantissa bits.
 template <int N>
 struct Fragment {
   u32 high[N], low[N];
 };
 
-constexpr u32 TF32_BITS = 0xffffe000u;
+constexpr u32 TF32_BITS = 0xffffe000u, HALF_UNIT = (~TF32_BITS + 1) / 2;
 // The same, hidden from the assembler. It would drop the masking as needless, and then copy the unmasked values into
 // fragment order once for every product.
 __constant__ u32 hidden_tf32_bits = TF32_BITS;
@@ -20,7 +25,8 @@ __device__ __forceinline__ Fragment<4> left_factor(float a0, float a1, float a2,
   Fragment<4> fragment;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    fragment.high[i] = __float_as_uint(values[i]) & hidden_tf32_bits;
+    fragment.high[i] =
+        TF32_PRODUCTS ? __float_as_uint(values[i]) + HALF_UNIT : __float_as_uint(values[i]) & hidden_tf32_bits;
     fragment.low[i] = __float_as_uint(values[i] - __uint_as_float(fragment.high[i]));
   }
   return fragment;
@@ -32,7 +38,7 @@ __device__ __forceinline__ Fragment<2> right_factor(float b0, float b1) {
   Fragment<2> fragment;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    fragment.high[i] = (__float_as_uint(values[i]) + (~TF32_BITS + 1) / 2) & TF32_BITS;
+    fragment.high[i] = (__float_as_uint(values[i]) + HALF_UNIT) & TF32_BITS;
     fragment.low[i] = __float_as_uint(values[i] - __uint_as_float(fragment.high[i]));
   }
   return fragment;
@@ -40,8 +46,8 @@ __device__ __forceinline__ Fragment<2> right_factor(float b0, float b1) {
 
 // sum += a b, for sums no longer than a rank. The tensor core rounds towards zero, which longer ones would show.
 __device__ __forceinline__ void add_product(float (&sum)[4], const Fragment<4>& a, const Fragment<2>& b) {
-  mma_tf32(sum, a.low, b.high);
-  mma_tf32(sum, a.high, b.low);
+  if (!TF32_PRODUCTS) mma_tf32(sum, a.low, b.high);
+  if (!TF32_PRODUCTS) mma_tf32(sum, a.high, b.low);
   mma_tf32(sum, a.high, b.high);
 }
 
@@ -51,12 +57,12 @@ struct Product {
   float large[4] = {}, small[4] = {};
 
   __device__ __forceinline__ void add(const Fragment<4>& a, const Fragment<2>& b) {
-    mma_tf32(small, a.low, b.high);
+    if (!TF32_PRODUCTS) mma_tf32(small, a.low, b.high);
     mma_tf32(large, a.high, b.high);
-    mma_tf32(small, a.high, b.low);
+    if (!TF32_PRODUCTS) mma_tf32(small, a.high, b.low);
   }
 
-  __device__ __forceinline__ float operator[](int i) const { return large[i] + small[i]; }
+  __device__ __forceinline__ float operator[](int i) const { return TF32_PRODUCTS ? large[i] : large[i] + small[i]; }
 };
 
 // The names that mma_tf32 gives to a lane's coordinates.

@@ -191,9 +191,25 @@ class alignas(16) RowBuilder {
   u16 d3_[DIGIT_ROWS];
 };
 
+// Calls build() for each part of the chunk that `ticket` stands for. Most chunks of a small batch have one or two, and
+// a ticket for each part that there might be would cost more than the work.
+template <typename Build>
+__device__ __forceinline__ void for_each_part(const Call& call, const ChunkRange& range, u32 ticket, Part& part,
+                                              Build build) {
+  const int at = range.first_chunk + ticket / call.chunk_tickets;
+  for (u32 index = ticket % call.chunk_tickets;;) {
+    const Chunk chunk = call.chunks[at];
+    const u32 count = Part::count_in(chunk);
+    if (index >= count) return;
+    part.fetch(call, chunk, index, range.first_slot);
+    build();
+    if ((index += call.chunk_tickets) >= count) return;
+  }
+}
+
 __device__ __forceinline__ void rebuild_rows(const Call& call, int round, Phases& phases, RowBuilder& builder) {
   const ChunkRange range(call, round);
-  phases.run_by_warp(range.chunks * CHUNK_PARTS, false, [&](int ticket) {
-    if (builder.part.fetch(call, range, ticket)) builder.build(call);
+  phases.run_by_warp(range.chunks * call.chunk_tickets, false, [&](int ticket) {
+    for_each_part(call, range, ticket, builder.part, [&] { builder.build(call); });
   });
 }

@@ -1,4 +1,4 @@
-// Prefix sums over a warp and over a block.
+// Prefix sums over a warp, a block and a grid.
 #pragma once
 
 #include "hardware.cuh"
@@ -26,6 +26,18 @@ __device__ __forceinline__ T block_exclusive_sum(T value, T& total) {
   const T result = total + __shfl_sync(ALL_LANES, through - own, warp_id()) + within_warp - value;
   total += __shfl_sync(ALL_LANES, through, WARP - 1);
   return result;
+}
+
+// The sum of the values of the grid's threads before this one. `block_sums` starts as zeros, and no value is negative.
+// A block waits only for those before it, which the GPU has started first.
+__device__ __forceinline__ i64 grid_exclusive_sum(i64 value, i64* block_sums) {
+  i64 own = 0, earlier = 0, seen = 0;
+  const i64 within_block = block_exclusive_sum(value, own);
+  if (threadIdx.x == 0) *static_cast<volatile i64*>(block_sums + blockIdx.x) = own + 1;
+  if (blockIdx.x == 0) return within_block;
+  for (u32 block = threadIdx.x; block < blockIdx.x; block += blockDim.x) seen += await_nonzero(block_sums + block) - 1;
+  block_exclusive_sum(seen, earlier);
+  return earlier + within_block;
 }
 
 // Rows and groups in one integer, so that one sum counts both.

@@ -7,47 +7,24 @@
 #include "call.cuh"
 #include "scan.cuh"
 
-// Independent loads per thread: one block has few threads to cover the latency of L2.
-constexpr int COUNTS_IN_FLIGHT = 4;
+// The rows and groups of a slice: as a kernel has counted them, or from the running totals of a sparse grouping.
+__device__ __forceinline__ i64 counts_of(const Call& call, int slice) {
+  if (!call.coarse) return pack_counts(call.counts[slice].rows, call.counts[slice].groups);
+  const Table& table = call.tables[call.table_of_slice[slice]];
+  const auto before = [&](u32 d2) { return call.heads[call.coarse[first_word_of(table, d2)].first_slot]; };
+  return before(slice - table.first_slice + 1) - before(slice - table.first_slice);
+}
 
-// A warp owns a run of slices. It sums them, learns the sum of the warps before it, and goes over them again.
-__device__ __forceinline__ void scan_slices(const Call& call) {
-  constexpr int STEP = WARP * COUNTS_IN_FLIGHT;
-  const int each = round_up(ceil_div(call.num_slices + 1, blockDim.x / WARP), STEP);
-  const int begin = warp_id() * each, end = least(begin + each, call.num_slices + 1);
-  const auto for_each_slice = [&](auto visit) {
-    for (int base = begin; base < end; base += STEP) {
-      Counts counts[COUNTS_IN_FLIGHT];
-#pragma unroll
-      for (int i = 0; i < COUNTS_IN_FLIGHT; ++i) {
-        const int slice = base + i * WARP + lane_id();
-        counts[i] = slice < call.num_slices ? call.counts[slice] : Counts{};
-      }
-#pragma unroll
-      for (int i = 0; i < COUNTS_IN_FLIGHT; ++i) {
-        visit(base + i * WARP + lane_id(), pack_counts(counts[i].rows, counts[i].groups),
-              ceil_div(counts[i].groups, CHUNK_GROUPS));
-      }
-    }
-  };
-  i64 sum = 0, total = 0;
-  int tiles = 0, total_tiles = 0;
-  for_each_slice([&](int, i64 own, int own_tiles) {
-    sum += own;
-    tiles += own_tiles;
-  });
-  sum = __shfl_sync(ALL_LANES, block_exclusive_sum(sum, total), 0);
-  tiles = __shfl_sync(ALL_LANES, block_exclusive_sum(tiles, total_tiles), 0);
-  for_each_slice([&](int slice, i64 own, int own_tiles) {
-    sum += warp_inclusive_sum(own);
-    tiles += warp_inclusive_sum(own_tiles);
-    if (slice < end) call.counts[slice] = {rows_in(sum - own), groups_in(sum - own), tiles - own_tiles, 0};
-    sum = __shfl_sync(ALL_LANES, sum, WARP - 1);
-    tiles = __shfl_sync(ALL_LANES, tiles, WARP - 1);
-  });
-  if (threadIdx.x == 0) {
+// Turns the slices' counts into running totals. A thread owns a slice, and one more the end.
+extern "C" __global__ void __launch_bounds__(1024) schedule(const __grid_constant__ Call call) {
+  const int slice = thread_index();
+  const i64 own = slice < call.num_slices ? counts_of(call, slice) : 0;
+  const i64 before = grid_exclusive_sum(own, call.block_sums);
+  const int tiles = grid_exclusive_sum(ceil_div(groups_in(own), CHUNK_GROUPS), call.block_sums + gridDim.x);
+  if (slice <= call.num_slices) call.counts[slice] = {rows_in(before), groups_in(before), tiles, 0};
+  if (slice == call.num_slices) {
     call.rounds[0].first_chunk = 0;
-    call.rounds[rows_in(total) / call.round_rows + 1].first_chunk = total_tiles + rows_in(total) / CHUNK_ROWS;
+    call.rounds[rows_in(before) / call.round_rows + 1].first_chunk = tiles + rows_in(before) / CHUNK_ROWS;
   }
 }
 
@@ -93,19 +70,28 @@ __device__ __forceinline__ void assign_rounds(const Call& call) {
   }
 }
 
-// One block. Turns the slices' counts into running totals, and fills in the tasks and the rounds.
-extern "C" __global__ void __launch_bounds__(1024) schedule(const __grid_constant__ Call call) {
-  scan_slices(call);
-  __syncthreads();
+// The grid's first block also fills in the tasks and the rounds.
+__device__ __forceinline__ void cut_bags(const Call& call) {
+  if (blockIdx.x) return;
   cut_tasks(call);
   assign_rounds(call);
+}
+
+// Called by one thread for a slice with rows. A slice that two rounds share is long too.
+__device__ __forceinline__ int claim_long_slot(const Call& call, int slice) {
+  const Counts before = call.counts[slice], after = call.counts[slice + 1];
+  const int chunks = after.tiles - before.tiles + (after.rows - 1) / CHUNK_ROWS - before.rows / CHUNK_ROWS;
+  if (chunks <= call.run_chunks && before.rows / call.round_rows == (after.rows - 1) / call.round_rows) return -1;
+  const int slot = atomicAdd(call.counters, 1);
+  call.long_slices[slot] = slice;
+  return slot;
 }
 
 // Writes the chunks of tiles `first_tile`, `first_tile + step`, ... of a slice.
 //
 // A tile is CHUNK_GROUPS groups. It is cut again at every multiple of CHUNK_ROWS slots, which splits long groups and
 // keeps each chunk inside one round. Piece k of the slots, in tile i of the wave, is then chunk i + k.
-__device__ __forceinline__ void write_chunks(const Call& call, int slice, int first_tile, int step) {
+__device__ __forceinline__ void write_chunks(const Call& call, int slice, int long_slot, int first_tile, int step) {
   const Counts before = call.counts[slice], after = call.counts[slice + 1];
   const int table = call.table_of_slice[slice], d2 = slice - call.tables[table].first_slice;
   for (int tile = first_tile; tile < after.tiles - before.tiles; tile += step) {
@@ -118,9 +104,20 @@ __device__ __forceinline__ void write_chunks(const Call& call, int slice, int fi
       int beyond = high == end ? end_group : group;
       while (beyond < end_group && slot_of(beyond) < high) ++beyond;
       const int index = before.tiles + tile + piece;
-      call.chunks[index] = {table, d2, group, beyond - group, low, high - low, {}};
+      const int flags = (low > before.rows ? Chunk::FOLLOWS : 0) | (high < after.rows ? Chunk::CONTINUES : 0);
+      call.chunks[index] = {table, d2, group, beyond - group, low, high - low, long_slot < 0 ? flags : 0, long_slot};
       if (low > begin && low % call.round_rows == 0) call.rounds[low / call.round_rows].first_chunk = index;
       group = beyond - (slot_of(beyond) > high);
     }
   }
+}
+
+// A thread owns a slice, or a warp does if the grid has enough of them.
+__device__ __forceinline__ void cut_bags_and_slices(const Call& call) {
+  cut_bags(call);
+  const int lanes = gridDim.x * blockDim.x / WARP >= call.num_slices ? WARP : 1;
+  const int slice = thread_index() / lanes, lane = thread_index() % lanes;
+  if (slice >= call.num_slices || call.counts[slice + 1].rows == call.counts[slice].rows) return;
+  const int long_slot = lane ? 0 : claim_long_slot(call, slice);
+  write_chunks(call, slice, lanes > 1 ? __shfl_sync(ALL_LANES, long_slot, 0) : long_slot, lane, lanes);
 }

@@ -1,6 +1,6 @@
 """Prints the tables of docs/serving.md and draws its plot. It needs a GPU with 80 GB.
 
-python -m benchmarks.serving [small] [budgets] [options] [host] [shift] --output runs/serving
+python -m benchmarks.serving [int8] [budgets] [options] [host] [shift] --output runs/serving
 """
 
 import argparse
@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.serving import experiments
 
-NAMES = ("small", "budgets", "options", "host", "shift")
+NAMES = ("int8", "budgets", "options", "host", "shift")
 
 
 def main() -> None:

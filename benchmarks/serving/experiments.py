@@ -12,13 +12,21 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
-from benchmarks.serving.measure import DEVICE, Caller, draw, latency_ms, peak_mb, percentiles, row
+from benchmarks.serving.measure import DEVICE, Caller, Int8, draw, latency_ms, peak_mb, percentiles, row
 from flowtt_torchrec.bench.subjects import DenseSubject, TTSubject
 from flowtt_torchrec.bench.workloads import WORKLOADS, TableLoad, Workload, zipf_ids
 from flowtt_torchrec.data.criteo import KAGGLE_TABLE_ROWS
 
 SAMPLES, TIMED = range(100, 108), range(8)
-META = WORKLOADS["meta-40"]
+META, ZIPF_META = WORKLOADS["meta-40"], "meta-40 with Zipf ids"
+REQUESTS = [
+    ("kaggle", 256),
+    ("mlperf", 256),
+    ("mlperf", 8192),
+    (ZIPF_META, 256),
+    (ZIPF_META, 32_768),
+    ("meta-40", 32_768),
+]
 
 
 def _trained(workload: Workload) -> Caller:
@@ -33,48 +41,44 @@ def _dense_bytes(workload: Workload) -> int:
     return sum(4 * table.rows * table.dim for table in workload.tables)
 
 
-def _resized(name: str, size: int) -> Workload:
-    """mlperf has half its rows, on all sides, so that its dense tables fit the GPU."""
-    divisor, workload = 2 if name == "mlperf" else 1, WORKLOADS[name]
-    tables = tuple(dataclasses.replace(table, rows=table.rows // divisor) for table in workload.tables)
-    return dataclasses.replace(workload, tables=tables, batch_size=size)
+def resized(name: str, size: int) -> Workload:
+    """A workload of `flowtt bench`, or meta-40 with Zipf ids, at another batch size."""
+    workload = dataclasses.replace(META, sampler=zipf_ids) if name == ZIPF_META else WORKLOADS[name]
+    return dataclasses.replace(workload, batch_size=size)
 
 
-def small(output: Path) -> None:
-    """Small batches in 5% of dense's memory, beside the trained module and FBGEMM."""
-    row("Workload", "Forms", "Served, ms: P50", "P99", "Predicted P99", "Without graph: P50", "Trained: P50", "P99",
-        "FBGEMM: P50", "P99", "Peak, MB", "FBGEMM's", "Error")  # fmt: skip
-    for name, size in (
-        ("kaggle", 1),
-        ("kaggle", 256),
-        ("kaggle", 2048),
-        ("mlperf", 256),
-        ("meta-40", 8),
-        ("meta-40", 256),
-    ):
-        workload = _resized(name, size)
-        samples, timed = (draw(workload, seeds) for seeds in (range(100, 132), range(32)))
-        trained, budget = _trained(workload), 0.05 * _dense_bytes(workload)
+def int8(output: Path) -> None:
+    """5% of fp32 tables' memory, beside the trained module and FBGEMM's int8 inference operator."""
+    row(
+        "Workload",
+        "Forms",
+        "P50, ms",
+        "P99",
+        "Int8: P50",
+        "P99",
+        "Ratio",
+        "Trained: P50",
+        "Peak, MB",
+        "Int8's",
+        "Error",
+    )
+    for name, size in REQUESTS:
+        workload = resized(name, size)
+        samples, timed = draw(workload, SAMPLES), draw(workload, TIMED)
+        trained = _trained(workload)
         with peak_mb() as peak:
-            dense = _dense(workload)
-            dense(timed[0])
-            dense_peak = peak()
+            quantized = Int8(workload, timed)
+            torch.cuda.reset_peak_memory_stats()
+            quantized(timed[0])
+            quantized_peak = peak()
         with peak_mb() as peak:
-            served = trained.prepared(samples, budget)
-            percentiles([served], timed, 500)
+            served = trained.prepared(samples, 0.05 * _dense_bytes(workload))
+            percentiles([served], timed, 20)
             served_peak = peak()
-        eager = trained.prepared(samples, budget, graph_batch_size=0)
-        own, without, *others = percentiles([served, eager, trained, dense], timed, 3000)
-        cells = (
-            *own,
-            served.module.placement.p99_ms,
-            without[0],
-            *np.ravel(others),
-            round(served_peak),
-            round(dense_peak),
-        )
+        own, other, plain = percentiles([served, quantized, trained], timed, 1000 if size <= 256 else 100)
+        cells = (*own, *other, f"{own[0] / other[0]:.2f}", plain[0], round(served_peak), round(quantized_peak))
         row(f"{name}, batch {size:,}", served.forms(), *cells, f"{served.error(trained, timed[0]):.0e}")
-        del dense, served, eager
+        del quantized, served
 
 
 def budgets(output: Path) -> None:

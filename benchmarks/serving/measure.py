@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
+from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from torch import nn
 from torchrec import KeyedJaggedTensor
 
@@ -60,6 +63,19 @@ class Caller:
     def forms(self) -> str:
         forms = [table.form for table in self.module.placement.tables.values()]
         return ", ".join(f"{forms.count(form)} {form}" for form in ("tt", "cached", "dense", "host") if form in forms)
+
+
+class Int8:
+    """FBGEMM's quantized inference operator on the whole tables, with the 32-bit ids that suit it best."""
+
+    def __init__(self, workload: Workload, batches: Sequence[Inputs]) -> None:
+        specs = [("", table.rows, table.dim, SparseType.INT8, EmbeddingLocation.DEVICE) for table in workload.tables]
+        self.module = IntNBitTableBatchedEmbeddingBagsCodegen(specs, device=DEVICE, output_dtype=SparseType.FP32)
+        self.module.fill_random_weights()
+        self._narrow = {id(inputs): (inputs.ids.int(), inputs.offsets.int()) for inputs in batches}
+
+    def __call__(self, inputs: Inputs) -> torch.Tensor:
+        return self.module(*self._narrow[id(inputs)])
 
 
 def latency_ms(call: Callable[[Inputs], object], inputs: Inputs) -> float:

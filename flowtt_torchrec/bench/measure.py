@@ -41,6 +41,7 @@ class Settings:
     optimizer: str = "sgd"
     weighted: bool = False
     dense: bool = True
+    allow_tf32: bool = False
 
 
 def median_ms(step: Callable[[Inputs], object], batches: Sequence[Inputs], repeats: int) -> float:
@@ -52,16 +53,17 @@ def compare(name: str, workload: Workload, settings: Settings) -> Result:
     drawn = [workload.batch(seed, str(settings.device)) for seed in range(ROTATED_BATCHES)]
     lookups = sum(len(ids) for batch in drawn for ids, _ in batch) // ROTATED_BATCHES
 
-    def measure(kind: type[TTSubject] | type[DenseSubject]) -> Measurement:
+    def measure(kind: Callable[..., Subject]) -> Measurement:
         gc.collect()
         torch.cuda.empty_cache()
         before = _allocated(settings.device)
-        subject: Subject = kind(workload.tables, settings.device, settings.optimizer, settings.weighted)
+        subject = kind(workload.tables, settings.device, settings.optimizer, settings.weighted)
         size = _allocated(settings.device) - before
         batches = [subject.adapt(batch) for batch in drawn]
         return _measure(subject, size, batches, (workload.batch_size, sum(t.dim for t in workload.tables)), settings)
 
-    return Result(name, lookups, measure(TTSubject), measure(DenseSubject) if settings.dense else None)
+    compressed = measure(functools.partial(TTSubject, allow_tf32=settings.allow_tf32))
+    return Result(name, lookups, compressed, measure(DenseSubject) if settings.dense else None)
 
 
 def _allocated(device: torch.device) -> int:

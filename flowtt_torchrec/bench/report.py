@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from flowtt_torchrec.bench.measure import Result, Settings
+from flowtt_torchrec.bench.step import StepResult
 from flowtt_torchrec.ops.lookup import describe_backend
 
 FORMAT_VERSION = 1
@@ -15,6 +16,7 @@ HEADER = (
     "| Workload | Lookups | Forward, ms | Dense | Ratio | Train, ms | Dense | Ratio | Peak, MB | Dense peak |\n"
     "|---" + "|--:" * 9 + "|"
 )
+STEP_HEADER = "| Whole step | TT, ms | Dense | Ratio |\n|---|--:|--:|--:|"
 
 
 def table_row(result: Result) -> str:
@@ -29,13 +31,20 @@ def table_row(result: Result) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def write_json(results: Sequence[Result], settings: Settings, path: Path) -> None:
+def step_row(result: StepResult) -> str:
+    dense = ["", ""] if result.dense_ms is None else [f"{result.dense_ms:.2f}", f"{result.tt_ms / result.dense_ms:.2f}"]
+    dense[0] += f" (rows / {result.row_divisor})" if dense[0] and result.row_divisor > 1 else ""
+    return f"| {result.model} | {result.tt_ms:.2f} | {' | '.join(dense)} |"
+
+
+def write_json(results: Sequence[Result], steps: Sequence[StepResult], settings: Settings, path: Path) -> None:
     record = {
         "format_version": FORMAT_VERSION,
         "backend": describe_backend(settings.device),
         "torch": torch.__version__,
         "settings": {**vars(settings), "device": str(settings.device)},
         "results": [dataclasses.asdict(result) for result in results],
+        "steps": [dataclasses.asdict(step) for step in steps],
     }
     path.write_text(json.dumps(record, indent=2) + "\n")
 

@@ -63,6 +63,13 @@ class Subject(Protocol):
         """The largest relative error against the reference. From then on, backward updates the weights."""
 
 
+def row_divisor(size: int, device: torch.device) -> int:
+    """What the rows of dense tables of `size` bytes must be divided by to fit `device`."""
+    if device.type != "cuda":
+        return 1
+    return math.ceil(size / (DENSE_SHARE * torch.cuda.get_device_properties(device).total_memory))
+
+
 def _checked_tables(tables: Sequence[TableLoad]) -> dict[int, slice]:
     """The first, the last and the busiest table, with their output columns."""
     busiest = max(range(len(tables)), key=lambda index: (tables[index].pooling, index))
@@ -73,7 +80,14 @@ def _checked_tables(tables: Sequence[TableLoad]) -> dict[int, slice]:
 class TTSubject:
     row_divisor = 1
 
-    def __init__(self, tables: Sequence[TableLoad], device: torch.device, optimizer: str, weighted: bool) -> None:
+    def __init__(
+        self,
+        tables: Sequence[TableLoad],
+        device: torch.device,
+        optimizer: str,
+        weighted: bool,
+        allow_tf32: bool = False,
+    ) -> None:
         self._tables, self._optimizer, self._weighted = tables, optimizer, weighted
         self._keys = [f"t{index}" for index in range(len(tables))]
         configs = [
@@ -82,7 +96,7 @@ class TTSubject:
             )
             for key, table in zip(self._keys, tables, strict=True)
         ]
-        self.module = TTEmbeddingBagCollection(configs, weighted, device)
+        self.module = TTEmbeddingBagCollection(configs, weighted, device, allow_tf32=allow_tf32)
 
     def adapt(self, per_table: Sequence[tuple[Tensor, Tensor]]) -> Inputs:
         return Inputs.join(per_table, self._weighted)
@@ -91,16 +105,19 @@ class TTSubject:
         features = KeyedJaggedTensor(self._keys, inputs.ids, inputs.weights, inputs.lengths, inputs.offsets)
         return self.module(features).values()  # type: ignore[no-any-return]
 
-    def check(self, inputs: Inputs, grad: Tensor, tolerance: float = reference.TOLERANCE) -> float:
+    def check(self, inputs: Inputs, grad: Tensor, tolerance: float | None = None) -> float:
+        exact = reference.TF32_TOLERANCE if self.module.allow_tf32 else reference.TOLERANCE
         out = self(inputs)
         out.backward(grad)
         errors = []
         for index, columns in _checked_tables(self._tables).items():
             cores = list(self.module.embedding_bags[self._keys[index]].cores)
             expected, gradients = reference.tt_lookup(cores, *inputs.of_table(index, len(grad)), grad[:, columns])
-            errors.append(reference.check(f"the output of TT table {index}", out[:, columns], expected))
+            errors.append(reference.check(f"the output of TT table {index}", out[:, columns], expected, exact))
             for core, gradient in zip(cores, gradients, strict=True):
-                errors.append(reference.check(f"a gradient of TT table {index}", core.grad, gradient, tolerance))
+                errors.append(
+                    reference.check(f"a gradient of TT table {index}", core.grad, gradient, tolerance or exact)
+                )
         self.module.zero_grad()
         apply_optimizer_in_backward(OPTIMIZERS[self._optimizer][0], self.module.parameters(), {"lr": LEARNING_RATE})
         return max(errors)
@@ -111,9 +128,8 @@ class DenseSubject:
 
     def __init__(self, tables: Sequence[TableLoad], device: torch.device, optimizer: str, weighted: bool) -> None:
         self._tables, self._weighted = tables, weighted
-        size, on_gpu = sum(4 * table.rows * table.dim for table in tables), device.type == "cuda"
-        room = DENSE_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else size
-        self.row_divisor = math.ceil(size / room)
+        on_gpu = device.type == "cuda"
+        self.row_divisor = row_divisor(sum(4 * table.rows * table.dim for table in tables), device)
         self._rows = [-(-table.rows // self.row_divisor) for table in tables]
         place = (
             (EmbeddingLocation.DEVICE, ComputeDevice.CUDA) if on_gpu else (EmbeddingLocation.HOST, ComputeDevice.CPU)

@@ -10,12 +10,13 @@ from typer import Option
 
 from flowtt_torchrec.bench import custom, report
 from flowtt_torchrec.bench.measure import Settings, compare
+from flowtt_torchrec.bench.step import MODELS, StepResult, compare_steps
 from flowtt_torchrec.bench.subjects import OPTIMIZERS
 from flowtt_torchrec.bench.workloads import WORKLOADS, Workload, meta_ids, uniform_ids, zipf_ids
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.tt.shape import MAX_RANK
 
-DEFAULT_WORKLOADS = ("meta-40", "mlperf", "kaggle", "serve-788")
+DEFAULT_WORKLOADS = ("meta-40", "mlperf", "kaggle", "many-small", "serve-788")
 SAMPLERS = {"zipf": zipf_ids, "meta": meta_ids, "uniform": uniform_ids}
 DEFAULT_RANK, TABLES_BATCH, TRACE_BATCH = 32, 8192, 32_768
 
@@ -33,9 +34,13 @@ def bench(
     dense: Annotated[bool, Option(help="Time dense FBGEMM too.")] = True,
     repeats: Annotated[int, Option(min=1, help="Timed calls per figure.")] = 30,
     cpu: Annotated[bool, Option("--cpu", help="Time the CPU backend instead of the GPU.")] = False,
+    step: Annotated[list[str] | None, Option(help=f"Time a whole sharded DLRM: {', '.join(MODELS)}.")] = None,
+    allow_tf32: Annotated[bool, Option("--allow-tf32", help="TF32 products in a workload's TT tables.")] = False,
 ) -> None:
     """Check and time TT tables beside dense FBGEMM."""
-    names = workload or ([] if table or trace else list(DEFAULT_WORKLOADS))
+    names = workload or ([] if table or trace or step else list(DEFAULT_WORKLOADS))
+    models = step or ([] if workload or table or trace else list(MODELS))
+    _require("--step", models, MODELS)
     _require("--workload", names, WORKLOADS)
     _require("--ids", [ids] if ids else [], SAMPLERS)
     _require("--optimizer", [optimizer], OPTIMIZERS)
@@ -54,17 +59,25 @@ def bench(
         raise InputError(f"--output {output} cannot be made a folder: {error.strerror}") from error
 
     device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
-    settings, results = Settings(device, repeats, optimizer, weighted, dense), []
-    print(report.HEADER)
-    for name, each in chosen.items():
-        try:
+    settings, results = Settings(device, repeats, optimizer, weighted, dense, allow_tf32), []
+    steps: list[StepResult] = []
+    try:
+        for name, each in chosen.items():
             results.append(compare(name, each, settings))
-        except torch.OutOfMemoryError as error:
-            raise InputError(f"{name} does not fit the GPU; pass --no-dense or a smaller --batch-size") from error
-        print(report.table_row(results[-1]), flush=True)
-        report.write_json(results, settings, output / "bench.json")
-    report.write_plot(results, output / "bench.png")
-    print(f"\nWritten to {output / 'bench.json'} and {output / 'bench.png'}.")
+            print(*[report.HEADER] * (len(results) == 1), report.table_row(results[-1]), sep="\n", flush=True)
+            report.write_json(results, steps, settings, output / "bench.json")
+        for name in models:
+            own = dataclasses.replace(
+                MODELS[name], tt_ranks=str(tt_ranks), batch_size=batch_size or MODELS[name].batch_size
+            )
+            steps.append(compare_steps(name, own, device, repeats, dense))
+            print(*["", report.STEP_HEADER] * (len(steps) == 1), report.step_row(steps[-1]), sep="\n", flush=True)
+            report.write_json(results, steps, settings, output / "bench.json")
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"{name} does not fit the GPU; pass --no-dense or a smaller --batch-size") from error
+    if results:
+        report.write_plot(results, output / "bench.png")
+    print(f"\nWritten to {output / 'bench.json'}" + (f" and {output / 'bench.png'}." if results else "."))
 
 
 def _require(flag: str, given: list[str], known: Collection[str]) -> None:

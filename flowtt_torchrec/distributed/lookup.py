@@ -1,10 +1,11 @@
 """This rank's part of the lookup for the tables of one sharding type, with the update of their cores."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,11 +30,33 @@ from flowtt_torchrec.modules.table import ModuleTables
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
+from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.ops.update import CoreUpdate, Sharing, refuse_compiled_autograd
 from flowtt_torchrec.tt.shape import NUM_CORES
 
 # This entry of a TT table's `fused_params` is "owned" or "replicated". TorchRec keeps tables apart that differ in it.
 PART = "tt_part"
+
+
+class GroupedAhead(NamedTuple):
+    """The grouping of a batch that is still to be looked up, the event of its end, and the orders that it used."""
+
+    grouping: Any
+    done: torch.cuda.Event | None
+    order_version: int
+
+    def take(self, tables: Tables, features: KeyedJaggedTensor) -> Any:
+        """The grouping, ready for the current stream; None if a checkpoint has changed an order since."""
+        if self.done is not None:
+            stream = torch.cuda.current_stream(tables.device)
+            stream.wait_event(self.done)
+            for tensor in features.offsets(), *(each.memory for each in self.grouping or ()):
+                tensor.record_stream(stream)
+        return self.grouping if self.order_version == _order_version(tables) else None
+
+
+def _order_version(tables: Tables) -> int:
+    return internals.version_sum(tables.tensors[len(tables.cores) :])
 
 
 class CoreGroup(nn.Module, FusedOptimizerModule):
@@ -83,7 +106,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
 
         features = _features(self._names, shards, divides=kind not in ROW_SPLITTING)
         shapes = [self.tables[name].shape for name in self._names]
-        self.lookup = Lookup(self._names, shapes, features, source.on_bad_id, source.workspace_bytes)
+        self.lookup = Lookup(self._names, shapes, features, **source.options)
         self.widths = [len(feature.columns) for feature in self.lookup.layout.features]
         self._keys, self._is_weighted = tuple(range(len(features))), source.is_weighted()
         # Weights come from replicated modules, whose gradients DDP averages after TorchRec has already divided them.
@@ -94,7 +117,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         return self._optimizer
 
     @torch.compiler.disable(reason="sharded TT tables update their cores outside the graph; pass fullgraph=False")
-    def forward(self, features: KeyedJaggedTensor) -> Tensor:
+    def forward(self, features: KeyedJaggedTensor, ahead: GroupedAhead | None = None) -> Tensor:
         """The output for this group's keys. A rank with replicas but no shard takes only the size of `features`."""
         assert self._update is not None
         refuse_compiled_autograd()
@@ -108,8 +131,16 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         weights = features.weights().float() if self._is_weighted else None
         if weights is not None and weights.requires_grad:
             weights = CommOpGradientScaling.apply(weights, self._weight_scale)
-        pooled = self.lookup(tables, to_batch(features, self._keys, weights), self._update_of)
+        grouping = ahead.take(tables, features) if ahead else None
+        pooled = self.lookup(tables, to_batch(features, self._keys, weights), self._update_of, grouping)
         return flatten_by_rank(pooled, self.widths, features) if variable else pooled
+
+    def group_ahead(self, features: KeyedJaggedTensor) -> GroupedAhead:
+        """Group the ids on the current stream, for a later `forward` on another."""
+        tables, batch = ModuleTables(self.tables, self._names, self._has_orders), to_batch(features, self._keys, None)
+        grouping = self.lookup.backend_for(tables, batch).group(tables, batch)
+        done = torch.cuda.current_stream(tables.device).record_event() if batch.ids.is_cuda else None
+        return GroupedAhead(grouping, done, _order_version(tables))
 
     def _create_update(self, without_optimizer: list[str]) -> CoreUpdate:
         holders = self._optimizer.holders
@@ -119,7 +150,9 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         )
         optimizers = [[holders[core]] if core in holders else [] for core in self.cores]
         shares = [self.replicas.share(self.tables[name]) for name in self._names for _ in range(NUM_CORES)]
-        return CoreUpdate(self.cores, optimizers, Sharing(self.replicas.reduce, shares, warning))
+        return CoreUpdate(
+            self.cores, optimizers, Sharing(self.replicas.reduce if self.replicas.group else None, shares, warning)
+        )
 
     def _update_of(self, cores: list[Tensor]) -> CoreUpdate | None:
         if not all(map(is_, cores, self.cores)):
@@ -145,15 +178,22 @@ class ShardLookup(internals.StockLookup):
         runs = {part: list(own) for part, own in itertools.groupby(local, _part_of)}
         # The widths of each run's features, in the order in which they arrive.
         self._runs = {part: [dim for group in own for dim in group.embedding_dims()] for part, own in runs.items()}
+        self._ahead: collections.deque[tuple[KeyedJaggedTensor, dict[str, GroupedAhead]]] = collections.deque(maxlen=2)
         self._idle = [part for part, group in groups.items() if group.cores and part not in runs]
         dtypes = (info.fused_params.get("output_dtype", SparseType.FP32).as_dtype() for info in infos)
         self._dtype = functools.reduce(torch.promote_types, dtypes)
 
     def forward(self, sparse_features: KeyedJaggedTensor) -> Tensor:
-        runs, variable = self._split(sparse_features), sparse_features.variable_stride_per_key()
+        variable = sparse_features.variable_stride_per_key()
+        runs, ahead = (
+            self._split(sparse_features),
+            next((own for key, own in self._ahead if key is sparse_features), {}),
+        )
         outputs = []
         for part, features in runs.items():
-            outputs.append(super().forward(features) if part is None else self.groups[part](features))
+            outputs.append(
+                super().forward(features) if part is None else self.groups[part](features, ahead.pop(part, None))
+            )
         if variable and len(outputs) > 1:
             by_rank = [each.split(self._rank_sizes(*run)) for each, run in zip(outputs, runs.items(), strict=True)]
             outputs = [piece for pieces in zip(*by_rank, strict=True) for piece in pieces]
@@ -162,8 +202,12 @@ class ShardLookup(internals.StockLookup):
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)).to(self._dtype)
 
     def prefetch(self, sparse_features: KeyedJaggedTensor, *args: Any, **kwargs: Any) -> None:
-        if None in self._runs:
-            super().prefetch(self._split(sparse_features)[None], *args, **kwargs)
+        """A pipeline that prefetches calls this a batch ahead, on a stream of its own."""
+        runs = self._split(sparse_features)
+        if None in runs:
+            super().prefetch(runs[None], *args, **kwargs)
+        ahead = {part: self.groups[part].group_ahead(features) for part, features in runs.items() if part}
+        self._ahead.append((sparse_features, ahead))
 
     def _split(self, features: KeyedJaggedTensor) -> dict[str | None, KeyedJaggedTensor]:
         if len(self._runs) < 2:

@@ -50,6 +50,18 @@ class TTSharding:
             input_dist.register_forward_pre_hook(functools.partial(_before_row_split, tables, self._tt_names))
         return input_dist
 
+    def create_output_dist(self, device: torch.device | None = None) -> nn.Module:
+        output_dist = self._stock.create_output_dist(device)
+        output_dist.register_forward_hook(_keep_for_reader)
+        return output_dist
+
+
+def _keep_for_reader(_module: nn.Module, inputs: tuple[Any, ...], result: Awaitable[Tensor]) -> None:
+    """An output that no collective copies is read on the model's stream, so a side stream must not reuse its memory."""
+    pooled = inputs[0]
+    if not torch.compiler.is_compiling() and pooled.is_cuda and internals.raw_stream(pooled.device):
+        result.callbacks.append(lambda values: values.record_stream(torch.cuda.current_stream(values.device)) or values)
+
 
 @torch.compiler.disable
 def _before_row_split(

@@ -37,6 +37,7 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection, metaclass=_NamesItsSharde
         device: where the parameters are made; on "meta" nothing is allocated.
         on_bad_id: "warn" or "raise": what a later call does once a GPU has met a bad id or a malformed batch.
         workspace_bytes: the scratch memory that a call may take.
+        allow_tf32: lets a GPU round the factors of its matrix products to TF32, for a relative error of about 4e-4.
 
     Raises:
         ValueError: for an option outside its range, or two tables of one name.
@@ -47,6 +48,9 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection, metaclass=_NamesItsSharde
         pooled = TTEmbeddingBagCollection([item])(features)["item"]
     """
 
+    # For a model that was pickled before it had this option.
+    allow_tf32 = False
+
     def __init__(
         self,
         tables: list[EmbeddingBagConfig],
@@ -55,9 +59,10 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection, metaclass=_NamesItsSharde
         *,
         on_bad_id: str = "warn",
         workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+        allow_tf32: bool = False,
     ) -> None:
         super().__init__(tables, is_weighted, torch.device("meta"))
-        self.on_bad_id, self.workspace_bytes = on_bad_id, workspace_bytes
+        self.on_bad_id, self.workspace_bytes, self.allow_tf32 = on_bad_id, workspace_bytes, allow_tf32
         device = torch.get_default_device() if device is None else torch.device(device)
         for table in tables:
             if isinstance(table, TTEmbeddingBagConfig):
@@ -74,7 +79,7 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection, metaclass=_NamesItsSharde
         self._tt_names = [table.name for table in tables]
         self._has_orders = any(table.tt_order is not None for table in tables)
         shapes = [table.tt_shape for table in tables]
-        self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, self.on_bad_id, self.workspace_bytes)
+        self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, **self.options)
         self._update = InBackwardUpdate(self._tt_names)
         _COLLECTIONS.add(self)
 
@@ -84,6 +89,11 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection, metaclass=_NamesItsSharde
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name not in _DERIVED})
         self._derive()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that it was made with."""
+        return {"on_bad_id": self.on_bad_id, "workspace_bytes": self.workspace_bytes, "allow_tf32": self.allow_tf32}
 
     @property
     def device(self) -> torch.device:

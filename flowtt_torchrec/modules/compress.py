@@ -39,6 +39,7 @@ def compress(
     from_weights: bool = True,
     report: Callable[[str, float], object] | None = None,
     orders: Mapping[str, Tensor] | None = None,
+    allow_tf32: bool = False,
 ) -> Model:
     """Replace the large tables of every `EmbeddingBagCollection` in `model` with TT tables, and return the model.
 
@@ -53,6 +54,7 @@ def compress(
         from_weights: False starts the cores at random, as suits an untrained model. Meta tables always start so.
         report: takes each converted table's name and relative error, in place of the warning that states them.
         orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`.
+        allow_tf32: trades accuracy for speed on a GPU, as in `TTEmbeddingBagCollection`.
 
     Raises:
         ValueError: if the model is sharded or holds no collection, a size cannot be met, or a table cannot be swapped.
@@ -80,7 +82,7 @@ def compress(
         warnings.warn(f"compress changed nothing: no dense table of {min_rows} rows or more would shrink", stacklevel=2)
     _warn_of_other_tables(model, collections, min_rows)
     errors: list[tuple[str, float]] = []
-    swapped = {old: _rebuild(old, configs, from_weights, errors) for old, configs in planned.items()}
+    swapped = {old: _rebuild(old, configs, from_weights, allow_tf32, errors) for old, configs in planned.items()}
     for name, error in errors:
         if report is None:
             warnings.warn(f"table {name!r}: its cores fit its weights with relative error {error:.3g}", stacklevel=2)
@@ -210,12 +212,12 @@ def _rebuild(
     collection: EmbeddingBagCollection,
     configs: list[EmbeddingBagConfig],
     from_weights: bool,
+    allow_tf32: bool,
     errors: list[tuple[str, float]],
 ) -> TTEmbeddingBagCollection:
     """The collection with the tables of `configs`. Adds each converted table's error to `errors`."""
-    options: dict[str, Any] = {}
-    if isinstance(collection, TTEmbeddingBagCollection):
-        options = {"on_bad_id": collection.on_bad_id, "workspace_bytes": collection.workspace_bytes}
+    options = collection.options if isinstance(collection, TTEmbeddingBagCollection) else {}
+    options |= {"allow_tf32": True} if allow_tf32 else {}
     rebuilt = TTEmbeddingBagCollection(configs, collection.is_weighted(), torch.device("meta"), **options)
     for old, new in zip(collection.embedding_bag_configs(), configs, strict=True):
         bag = collection.embedding_bags[old.name]

@@ -1,6 +1,5 @@
 """What a lookup computes: its tables, and the block of output columns that each feature fills."""
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -68,6 +67,7 @@ class Layout:
             self.width += len(columns)
         self.core_shapes = [core for shape in self.tt_shapes.values() for core in shape.core_shapes]
         *self.gradient_offsets, self.gradient_size = gradient_offsets(map(math.prod, self.core_shapes))
+        self.outer_gradient_size = self.gradient_offsets[1] if self.core_shapes else 0
 
 
 def _part(table: str, part: range | None, size: int) -> range:
@@ -79,8 +79,16 @@ def _part(table: str, part: range | None, size: int) -> range:
 
 
 def gradient_offsets(sizes: Iterable[int]) -> list[int]:
-    """Where each core starts in the flat gradient, followed by that gradient's size."""
-    return [0, *itertools.accumulate(size + -size % GRADIENT_ALIGNMENT for size in sizes)]
+    """Where each core starts in the flat gradient, followed by that gradient's size. The middle cores come last."""
+    padded = [size + -size % GRADIENT_ALIGNMENT for size in sizes]
+    offsets, end = [0] * len(padded), 0
+    for index in sorted(range(len(padded)), key=is_middle_core):
+        offsets[index], end = end, end + padded[index]
+    return [*offsets, end]
+
+
+def is_middle_core(index: int) -> bool:
+    return index % NUM_CORES == 1
 
 
 def split_gradient(flat: Tensor, cores: Sequence[Tensor]) -> list[Tensor]:

@@ -26,7 +26,10 @@ MIN_WORKSPACE_BYTES = 2**20
 class Backend(Protocol):
     """Computes the lookups of one layout on one device."""
 
-    def forward(self, tables: Tables, batch: Batch, trains: bool) -> tuple[Tensor, Any]:
+    def group(self, tables: Tables, batch: Batch) -> Any:
+        """Start grouping the ids for a later `forward`, and return that; or None, where it would gain nothing."""
+
+    def forward(self, tables: Tables, batch: Batch, trains: bool, grouping: Any = None) -> tuple[Tensor, Any]:
         """The pooled output, and if it `trains`, the grouping of the ids for the gradients to reuse."""
 
     def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:
@@ -39,10 +42,10 @@ class Backend(Protocol):
         """Wait for the lookups made so far, and report their bad ids and offsets."""
 
 
-def create_backend(layout: Layout, tables: Tables, on_bad_id: str, workspace_bytes: int) -> Backend:
+def create_backend(layout: Layout, tables: Tables, on_bad_id: str, workspace_bytes: int, allow_tf32: bool) -> Backend:
     """The backend for the device of `tables`, and for any others that hold the same kinds of tensor."""
     if gpu := runtime.gpu_of(tables.device):
-        return CudaBackend(gpu, layout, tables, Reports(layout, on_bad_id, gpu.pinned), workspace_bytes)
+        return CudaBackend(gpu, layout, tables, Reports(layout, on_bad_id, gpu.pinned), workspace_bytes, allow_tf32)
     if tables.device.type != "cpu":
         raise RuntimeError(f"TT tables run on CPU and CUDA devices, not on {tables.device}")
     return TorchBackend(layout, workspace_bytes)
@@ -64,13 +67,14 @@ class Lookup:
         features: Sequence[Feature],
         on_bad_id: str = "warn",
         workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+        allow_tf32: bool = False,
     ) -> None:
         if on_bad_id not in ON_BAD_ID:
             raise ValueError(f"on_bad_id must be one of {ON_BAD_ID}, got {on_bad_id!r}")
         if workspace_bytes < MIN_WORKSPACE_BYTES:
             raise ValueError(f"workspace_bytes must be at least {MIN_WORKSPACE_BYTES}, got {workspace_bytes}")
         self.layout = Layout(names, shapes, features)
-        self.options = (on_bad_id, int(workspace_bytes))
+        self.options = (on_bad_id, int(workspace_bytes), bool(allow_tf32))
         self.backends: dict[torch.device, Backend] = {}
         # Everything above as text, because an operator cannot take Python objects.
         self.spec = json.dumps(
@@ -82,15 +86,20 @@ class Lookup:
         return _from_spec, (self.spec,)
 
     def __call__(
-        self, tables: Tables, batch: Batch, update_of: Callable[[list[Tensor]], CoreUpdate | None] = lambda _: None
+        self,
+        tables: Tables,
+        batch: Batch,
+        update_of: Callable[[list[Tensor]], CoreUpdate | None] = lambda _: None,
+        grouping: Any = None,
     ) -> Tensor:
         """The `[batch.size, layout.width]` pooled output.
 
         `update_of(cores)` gives the update that takes their gradient, or None to send it through autograd. It is asked
-        once the device has work, since going over hundreds of tables takes the host a while.
+        once the device has work, since going over hundreds of tables takes the host a while. `grouping` comes
+        from the backend's `group`, or is None.
         """
         trains, backend = torch.is_grad_enabled(), self.backend_for(tables, batch)
-        out, grouping = backend.forward(tables, batch, trains)
+        out, grouping = backend.forward(tables, batch, trains, grouping)
         if not trains:
             return out
         call, update = ForwardCall(backend, tables, grouping), update_of(tables.cores)

@@ -172,7 +172,12 @@ class TorchBackend:
         self._layout, self._workspace_bytes, self._reports = layout, workspace_bytes, reports
         self._chunk_bytes = min(int(workspace_bytes * CHUNK_SHARE), MAX_CHUNK_BYTES)
 
-    def forward(self, tables: Tables, batch: Batch, trains: bool) -> tuple[Tensor, list[_Span] | None]:
+    def group(self, tables: Tables, batch: Batch) -> None:
+        """A CPU has nothing to overlap grouping with."""
+
+    def forward(
+        self, tables: Tables, batch: Batch, trains: bool, grouping: None = None
+    ) -> tuple[Tensor, list[_Span] | None]:
         dtype = torch.promote_types(tables.cores[0].dtype, torch.float32) if tables.cores else torch.float32
         out = torch.empty(batch.size, self._layout.width, dtype=dtype, device=tables.device)
         return out, self.pool_into(out, tables, batch, trains)

@@ -4,11 +4,10 @@ A lookup's backward only hands over its output's gradient. The work is done at t
 of the cores, such as a regularizer, has had its turn. Autograd then needs no node for each core.
 """
 
-import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -20,25 +19,27 @@ from torch.optim import Optimizer
 from flowtt_torchrec import internals
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import runtime
+from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.cuda.optimizer import FusedOptimizerStep, Member
-from flowtt_torchrec.ops.layout import gradient_offsets, split_gradient
+from flowtt_torchrec.ops.layout import gradient_offsets, is_middle_core, split_gradient
 from flowtt_torchrec.ops.table import Tables
+from flowtt_torchrec.tt.shape import NUM_CORES
 
-# This many cores are also inputs of the lookup's autograd node, so that a pass that asks for their gradients by name
-# reaches it. Each costs the host a few microseconds a step.
-LINKED_CORES = 24
+# Cores that are also inputs of the lookup's autograd node let a pass that asks for their gradients by name reach it.
+# Each costs the host a few microseconds a step, so beyond this many only one core of each of the first tables is.
+LINKED_CORES, LINKED_TABLES = 12, 24
 
 
 class Sharing(NamedTuple):
     """What a sharded collection adds to an update. The gradients of its cores cannot pass through autograd.
 
     Attributes:
-        reduce: combines the flat gradients of the ranks that hold the same cores, in place.
+        reduce: combines the flat gradients of the ranks that hold the same cores, in place; None for one rank.
         shares: for each core, what scales a gradient that did not come from a lookup, before `reduce`.
         if_unstepped: a warning to give when a core first gets a gradient that no optimizer here uses.
     """
 
-    reduce: Callable[[Tensor], None]
+    reduce: Callable[[Tensor], None] | None
     shares: Sequence[float]
     if_unstepped: str
 
@@ -60,7 +61,7 @@ class _Pass:
     """What one backward pass has found so far: lookups with their output's gradient, and cores with a `.grad`."""
 
     lookups: list[tuple[ForwardCall, Batch, Tensor]] = field(default_factory=list)
-    streams: set[torch.cuda.Stream] = field(default_factory=set)
+    streams: dict[int, torch.cuda.Stream] = field(default_factory=dict)
     others: set[int] = field(default_factory=set)
 
 
@@ -78,12 +79,13 @@ class CoreUpdate:
         self._open: weakref.WeakSet[ForwardCall] = weakref.WeakSet()
         self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
         self._delivering = False
+        self._streams: dict[int, torch.cuda.Stream] = {}  # by handle, as making one takes the host a while
         self._stepped_on: torch.cuda.Stream | None = None
         watched = [index for index, own in enumerate(optimizers) if own or sharing]
         self.hooks = {
             index: _hook(cores[index], functools.partial(_note, weakref.ref(self), index)) for index in watched
         }
-        self._step = _Step(self.cores, optimizers, [True] * len(cores), [False] * len(cores))
+        self._step = _Step(self.cores, optimizers, [True] * len(cores), [])
 
     def has_other_hooks(self) -> bool:
         return internals.hook_count(self.cores) > len(self.hooks)
@@ -95,17 +97,16 @@ class CoreUpdate:
 
     def watch(self, call: ForwardCall) -> Sequence[Tensor]:
         """Note a forward call, and return the cores that its autograd node is to take as inputs."""
-        call.trained, call.version = (
-            list(map(attrgetter("requires_grad"), self.cores)),
-            internals.version_sum(self.cores),
-        )
+        call.trained = list(map(attrgetter("requires_grad"), self.cores))
+        call.version = internals.version_sum(self.cores)
         self._open.add(call)
         # A user's hook would be called with None; a captured pass must not touch the stream that a leaf was made on.
-        if (self._sharing and self.has_other_hooks()) or (
-            self.leaf.is_cuda and torch.cuda.is_current_stream_capturing()
-        ):
+        captures = self.leaf.is_cuda and torch.cuda.is_current_stream_capturing()
+        if captures or (self._sharing and self.has_other_hooks()):
             return ()
-        return self.cores[:LINKED_CORES] if self.leaf.is_cuda or self._sharing else self.cores
+        if len(self.cores) <= LINKED_CORES or not (self.leaf.is_cuda or self._sharing):
+            return self.cores
+        return self.cores[1 : NUM_CORES * LINKED_TABLES : NUM_CORES]
 
     def check_backward(self, call: ForwardCall) -> None:
         """Raise if the backward of `call` cannot give the right update."""
@@ -129,7 +130,9 @@ class CoreUpdate:
         found = self._pass()
         found.lookups.append((call, batch, grad))
         if grad.is_cuda:
-            found.streams.add(torch.cuda.current_stream(self._device))
+            if (handle := internals.raw_stream(self._device)) not in self._streams:
+                self._streams[handle] = torch.cuda.current_stream(self._device)
+            found.streams[handle] = self._streams[handle]
         if not internals.backward_keeps_graph():
             self._open.discard(call)
 
@@ -144,31 +147,47 @@ class CoreUpdate:
             internals.after_backward(functools.partial(self._finish, found))
         return found
 
-    @torch.no_grad()
     def _finish(self, found: _Pass) -> None:
-        with self._in_turn_with(found.streams):
-            if found.lookups and not found.others and not any(any(call.trained) for call, *_ in found.lookups):
-                return
-            gradient, trained = self._gradient(found)
-            if self._sharing:
-                self._sharing.reduce(gradient)
-            self._keep_cores_for_open_calls()
-            self._apply(gradient, trained)
+        # A pipeline may look up on a side stream. This work follows what that has queued, and precedes its next.
+        if found.streams:
+            found.streams.pop(internals.raw_stream(self._device), None)
+        current = torch.cuda.current_stream(self._device) if found.streams else None
+        for stream in found.streams.values():
+            current.wait_stream(stream)  # type: ignore[union-attr]
+        if found.others or any(any(call.trained) for call, *_ in found.lookups):
+            with torch.no_grad():
+                self._update(found)
+        for stream in found.streams.values():
+            stream.wait_stream(current)  # type: ignore[arg-type]
+        self._stepped_on = current if self._step.unstepped else None
         for call, *_ in found.lookups:
             if call not in self._open:
                 call.grouping = None
 
-    @contextlib.contextmanager
-    def _in_turn_with(self, streams: set[torch.cuda.Stream]) -> Iterator[None]:
-        """A pipeline may look up on a side stream. This work follows what that has queued, and precedes its next."""
-        current = torch.cuda.current_stream(self._device) if streams else None
-        others = streams - {current}
-        for stream in others:
-            current.wait_stream(stream)  # type: ignore[union-attr]
-        yield
-        for stream in others:
-            stream.wait_stream(current)  # type: ignore[arg-type]
-        self._stepped_on = current if others and self._step.unstepped else None
+    def _update(self, found: _Pass) -> None:
+        self._keep_cores_for_open_calls()
+        if not self._step_in_backward_kernel(found):
+            gradient, trained = self._gradient(found)
+            if self._sharing and self._sharing.reduce:
+                self._sharing.reduce(gradient)
+            self._apply(gradient, trained)
+
+    def _step_in_backward_kernel(self, found: _Pass) -> bool:
+        """Step the cores with no gradient of their size, and return True, if one lookup's gradient is all there is."""
+        if len(found.lookups) != 1 or found.others or (self._sharing and self._sharing.reduce):
+            return False
+        ((call, batch, grad),), backend = found.lookups, found.lookups[0][0].backend
+        if not isinstance(backend, CudaBackend) or call.version is None or not backend.can_step(call.grouping):
+            return False
+        step = self._step_for(call.trained)
+        if step.fused is None or step.has_plain:
+            return False
+        step.fused.begin(addresses := backend.locate(call.tables))
+        if step.fused.follows_gradient:
+            step.fused.apply(backend.step_middle_cores(addresses, batch, grad, call.grouping, step.fused.rates), True)
+        else:
+            step.fused.apply(backend.core_gradient(call.tables, batch, grad, call.grouping))
+        return True
 
     def _gradient(self, found: _Pass) -> tuple[Tensor, list[bool]]:
         """The flat gradient of this pass, and which cores have one."""
@@ -204,12 +223,16 @@ class CoreUpdate:
         for call in calls:
             call.tables, call.version = Tables(each, self._device), None
 
-    def _apply(self, gradient: Tensor, trained: list[bool]) -> None:
-        hooked = [False] * len(self.cores)
+    def _step_for(self, trained: list[bool]) -> "_Step":
+        hooked = []
         if self._sharing and self.has_other_hooks():
-            hooked = [internals.hook_count([core]) > 1 for core in self.cores]
+            hooked = [index for index, core in enumerate(self.cores) if internals.hook_count([core]) > 1]
         if (trained, hooked) != self._step.key:
             self._step = _Step(self.cores, self._optimizers, trained, hooked)
+        return self._step
+
+    def _apply(self, gradient: Tensor, trained: list[bool]) -> None:
+        self._step_for(trained)
         if self._step.unstepped and self._if_unstepped:
             message, self._if_unstepped = self._if_unstepped, ""
             warnings.warn(message, stacklevel=1)
@@ -249,7 +272,7 @@ class _Step:
     """
 
     def __init__(
-        self, cores: list[Tensor], optimizers: Sequence[Sequence[Optimizer]], trained: list[bool], hooked: list[bool]
+        self, cores: list[Tensor], optimizers: Sequence[Sequence[Optimizer]], trained: list[bool], hooked: list[int]
     ) -> None:
         self.key = trained, hooked
         gpu, offsets = runtime.gpu_of(cores[0].device), gradient_offsets(core.numel() for core in cores)
@@ -263,10 +286,11 @@ class _Step:
         self._plain: list[tuple[Tensor, int, bool]] = []
         self._stepped: dict[Optimizer, None] = {}
         self.unstepped = False
-        for core, own, offset, trains, has_hooks in zip(cores, optimizers, offsets, trained, hooked, strict=False):
-            if not trains:
+        for index, (core, own, offset) in enumerate(zip(cores, optimizers, offsets, strict=False)):
+            if not trained[index]:
                 continue
-            member = Member(core, own[0], groups[id(core)], offset) if len(own) == 1 else None
+            table, has_hooks = index // NUM_CORES if is_middle_core(index) else -1, index in hooked
+            member = Member(core, own[0], groups[id(core)], table, offset) if len(own) == 1 else None
             if member and member.has_kernel:
                 member.state()
                 if gpu and not has_hooks:
@@ -275,11 +299,15 @@ class _Step:
             self._plain.append((core, offset, has_hooks))
             self._stepped |= dict.fromkeys(own)
             self.unstepped |= not own
-        self._fused = FusedOptimizerStep(gpu, members) if gpu and members else None
+        self.fused = FusedOptimizerStep(gpu, members, -(-len(cores) // NUM_CORES)) if gpu and members else None
+        self.has_plain, self._cores, self._addresses = bool(self._plain), cores, [0]
 
     def __call__(self, flat_gradient: Tensor) -> None:
-        if self._fused:
-            self._fused(flat_gradient)
+        if self.fused:
+            if (addresses := list(map(Tensor.data_ptr, self._cores))) != self._addresses:
+                self._addresses = addresses
+            self.fused.begin(self._addresses)
+            self.fused.apply(flat_gradient)
         for core, offset, has_hooks in self._plain:
             gradient = flat_gradient[offset : offset + core.numel()].view(core.shape)
             if has_hooks:

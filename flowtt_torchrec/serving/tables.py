@@ -53,6 +53,7 @@ class FrozenTables:
         bags = [source.embedding_bags[config.name] for config in configs]
         self.device, self.gpu = device, runtime.gpu_of(device)
         self.workspace_bytes = getattr(source, "workspace_bytes", DEFAULT_WORKSPACE_BYTES)
+        self.allow_tf32 = getattr(source, "allow_tf32", False)
         shapes = [bag.shape if isinstance(bag, TTTable) else DenseShape(*bag.weight.shape) for bag in bags]
         self.layout = Layout([config.name for config in configs], shapes, features)
         on_bad_id = getattr(source, "on_bad_id", "warn")
@@ -121,7 +122,14 @@ class Engine:
         self.added_bytes = sum(tables.bytes_of(table, form) for table, form in enumerate(forms))
         on_host = {table for table, form in enumerate(forms) if form.kind == HOST}
         self.lookup = FrozenLookup(
-            tables.layout, stored, tables.device, tables.reports, tables.workspace_bytes, on_host, capacity
+            tables.layout,
+            stored,
+            tables.device,
+            tables.reports,
+            tables.workspace_bytes,
+            on_host,
+            capacity,
+            tables.allow_tf32,
         )
         buffers = self.lookup.graph.buffers if self.lookup.graph else []
         self.graph_bytes = sum(allocation_bytes(len(buffer)) for buffer in buffers)

@@ -1,3 +1,4 @@
+import dataclasses
 import gzip
 import io
 import json
@@ -5,7 +6,7 @@ import json
 import pytest
 import torch
 
-from flowtt_torchrec.bench import custom, reference, subjects
+from flowtt_torchrec.bench import custom, reference, step, subjects
 from flowtt_torchrec.bench.workloads import WORKLOADS
 from flowtt_torchrec.commands.bench import bench
 from flowtt_torchrec.errors import InputError
@@ -93,3 +94,13 @@ def test_workloads_repeat_for_a_seed_and_stay_in_their_tables():
     for table, (first, lengths), (again, _), (other, _) in zip(workload.tables, *batches, strict=True):
         assert torch.equal(first, again) and not torch.equal(first, other)
         assert len(first) == lengths.sum() == 8192 and 0 <= first.min() <= first.max() < table.rows
+
+
+def test_a_whole_step_is_timed_beside_dense(tmp_path, monkeypatch, capsys):
+    rows = ",".join(["60000"] + ["10"] * 25)
+    monkeypatch.setitem(
+        step.MODELS, "kaggle", dataclasses.replace(step.MODELS["kaggle"], num_embeddings_per_feature=rows)
+    )
+    bench(tmp_path, step=["kaggle"], batch_size=8, repeats=1, cpu=True)
+    (result,) = json.loads((tmp_path / "bench.json").read_text())["steps"]
+    assert f"| kaggle | {result['tt_ms']:.2f} | {result['dense_ms']:.2f} |" in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torchrec.distributed.train_pipeline import experimental_pipelines, train_pi
 from torchrec.distributed.train_pipeline.pipeline_stage import PipelineStage, SparseDataDistUtil
 
 from flowtt_torchrec import get_default_sharders
+from flowtt_torchrec.ops.cuda import runtime
 from tests.distributed import models
 from tests.distributed.models import LR, Model, dense, tt
 
@@ -171,6 +173,30 @@ def test_on_a_cpu(gloo_ranks, name):
 )
 def test_on_a_gpu(pools, name, core_optimizer):
     pools(2, "cuda").run(train, name, core_optimizer)
+
+
+def group_ahead(device):
+    tables = [tt("item", 1001), dense("country", 50), tt("user", 333)]
+    sharded = models.shard(models.tag(Model(tables)), device, "row_wise")
+    bags, optimizer = sharded.module.bags, models.optimizer_of(sharded)
+    for batch in models.local_batches(sharded.module):
+        batch, context = batch.to(device), bags.create_context()
+        features = bags.input_dist(context, batch.sparse).wait().wait()
+        bags.prefetch(features, None, context)
+        gpu = runtime.gpu_of(device)
+        with mock.patch.object(gpu, "launch", wraps=gpu.launch) as launch:
+            pooled = bags.compute_and_output_dist(context, features)
+        assert launch.call_count == 1
+        optimizer.zero_grad()
+        with mock.patch.object(bags, "forward", return_value=pooled):
+            sharded(batch)[0].backward()
+        optimizer.step()
+    models.assert_same_weights(sharded, models.train_unsharded(Model(tables)))
+
+
+@pytest.mark.parametrize("device", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_prefetched_batch_is_grouped_already(pools, device):
+    pools(2, device).run(group_ahead)
 
 
 def refuse(device):

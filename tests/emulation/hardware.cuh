@@ -303,3 +303,13 @@ inline void mma_tf32(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 inline void await_counter(const int* counter, int target) {
   if (*counter != target) emulation::fail("a phase ended with the wrong amount of work done");
 }
+
+inline i64 await_nonzero(const i64* address) {
+  if (!*address) emulation::fail("a block waits for one that has not run");
+  return *address;
+}
+
+template <int N>
+Floats<N> load_coherent(const float* address) {
+  return load_constant<N>(address);
+}

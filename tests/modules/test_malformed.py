@@ -9,6 +9,7 @@ from torchrec import KeyedJaggedTensor
 from flowtt_torchrec import TTEmbeddingBagCollection, decompress
 from flowtt_torchrec.ops.cuda import family
 from tests.modules.helpers import tt
+from tests.ops.test_kernel_paths import group_by
 from tests.serving.helpers import in_forms
 
 KEYS = ["unused", "item"]
@@ -29,14 +30,14 @@ def features_of(count, offsets, device):
     return KeyedJaggedTensor(KEYS, torch.arange(count), offsets=torch.tensor(offsets)).to(device)
 
 
-@pytest.fixture(params=["bitmap", "sort", "direct", "dense", "host", "graph"])
+@pytest.fixture(params=["bitmap", "sparse", "sort", "direct", "dense", "host", "graph"])
 def path(request, device, monkeypatch):
     """A function that looks a batch up, and one that reports what is pending."""
     bags = TTEmbeddingBagCollection([tt("item", 3000, 16, ["item"])], device=device, on_bad_id="raise")
-    if request.param in ("bitmap", "sort", "graph"):
+    if request.param in ("bitmap", "sparse", "sort", "graph"):
         monkeypatch.setattr(family.Family, "direct_kernel", lambda *_: None)
-        monkeypatch.setattr(family, "SORT_FIXED_CELLS", -(2**62) if request.param == "sort" else 2**62)
-    if request.param in ("bitmap", "sort"):
+        group_by(monkeypatch, request.param.replace("graph", "sparse"))
+    if request.param in ("bitmap", "sparse", "sort"):
         return bags, bags.check_ids
     if request.param == "direct":
         return torch.no_grad()(bags), bags.check_ids

@@ -47,10 +47,10 @@ class Case:
     def offsets(self):
         return torch.nn.functional.pad(self.lengths.flatten().cumsum(0), (1, 0)).to(self.lengths.dtype)
 
-    def run(self):
+    def run(self, *update_of):
         keys = tuple(range(1 + max(feature.key for feature in self.lookup.layout.features)))
         batch = Batch(self.ids, self.offsets, self.weights, self.lengths.shape[1], keys)
-        return self.lookup(Tables(tt_tables(self.cores, self.orders), self.cores[0].device), batch)
+        return self.lookup(Tables(tt_tables(self.cores, self.orders), self.cores[0].device), batch, *update_of)
 
     def expected(self, cores, weights):
         counts = self.lengths.sum(1).tolist()

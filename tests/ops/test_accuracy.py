@@ -1,11 +1,14 @@
 """Outputs and all gradients against the float64 reference, on every backend."""
 
+import itertools
+
 import pytest
 import torch
 
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case
+from tests.reference import doubles
 
 DIMS, RANKS = [16, 32, 64, 96, 128], [8, 16, 32, 64]
 # Emulation compiles each shape with g++, so it takes one rank per dimension.
@@ -95,3 +98,24 @@ def test_gradient_may_have_any_strides(device):
         strided = torch.autograd.grad(out, case.cores, grad, retain_graph=True)
         plain = torch.autograd.grad(out, case.cores, grad.contiguous(), retain_graph=True)
         torch.testing.assert_close(strided, plain, rtol=1e-4, atol=1e-3)
+
+
+def test_tf32_products_have_their_stated_error(kernel_device):
+    case = Case.draw(kernel_device, [TTShape.choose(5000, 32, 32)], allow_tf32=True)
+    exact = doubles(case.cores)
+    actual, expected = case.run(), case.expected(exact, None)
+    grad = torch.randn_like(actual)
+    found = (actual, *torch.autograd.grad(actual, case.cores, grad))
+    for own, right in zip(found, (expected, *torch.autograd.grad(expected, exact, grad.double())), strict=True):
+        assert 1e-5 < (own - right).norm() / right.norm() < 6e-4
+
+
+def test_the_cpu_keeps_to_its_workspace():
+    workspace, shapes = 16 * 2**20, [TTShape.choose(10**7, 128, 32)]
+    case = Case.draw("cpu", shapes, size=6000, longest=20, ids="uniform", workspace_bytes=workspace)
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        out = case.run()
+        out.backward(out.detach())
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    assert workspace / 4 < max(itertools.accumulate(sizes)) - out.nbytes - sum(c.nbytes for c in case.cores) < workspace

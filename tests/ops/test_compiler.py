@@ -11,7 +11,7 @@ from flowtt_torchrec.ops.cuda import compiler, optimizer, tiling
 # Per multiprocessor. A block may have all but 1 KB of it.
 SHARED_KB = {80: 164, 86: 100, 89: 100, 90: 228, 100: 228}
 SOURCES = ["forward.cu", "backward.cu", "one_hot.cu", "group_bitmap.cu", "group_sort.cu", "optimizer.cu"]
-SOURCES += ["gather.cu", "restage.cu"]
+SOURCES += ["group_sparse.cu", "gather.cu", "restage.cu"]
 
 
 @pytest.fixture
@@ -23,7 +23,9 @@ def cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("architecture", "source"), list(itertools.product(SHARED_KB, SOURCES)))
 def test_source_compiles(architecture, source):
     sizes = tiling.choose((4, 4, 8), (32, 32), 4, 1024 * SHARED_KB[architecture])
-    cubin = compiler.compile_cubin(compiler.SOURCES / source, sizes.constants | optimizer.CONSTANTS, architecture)
+    cubin = compiler.compile_cubin(
+        compiler.SOURCES / source, sizes.constants | sizes.schedule_constants | optimizer.CONSTANTS, architecture
+    )
     assert cubin.startswith(b"\x7fELF")
 
 

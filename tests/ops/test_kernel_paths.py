@@ -11,9 +11,13 @@ from tests.ops.cases import Case
 from tests.reference import assert_close, doubles
 
 
-@pytest.fixture(params=["bitmap", "sort"])
+def group_by(monkeypatch, method):
+    monkeypatch.setattr(family.Family, "method", lambda *_: method)
+
+
+@pytest.fixture(params=[family.BITMAP, family.SPARSE, family.SORT])
 def grouping(request, monkeypatch):
-    monkeypatch.setattr(family, "SORT_FIXED_CELLS", 2**62 if request.param == "bitmap" else -(2**62))
+    group_by(monkeypatch, request.param)
     return request.param
 
 

@@ -15,7 +15,7 @@ def test_one_step_serves_cores_of_any_size_under_different_optimizers(device, si
     fused, plain = (
         [kind and kind([core], lr=0.1) for kind, core in zip(KINDS, each, strict=True)] for each in (cores, twins)
     )
-    optimizer = _Step(cores, [[each] if each else [] for each in fused], [True] * len(cores), [False] * len(cores))
+    optimizer = _Step(cores, [[each] if each else [] for each in fused], [True] * len(cores), [])
     for _ in range(3):
         flat = torch.randn(gradient_offsets(map(len, cores))[-1], device=device)
         for twin, gradient, own in zip(twins, split_gradient(flat.clone(), twins), plain, strict=True):

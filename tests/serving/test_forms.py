@@ -11,6 +11,7 @@ from flowtt_torchrec import TTEmbeddingBagCollection
 from flowtt_torchrec.ops.cuda import family, runtime
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
 from tests.modules.helpers import stock_twin, tt
+from tests.ops.test_kernel_paths import group_by
 from tests.reference import assert_close
 from tests.serving.helpers import KEYS, ROWS, assert_same_output, in_forms, requests, trained
 
@@ -27,10 +28,10 @@ def expected_of(model):
     return twin
 
 
-@pytest.fixture(params=["bitmap", "sort"])
+@pytest.fixture(params=["bitmap", "sparse", "sort"])
 def grouped(request, monkeypatch):
     monkeypatch.setattr(family, "FEW_BAGS_MAX_LENGTH", 0)
-    monkeypatch.setattr(family, "SORT_FIXED_CELLS", 2**62 if request.param == "bitmap" else -(2**62))
+    group_by(monkeypatch, request.param)
 
 
 @pytest.mark.parametrize("kinds", PLACEMENTS)
@@ -71,13 +72,13 @@ def test_cached_rows_are_pooled_once_over_many_rounds_and_spans(kernel_device, g
     assert_same_output(served, expected_of(model), features, kernel_device)
 
 
-def test_making_a_table_dense_does_not_turn_a_sort_into_a_bitmap(emulated, monkeypatch):
+def test_making_a_table_dense_does_not_turn_a_sparse_grouping_into_a_bitmap(emulated, monkeypatch):
     """A bitmap can take far more workspace. Each table has about 200 cells."""
-    monkeypatch.setattr(family, "SORT_FIXED_CELLS", 300)
-    monkeypatch.setattr(family, "SORT_CELLS_PER_LOOKUP", 0)
+    monkeypatch.setattr(family, "SPARSE_FIXED_CELLS", 300)
+    monkeypatch.setattr(family, "SPARSE_CELLS_PER_LOOKUP", 0)
     for kind in "tt", "dense":
         in_forms(trained(), torch.device("cpu"), ["tt", "host", kind, "host"])(requests(longest=200)[0])
-    assert emulated.launched.count("write_keys") == 2
+    assert emulated.launched.count("mark_cells") == 2
 
 
 def test_request_that_never_misses(kernel_device, grouped):

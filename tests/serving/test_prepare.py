@@ -220,3 +220,10 @@ def test_cores_that_overflow_fp16_are_refused():
     source.embedding_bags["item"].cores[1].data[0] = 1e6
     with pytest.raises(ValueError, match=r"table 'item'.* not finite in torch\.float16"):
         prepare_for_inference(source, requests(), gpu_bytes=PLENTY, core_dtype=torch.float16)
+
+
+def test_a_dense_table_may_be_wider_than_any_tt_table(device):
+    bags = EmbeddingBagCollection([EmbeddingBagConfig(ROWS, 4100, "item", feature_names=["item"])])
+    served = prepare_for_inference(bags, requests(), gpu_bytes=PLENTY, device=device)
+    assert forms(served) == {"item": "dense"}
+    assert_same_output(served, bags, requests()[0], device)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import structs
-from flowtt_torchrec.ops.cuda.family import Family, by_family, vector_of
+from flowtt_torchrec.ops.cuda.family import SORT, Family, by_family, vector_of
 from flowtt_torchrec.ops.cuda.grouping import Grouping
 from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
 from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP
@@ -21,8 +21,8 @@ from flowtt_torchrec.ops.torch_backend import TorchBackend
 
 # The values of CORE_FORMAT in csrc/cores.cuh.
 CORE_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-# Grouping by bitmap and the forward kernel, with their two clears.
-GROUPED_LAUNCHES = 7
+# Grouping by bitmap and the forward kernel, with their clear.
+GROUPED_LAUNCHES = 6
 # From this many tensors on, going over them takes the host long enough to leave the GPU idle.
 MANY_TENSORS = 64
 
@@ -93,13 +93,16 @@ class CudaBackend:
         tables: Tables,
         reports: Reports,
         workspace_bytes: int,
+        allow_tf32: bool = False,
         checks_offsets: bool = True,
     ) -> None:
         self._gpu, self._layout, self._reports, self._workspace_bytes = gpu, layout, reports, workspace_bytes
         self._addresses, self._checks_offsets = Addresses(gpu, layout), checks_offsets
+        self.locate = self._addresses.locate
         self.families = []
         for members in by_family(layout, [place for place, table in enumerate(tables.each) if table.cores]):
             variant = {
+                "TF32_PRODUCTS": int(allow_tf32),
                 "CACHED": int(any(tables.each[place].cells is not None for place in members)),
                 "CORE_FORMAT": CORE_FORMATS[tables.each[members[0]].cores[0].dtype] if tables.frozen else 0,
             }
@@ -116,16 +119,29 @@ class CudaBackend:
             lanes = max(layout.shapes[place].dim for place in dense) // vector
             self._bags_per_block = THREADS // min(1 << (lanes - 1).bit_length(), WARP)
 
-    def forward(self, tables: Tables, batch: Batch, trains: bool) -> tuple[Tensor, list[Grouping]]:
+    def group(self, tables: Tables, batch: Batch) -> list[Grouping] | None:
+        groupings = self._plan(batch, self.families) if batch.ids.numel() and batch.size else []
+        if not self._can_keep(groupings):
+            return None
+        call, addresses = self._checking_call(batch, batch.ids), self.locate(tables)
+        with self._gpu.current_stream() as stream:
+            for grouping in groupings:
+                grouping.span.wave.describe(call, batch, addresses)
+                grouping.prepare(call, stream)
+        return groupings
+
+    def forward(
+        self, tables: Tables, batch: Batch, trains: bool, grouping: list[Grouping] | None = None
+    ) -> tuple[Tensor, list[Grouping]]:
         if not tables.frozen:  # A frozen model polls for its requests, and not for its own timings.
             self._reports.poll()
         out = torch.empty(batch.size, self._layout.width, dtype=torch.float32, device=tables.device)
-        return out, self.pool_into(out, tables, batch, trains)
+        return out, self.pool_into(out, tables, batch, trains, grouping)
 
-    def pool_into(self, out: Tensor, tables: Tables, batch: Batch, trains: bool = False) -> list[Grouping]:
-        call = structs.describe(batch, out)
-        call.reports = self._reports.address
-        call.checked_bags = batch.offsets.numel() - 1 if self._checks_offsets else 0
+    def pool_into(
+        self, out: Tensor, tables: Tables, batch: Batch, trains: bool = False, ahead: list[Grouping] | None = None
+    ) -> list[Grouping]:
+        call = self._checking_call(batch, out)
         if not batch.ids.numel() or not batch.size:
             out.zero_()
             if call.checked_bags:
@@ -133,9 +149,9 @@ class CudaBackend:
                     kernel = self._gpu.kernel("restage.cu", "check_batch", {})
                     self._gpu.launch(kernel, -(-call.checked_bags // THREADS), THREADS, call, stream)
             return []
-        direct = [None if trains else family.direct_kernel(batch) for family in self.families]
+        direct = [None if trains or ahead else family.direct_kernel(batch) for family in self.families]
         grouped = [family for family, kernel in zip(self.families, direct, strict=True) if kernel is None]
-        groupings = self._plan(batch, grouped)
+        groupings = ahead or self._plan(batch, grouped)
         # Forward only reads the tables and overwrites its output, so it can start on a guess and be repeated.
         guess = self._addresses.likely
         addresses = self._addresses.locate(tables) if guess is None else guess
@@ -148,12 +164,22 @@ class CudaBackend:
     def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[Grouping] | None) -> Tensor:
         if torch.are_deterministic_algorithms_enabled():
             return self._repeatable().core_gradient(tables, batch, grad, None)
-        return self._gradient("backward", self._layout.gradient_size, tables, batch, grad, grouping)
+        return self._gradient("backward", self._layout.gradient_size, self.locate(tables), batch, grad, grouping)
+
+    def can_step(self, groupings: list[Grouping]) -> bool:
+        """Whether `step_middle_cores` can take `groupings`: it must meet each slice in one launch."""
+        return not torch.are_deterministic_algorithms_enabled() and not any(each.span.first for each in groupings)
+
+    def step_middle_cores(
+        self, addresses: np.ndarray, batch: Batch, grad: Tensor, groupings: list[Grouping], rates: Tensor
+    ) -> Tensor:
+        """Step the used slices as `rates` say, and return the flat gradient's start, which has the outer cores."""
+        return self._gradient("backward", self._layout.outer_gradient_size, addresses, batch, grad, groupings, rates)
 
     def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[Grouping] | None) -> Tensor:
         if torch.are_deterministic_algorithms_enabled():
             return self._repeatable().weight_gradient(tables, batch, grad, None)
-        return self._gradient("weight_gradient", len(batch.ids), tables, batch, grad, grouping)
+        return self._gradient("weight_gradient", len(batch.ids), self.locate(tables), batch, grad, grouping)
 
     def check_ids(self) -> None:
         self._gpu.synchronize()
@@ -166,7 +192,7 @@ class CudaBackend:
 
     def sorts(self, batch: Batch) -> bool:
         """Whether a call without gradients uses PyTorch's sort."""
-        return any(family.direct_kernel(batch) is None and family.spans(batch)[0].sorts for family in self.families)
+        return any(family.direct_kernel(batch) is None and family.method(batch) == SORT for family in self.families)
 
     def _pool(
         self,
@@ -190,14 +216,21 @@ class CudaBackend:
                 self._gpu.launch(self._gather, blocks, THREADS, call, stream)
 
     def _gradient(
-        self, kernel: str, size: int, tables: Tables, batch: Batch, grad: Tensor, groupings: list[Grouping] | None
+        self,
+        kernel: str,
+        size: int,
+        addresses: np.ndarray,
+        batch: Batch,
+        grad: Tensor,
+        groupings: list[Grouping] | None,
+        rates: Tensor | None = None,
     ) -> Tensor:
         gradient = grad.new_zeros(size)
         if not batch.ids.numel() or not batch.size:
             return gradient
         grad = self._aligned(grad)
-        call, addresses = structs.describe(batch, grad), self._addresses.locate(tables)
-        call.gradient = gradient.data_ptr()
+        call = structs.describe(batch, grad)
+        call.gradient, call.rates = gradient.data_ptr(), 0 if rates is None else rates.data_ptr()
         with self._gpu.current_stream() as stream:
             self._launch(kernel, call, batch, addresses, groupings or self._plan(batch, self.families), stream, True)
         return gradient
@@ -214,14 +247,23 @@ class CudaBackend:
     ) -> None:
         """Group each span, unless that is done, and run one of the fused kernels on it."""
         # Backward builds the groupings again unless they fit the workspace together.
-        keep = trains and groupings and sum(each.size for each in groupings) <= self.families[0].grouping_bytes
+        keep = trains and self._can_keep(groupings)
         for grouping in groupings:
             grouping.span.wave.describe(call, batch, addresses)
             grouping.prepare(call, stream)
-            call.checked_bags = 0
             grouping.launch(kernel, call, stream)
             if not keep:
                 grouping.memory = None
+
+    def _can_keep(self, groupings: list[Grouping]) -> bool:
+        return bool(groupings) and sum(each.size for each in groupings) <= self.families[0].grouping_bytes
+
+    def _checking_call(self, batch: Batch, pooled: Tensor) -> structs.Call:
+        """A call whose first kernel reports bad ids and offsets."""
+        call = structs.describe(batch, pooled)
+        call.reports = self._reports.address
+        call.checked_bags = batch.offsets.numel() - 1 if self._checks_offsets else 0
+        return call
 
     def _plan(self, batch: Batch, families: list[Family]) -> list[Grouping]:
         return [Grouping(family, span, batch) for family in families for span in family.spans(batch)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import structs, tiling
 from flowtt_torchrec.ops.cuda.runtime import Gpu
-from flowtt_torchrec.ops.cuda.wave import Wave, bitmap_cells
+from flowtt_torchrec.ops.cuda.wave import Wave, bitmap_cells, coarse_words
 from flowtt_torchrec.ops.layout import Layout
 
 # The part of the workspace that holds a grouping; the row buffer has the rest.
@@ -18,8 +18,15 @@ MAX_WAVE_CELLS = 2**25
 # A sort has the whole workspace: keys and order, each with the sort's second buffer, and the grouping it leaves.
 SORT_BYTES_PER_KEY = 72
 MAX_SORT_KEYS = 2**30
-# A sort takes about as long as a bitmap of this many cells, plus this many for each lookup.
-SORT_FIXED_CELLS, SORT_CELLS_PER_LOOKUP = 8_000_000, 20
+# A sparse grouping takes about as long as a bitmap of this many cells, plus this many for each lookup.
+SPARSE_FIXED_CELLS, SPARSE_CELLS_PER_LOOKUP = 2_000_000, 2
+# For each id it takes a fine cell with its key and running totals, beside what it keeps.
+SPARSE_BYTES_PER_KEY, KEPT_BYTES_PER_KEY = 20, 18
+# Keeps the number of a fine cell and its bit within 32 bits, and the blocks of a prefix sum few.
+MAX_SPARSE_BYTES = 2**28
+# A sort takes about as long as a bitmap of this many cells for each lookup.
+SORT_CELLS_PER_LOOKUP = 20
+BITMAP, SPARSE, SORT = "bitmap", "sparse", "sort"
 # Without grouping, each lookup reads a whole slice B. Up to this many floats in all, that is the faster way.
 ONE_HOT_FLOATS = 2**26
 # A lane of the one-hot kernel keeps q1 * q3 sums in registers.
@@ -29,6 +36,7 @@ FEW_BAGS_MAX_LENGTH = 32
 
 _SOURCES = {
     "group_bitmap.cu": ("mark_rows", "count_slices", "rank_slices", "schedule"),
+    "group_sparse.cu": ("mark_cells", "number_cells", "mark_digits", "number_digits", "finish_slots"),
     "group_sort.cu": ("write_keys", "flag_heads", "number_rows", "cut_slices"),
     "forward.cu": ("forward", "weight_gradient"),
     "backward.cu": ("backward",),
@@ -42,7 +50,7 @@ class Span(NamedTuple):
     wave: Wave
     first: int
     end: int
-    sorts: bool
+    method: str
 
 
 def by_family(layout: Layout, tables: Iterable[int]) -> list[list[int]]:
@@ -71,7 +79,8 @@ class Kernels(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         source = next(source for source, names in _SOURCES.items() if name in names)
         if source.startswith("group"):
-            self[name] = self._gpu.kernel(source, name, self._sizes.schedule_constants | self._variant)
+            cached = {"CACHED": 1} if "CACHED" in self._variant else {}
+            self[name] = self._gpu.kernel(source, name, self._sizes.schedule_constants | cached)
         else:
             shared_bytes = 0 if source == "one_hot.cu" else self._sizes.shared_bytes[name == "backward"]
             self[name] = self._gpu.kernel(source, name, self._sizes.constants | self._variant, shared_bytes)
@@ -96,12 +105,15 @@ class Family:
         self.row_bytes = 4 * tiling.row_stride(shape.q)
         self.max_round_rows = min((workspace_bytes - self.grouping_bytes) // self.row_bytes, MAX_SORT_KEYS)
         self.max_round_rows -= self.max_round_rows % self.tiling.chunk_rows
+        self.workspace_bytes = workspace_bytes
         self._max_sort_keys = min(workspace_bytes // SORT_BYTES_PER_KEY, MAX_SORT_KEYS)
-        # With the tables of this shape that a frozen model holds dense: without them it could turn from a sort to a
-        # bitmap, and need more workspace than its budget has set aside.
+        # With the tables of this shape that a frozen model holds dense: without them it could turn to another way of
+        # grouping, and need more workspace than its budget has set aside.
         alike = next(members for members in by_family(layout, layout.tt_shapes) if tables[0] in members)
         self._cells = sum(bitmap_cells(layout.tt_shapes[table]) for table in alike)
+        self._words = sum(coarse_words(layout.tt_shapes[table]) for table in alike)
         (q1, q2, q3), (r1, r2) = shape.q, shape.ranks
+        self.slice_bytes = 4 * r1 * q2 * r2
         # The most lookups that are faster without grouping.
         self._max_direct = ONE_HOT_FLOATS // (r1 * q2 * r2) if q1 * q3 <= ONE_HOT_MAX_SUMS else 0
 
@@ -120,17 +132,32 @@ class Family:
 
     def compile_inference(self) -> None:
         """So that no later batch waits for the compiler, whichever path it takes."""
-        for name in ("mark_rows", "write_keys", "forward", *(["one_hot"] if self._max_direct else [])):
+        for name in ("mark_rows", "mark_cells", "write_keys", "forward", *(["one_hot"] if self._max_direct else [])):
             _ = self.kernels[name]
+
+    def method(self, batch: Batch) -> str:
+        """The fastest way to group `batch` that fits the workspace."""
+        lookups = batch.ids.numel()
+        if self._cells < SPARSE_FIXED_CELLS + SPARSE_CELLS_PER_LOOKUP * lookups and self._bitmap_waves:
+            return BITMAP
+        keys = lookups * self.whole.layers(batch)
+        size = self._words * structs.CELL + keys * (SPARSE_BYTES_PER_KEY + KEPT_BYTES_PER_KEY)
+        fits = size <= min(self.workspace_bytes, MAX_SPARSE_BYTES) and keys * KEPT_BYTES_PER_KEY <= self.grouping_bytes
+        if fits:
+            return SPARSE
+        cheaper_than_sort = self._cells < SORT_CELLS_PER_LOOKUP * lookups
+        return BITMAP if cheaper_than_sort and self._bitmap_waves else SORT
 
     def spans(self, batch: Batch) -> list[Span]:
         """Cut a batch so that each span fits the workspace: bitmaps by table, a sort by position."""
-        lookups = batch.ids.numel()
-        if self._cells < SORT_FIXED_CELLS + SORT_CELLS_PER_LOOKUP * lookups and self._bitmap_waves:
-            return [Span(wave, 0, lookups, False) for wave in self._bitmap_waves]
+        lookups, method = batch.ids.numel(), self.method(batch)
+        if method != SORT:
+            return [
+                Span(wave, 0, lookups, method) for wave in (self._bitmap_waves if method == BITMAP else [self.whole])
+            ]
         wave = self.whole
         count = -(-lookups // max(self._max_sort_keys // wave.layers(batch), 1))
-        return [Span(wave, lookups * i // count, lookups * (i + 1) // count, True) for i in range(count)]
+        return [Span(wave, lookups * i // count, lookups * (i + 1) // count, SORT) for i in range(count)]
 
     @functools.cached_property
     def whole(self) -> Wave:

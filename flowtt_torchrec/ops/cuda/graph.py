@@ -66,13 +66,22 @@ class Graph:
     """Its buffers serve one call at a time."""
 
     def __init__(
-        self, gpu: Gpu, layout: Layout, tables: Tables, reports: Reports, workspace_bytes: int, capacity: Capacity
+        self,
+        gpu: Gpu,
+        layout: Layout,
+        tables: Tables,
+        reports: Reports,
+        workspace_bytes: int,
+        allow_tf32: bool,
+        capacity: Capacity,
     ) -> None:
         recorder, width, self._reports = _Recorder(gpu), layout.width, reports
         self._gpu, self.capacity, self.buffers = gpu, capacity, recorder.buffers
         batch = capacity.empty_batch(recorder.allocate)
         self._out = recorder.allocate(4 * capacity.size * width).view(torch.float32).view(-1, width)
-        self._backend = CudaBackend(cast(Gpu, recorder), layout, tables, reports, workspace_bytes, checks_offsets=False)
+        self._backend = CudaBackend(
+            cast(Gpu, recorder), layout, tables, reports, workspace_bytes, allow_tf32, checks_offsets=False
+        )
         self._backend.pool_into(self._out, tables, batch)
         self._replay = gpu.graph(recorder.steps)
         self._restage = gpu.kernel("restage.cu", "restage", {})

@@ -7,18 +7,34 @@ from torch import Tensor
 
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import structs
-from flowtt_torchrec.ops.cuda.family import Family, Span
-from flowtt_torchrec.ops.cuda.tiling import THREADS, round_up
+from flowtt_torchrec.ops.cuda.family import BITMAP, SPARSE, Family, Span
+from flowtt_torchrec.ops.cuda.tiling import SCAN_ITEMS, THREADS, TILE, round_up
 
 # A block's threads per slice of a bitmap, each taking one prefix: most tables have 50 to 350 prefixes per slice.
 SLICE_THREADS = 128
 SCHEDULE_THREADS = 1024
+SCAN_BLOCK = THREADS * SCAN_ITEMS
 # The host does not know which features are long, so each gets an equal share of a grid that fills a GPU several
 # times, but no more blocks than the whole batch could keep busy.
 ID_BLOCKS, IDS_PER_BLOCK = 8192, 2048
 ALIGNMENT = 256
-# Two counters for each of a round's phases, of which there are at most three.
-TICKET_BYTES_PER_ROUND = 2 * 3 * 4
+# Two counters for each phase: at most three in a round, and one at the end.
+TICKET_BYTES_PER_ROUND, LAST_TICKET_BYTES = 2 * 3 * 4, 2 * 4
+# Runs grow until the long slices' gradients fit this part of the workspace. Longer ones would end a phase unevenly.
+LONG_SLICES_SHARE, MAX_RUN_CHUNKS = 1 / 2, 12
+# In the forward kernel, a chunk may have a ticket for each this many parts' worth of its slice's ids.
+PARTS_PER_TICKET, MANY_SLICES_PER_PROCESSOR = 4, 64
+
+
+def _place(call: structs.Call, address: int, sizes: dict[str, int]) -> None:
+    """Point the named fields of `call` at consecutive buffers of these aligned sizes."""
+    for name, size in sizes.items():
+        setattr(call, name, address)
+        address += size
+
+
+def _aligned(sizes: dict[str, int]) -> dict[str, int]:
+    return {name: size + -size % ALIGNMENT for name, size in sizes.items()}
 
 
 class Grouping:
@@ -26,70 +42,126 @@ class Grouping:
 
     def __init__(self, family: Family, span: Span, batch: Batch) -> None:
         self.family, self.span = family, span
-        wave = span.wave
-        self._lookups = (span.end - span.first) * wave.layers(batch)
-        rows, groups = min(self._lookups, wave.rows), min(self._lookups, wave.prefixes)
-        self.round_rows = min(family.max_round_rows, round_up(rows + 1, family.tiling.chunk_rows))
-        self.max_rounds = rows // self.round_rows + 1
-        self._sizes = {
-            "counts": (wave.slices + 1) * structs.COUNTS,
-            "groups": groups * structs.GROUP,
-            "chunks": family.max_chunks(wave.slices, groups, rows) * structs.CHUNK,
-            "tasks": (wave.num_features + 1) * structs.TASKS,
-            "rounds": (self.max_rounds + 1) * structs.ROUND,
-            **(
-                {"slots": 4 * self._lookups, "digits": 2 * rows} if span.sorts else {"cells": wave.cells * structs.CELL}
-            ),
-        }
-        self.size = sum(self._sizes.values()) + ALIGNMENT * len(self._sizes)
+        wave, sizes = span.wave, family.tiling
+        keys = self._keys = (span.end - span.first) * wave.layers(batch)
+        rows, groups = min(keys, wave.rows), min(keys, wave.prefixes)
+        self.round_rows = min(family.max_round_rows, round_up(rows + 1, sizes.chunk_rows))
+        rounds = rows // self.round_rows + 1
+        # A long slice has more chunks than a run, or ends a round. These are the chunks beyond one for each slice.
+        more_chunks, slices = groups // sizes.chunk_groups + rows // sizes.chunk_rows, min(wave.slices, groups)
+        room = int(family.workspace_bytes * LONG_SLICES_SHARE) // family.slice_bytes
+        self._run_chunks = 1 if slices <= room else min(more_chunks // (room + 1) + 1, MAX_RUN_CHUNKS)
+        self._long_slices = min(more_chunks // self._run_chunks + rounds, slices)
+        # A ticket that finds no part is wasted, so many small chunks get only what their ids are likely to fill.
+        part_groups = TILE // sizes.q1
+        self._chunk_tickets = -(-sizes.chunk_groups // part_groups)
+        if slices > MANY_SLICES_PER_PROCESSOR * family.gpu.processors:
+            self._chunk_tickets = min(-(-keys // (slices * part_groups * PARTS_PER_TICKET)) + 1, self._chunk_tickets)
+
+        # The first kernel clears these: the count of long slices, the tickets of two launches, and the prefix sums.
+        self._ticket_bytes = rounds * TICKET_BYTES_PER_ROUND + LAST_TICKET_BYTES
+        self._schedule_blocks = wave.slices // SCHEDULE_THREADS + 1
+        self._scan_blocks = (wave.words // SCAN_BLOCK + 1, keys // SCAN_BLOCK + 1) if span.method == SPARSE else (0, 0)
+        self._counter_bytes = 8 + 2 * self._ticket_bytes + 8 * (2 * self._schedule_blocks + sum(self._scan_blocks))
+        kept = (
+            {"cells": wave.cells * structs.CELL} if span.method == BITMAP else {"slots": 4 * keys, "digits": 2 * rows}
+        )
+        self._sizes = _aligned(
+            {
+                "counters": self._counter_bytes,
+                "long_slices": 4 * self._long_slices,
+                "counts": (wave.slices + 1) * structs.COUNTS,
+                "groups": groups * structs.GROUP,
+                "chunks": (slices + more_chunks) * structs.CHUNK,
+                "tasks": (wave.num_features + 1) * structs.TASKS,
+                "rounds": (rounds + 1) * structs.ROUND,
+                **kept,
+            }
+        )
+        self.size = sum(self._sizes.values())
         self.memory: Tensor | None = None
+        self._launches = 0
 
     def prepare(self, call: structs.Call, stream: Any) -> None:
         """Point `call` at the grouping, after launching the kernels that build it if `memory` does not hold it."""
         built = self.memory is not None
         if self.memory is None:
-            self.memory = self.family.gpu.allocate(self.size)
+            self.memory, self._launches = self.family.gpu.allocate(self.size), 0
         call.first_lookup, call.end_lookup, call.round_rows = self.span.first, self.span.end, self.round_rows
-        call.cells, address = 0, self.memory.data_ptr()
-        for name, size in self._sizes.items():
-            setattr(call, name, address)
-            address += size + -size % ALIGNMENT
+        call.run_chunks, call.chunk_tickets, call.num_keys = self._run_chunks, self._chunk_tickets, self._keys
+        call.cells = call.coarse = 0
+        _place(call, self.memory.data_ptr(), self._sizes)
         if not built:
-            (self._sort if self.span.sorts else self._mark)(call, stream)
+            call.block_sums = call.counters + 8 + 2 * self._ticket_bytes
+            {BITMAP: self._mark, SPARSE: self._mark_sparsely}.get(self.span.method, self._sort)(call, stream)
 
     def launch(self, kernel: str, call: structs.Call, stream: Any) -> None:
         """Run one of the fused kernels on the prepared grouping."""
         gpu, family = self.family.gpu, self.family
-        ticket_bytes = round_up(self.max_rounds * TICKET_BYTES_PER_ROUND, ALIGNMENT)
-        memory = gpu.allocate(ticket_bytes + self.round_rows * family.row_bytes)
-        call.tickets = memory.data_ptr()
-        call.rows = call.tickets + ticket_bytes
-        gpu.clear(call.tickets, ticket_bytes, stream)
-        resident = family.tiling.backward_blocks if kernel == "backward" else family.tiling.forward_blocks
-        gpu.launch(family.kernels[kernel], resident * gpu.processors, THREADS, call, stream)
+        call.tickets = call.counters + 8 + self._ticket_bytes * min(self._launches, 1)
+        if self._launches > 1:
+            gpu.clear(call.tickets, self._ticket_bytes, stream)
+        self._launches += 1
+        blocks = gpu.processors * (
+            family.tiling.backward_blocks if kernel == "backward" else family.tiling.forward_blocks
+        )
+        row_bytes = size = self.round_rows * family.row_bytes
+        if call.rates:
+            size += round_up(
+                (self._long_slices + round_up(blocks, 4) * (self._run_chunks > 1)) * family.slice_bytes, 16
+            )
+        memory = gpu.allocate(size)
+        call.rows = memory.data_ptr()
+        call.slice_gradients = call.rows + row_bytes
+        gpu.launch(family.kernels[kernel], blocks, THREADS, call, stream)
 
-    def _id_blocks(self) -> int:
-        features, blocks = self.span.wave.num_features, -(-self._lookups // IDS_PER_BLOCK)
-        return features * min(blocks, -(-ID_BLOCKS // features))
+    def _visit_ids(self, kernel: str, call: structs.Call, stream: Any, clears: bool = True) -> None:
+        features, blocks = self.span.wave.num_features, -(-self._keys // IDS_PER_BLOCK)
+        call.num_counters = self._counter_bytes // 4 if clears else 0
+        blocks = features * min(blocks, -(-ID_BLOCKS // features))
+        self.family.gpu.launch(self.family.kernels[kernel], blocks, THREADS, call, stream)
+        call.num_counters = call.checked_bags = 0
+
+    def _schedule(self, call: structs.Call, stream: Any) -> None:
+        self.family.gpu.launch(self.family.kernels["schedule"], self._schedule_blocks, SCHEDULE_THREADS, call, stream)
 
     def _mark(self, call: structs.Call, stream: Any) -> None:
         gpu, kernels, slices = self.family.gpu, self.family.kernels, self.span.wave.slices
         gpu.clear(call.cells, self._sizes["cells"], stream)
-        gpu.launch(kernels["mark_rows"], self._id_blocks(), THREADS, call, stream)
+        self._visit_ids("mark_rows", call, stream)
         gpu.launch(kernels["count_slices"], slices, SLICE_THREADS, call, stream)
-        gpu.launch(kernels["schedule"], 1, SCHEDULE_THREADS, call, stream)
+        self._schedule(call, stream)
         gpu.launch(kernels["rank_slices"], slices, SLICE_THREADS, call, stream)
+
+    def _mark_sparsely(self, call: structs.Call, stream: Any) -> None:
+        gpu, kernels, slices = self.family.gpu, self.family.kernels, self.span.wave.slices
+        words, cells = (blocks * SCAN_BLOCK for blocks in self._scan_blocks)
+        sizes = {"coarse": structs.CELL * words, "fine": 4 * cells, "keys": 8 * cells, "heads": 8 * cells}
+        scratch = gpu.allocate(sum(sizes.values()))
+        _place(call, scratch.data_ptr(), sizes)
+        gpu.clear(call.coarse, sizes["coarse"] + sizes["fine"], stream)
+        self._visit_ids("mark_cells", call, stream)
+        gpu.launch(kernels["number_cells"], self._scan_blocks[0], THREADS, call, stream)
+        # Bad ids have been reported. A second report could outlast the host's reading of the first.
+        reports, call.reports = call.reports, 0
+        self._visit_ids("mark_digits", call, stream, clears=False)
+        call.reports = reports
+        call.block_sums += 8 * self._scan_blocks[0]
+        gpu.launch(kernels["number_digits"], self._scan_blocks[1], THREADS, call, stream)
+        call.block_sums += 8 * self._scan_blocks[1]
+        self._schedule(call, stream)
+        gpu.launch(kernels["finish_slots"], -(-max(self._keys, slices) // THREADS), THREADS, call, stream)
 
     def _sort(self, call: structs.Call, stream: Any) -> None:
         gpu, kernels, slices = self.family.gpu, self.family.kernels, self.span.wave.slices
-        unsorted = torch.full((self._lookups,), slices << 32, dtype=torch.int64, device=gpu.device)
-        call.keys, call.num_keys = unsorted.data_ptr(), self._lookups
-        gpu.launch(kernels["write_keys"], self._id_blocks(), THREADS, call, stream)
+        unsorted = torch.full((self._keys,), slices << 32, dtype=torch.int64, device=gpu.device)
+        call.keys = unsorted.data_ptr()
+        self._visit_ids("write_keys", call, stream)
         keys, order = unsorted.sort()
         heads = unsorted
         call.keys, call.order, call.heads = keys.data_ptr(), order.data_ptr(), heads.data_ptr()
-        gpu.launch(kernels["flag_heads"], -(-self._lookups // THREADS), THREADS, call, stream)
+        gpu.launch(kernels["flag_heads"], -(-self._keys // THREADS), THREADS, call, stream)
         heads.cumsum_(0)
-        gpu.launch(kernels["number_rows"], -(-max(self._lookups, slices) // THREADS), THREADS, call, stream)
-        gpu.launch(kernels["schedule"], 1, SCHEDULE_THREADS, call, stream)
+        gpu.launch(kernels["number_rows"], -(-max(self._keys, slices) // THREADS), THREADS, call, stream)
+        self._schedule(call, stream)
         gpu.launch(kernels["cut_slices"], -(-slices // THREADS), THREADS, call, stream)

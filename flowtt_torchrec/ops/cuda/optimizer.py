@@ -1,6 +1,8 @@
 """Updates many cores in one launch, from the hyperparameters and the state of their `torch.optim` optimizers."""
 
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ class Member(NamedTuple):
     core: Tensor
     optimizer: Optimizer
     group: int  # the index of the core's entry in `optimizer.param_groups`
+    table: int  # the place of its table if it is a middle core, else -1
     gradient: int  # where the core starts in the flat gradient
 
     @property
@@ -35,6 +38,12 @@ class Member(NamedTuple):
         numbers = [options["lr"], *options.get("betas", ())]
         unusual = options.get("dampening") or options.get("amsgrad") or any(map(torch.is_tensor, numbers))
         return type(self.optimizer) in _RULES and not unusual
+
+    @property
+    def follows_gradient(self) -> bool:
+        """Whether a step leaves the elements without a gradient as they are."""
+        options = self.options
+        return type(self.optimizer) in (SGD, Adagrad) and not (options["weight_decay"] or options.get("momentum"))
 
     def state(self) -> list[Tensor]:
         """The optimizer's tensors for this core as the kernel orders them; made as `step` would, where absent."""
@@ -51,44 +60,58 @@ class Member(NamedTuple):
 
 
 class FusedOptimizerStep:
-    """Called with the flat gradient, it does what `step()` of the members' optimizers would."""
+    """Does what `step()` of the members' optimizers would: `begin`, and then `apply` with their flat gradient.
 
-    def __init__(self, gpu: Gpu, members: Sequence[Member]) -> None:
-        self._gpu, self._members = gpu, members
-        blocks = np.array([-(-member.core.numel() // BLOCK_FLOATS) for member in members])
+    If `follows_gradient` after `begin`, the backward kernel may step the middle cores by `rates` in between.
+    """
+
+    def __init__(self, gpu: Gpu, members: Sequence[Member], tables: int) -> None:
+        self._gpu, self._members = gpu, sorted(members, key=lambda member: member.table >= 0)
+        blocks = np.array([-(-member.core.numel() // BLOCK_FLOATS) for member in self._members])
         self._first_blocks = (blocks.cumsum() - blocks).tolist()
         self._segment_of_block = gpu.upload(np.arange(len(members), dtype=np.int32).repeat(blocks))
-        self._blocks = int(blocks.sum())
+        self._blocks, self._outer_blocks = int(blocks.sum()), int(blocks[: sum(m.table < 0 for m in members)].sum())
         self._kernels = [gpu.kernel("optimizer.cu", name, CONSTANTS) for name in ("count_steps", "update_cores")]
         self._cores = [member.core for member in members]
         self._optimizers = list(dict.fromkeys(member.optimizer for member in members))
+        self.rates, self.follows_gradient = gpu.upload(bytes(tables * structs.RATE)), False
+        self._update = structs.Update(0, self._segment_of_block.data_ptr(), 0, self.rates.data_ptr(), len(members))
         self._segments: Tensor | None = None
         self._described: Any = None
-        self._counts_steps = False
+        self._has_state = self._counts_steps = False
 
-    def __call__(self, flat_gradient: Tensor) -> None:
-        if self._segments is None or self._sources() != self._described:
-            self._segments = self._gpu.upload(self._describe(), self._segments)
-            groups, addresses = self._sources()
-            self._described = [dict(group) for group in groups], addresses
-        update = structs.Update(
-            self._segments.data_ptr(), self._segment_of_block.data_ptr(), flat_gradient.data_ptr(), len(self._members)
+    def begin(self, addresses: object) -> None:
+        """Count the step, with the optimizers' present settings. `addresses` is a new object once a core has moved."""
+        changed = (
+            self._described is None or addresses is not self._described[0] or self._sources() != self._described[1]
         )
-        with self._gpu.current_stream() as stream:
-            if self._counts_steps:
-                self._gpu.launch(self._kernels[0], -(-len(self._members) // THREADS), THREADS, update, stream)
-            self._gpu.launch(self._kernels[1], self._blocks, THREADS, update, stream)
+        if changed:
+            self._segments = self._gpu.upload(self._describe(), self._segments)
+            self._update.segments = self._segments.data_ptr()
+            groups, state = self._sources()
+            self._described = addresses, ([[dict(group) for group in own] for own in groups], state)
+        if changed or self._counts_steps:
+            self._launch(0, -(-len(self._members) // THREADS))
+
+    def apply(self, flat_gradient: Tensor, only_outer: bool = False) -> None:
+        self._update.gradient = flat_gradient.data_ptr()
+        if blocks := self._outer_blocks if only_outer else self._blocks:
+            self._launch(1, blocks)
         torch.autograd.graph.increment_version(self._cores)
 
-    def _sources(self) -> tuple[list[dict[str, Any]], list[int]]:
-        """All that the descriptors are made from, in a form that is quick to compare."""
-        optimizers = self._optimizers
-        state = [value for optimizer in optimizers for each in optimizer.state.values() for value in each.values()]
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        return groups, list(map(Tensor.data_ptr, self._cores + state))
+    def _launch(self, kernel: int, blocks: int) -> None:
+        with self._gpu.current_stream() as stream:
+            self._gpu.launch(self._kernels[kernel], blocks, THREADS, self._update, stream)
+
+    def _sources(self) -> tuple[list[list[dict[str, Any]]], list[int]]:
+        """The settings and the state that the descriptors are made from, listed without a loop in Python."""
+        states = chain.from_iterable(map(dict.values, map(attrgetter("state"), self._optimizers)))
+        tensors = chain.from_iterable(map(dict.values, states)) if self._has_state else ()
+        return list(map(attrgetter("param_groups"), self._optimizers)), list(map(Tensor.data_ptr, tensors))
 
     def _describe(self) -> Any:
         records = (structs.Segment * len(self._members))()
+        self.follows_gradient = all(member.follows_gradient for member in self._members if member.table >= 0)
         for record, member, first_block in zip(records, self._members, self._first_blocks, strict=True):
             core, options = member.core, member.options
             if not member.has_kernel:
@@ -98,6 +121,7 @@ class FusedOptimizerStep:
             # The step count lives on the device too, so that a CUDA graph can advance it.
             state.update({name: value.to(core.device, non_blocking=True) for name, value in state.items()})
             tensors = member.state()
+            self._has_state |= bool(tensors)
             for tensor in core, *tensors:
                 check_operand(tensor, self._gpu, "a core and its optimizer state")
             if "step" in state:
@@ -110,5 +134,5 @@ class FusedOptimizerStep:
             record.weight_decay, record.eps = options["weight_decay"], options.get("eps", 0.0)
             record.beta1, record.beta2 = options.get("betas") or (options.get("momentum", options.get("lr_decay")), 0)
             record.maximize, record.nesterov = options["maximize"], options.get("nesterov", False)
-            record.decoupled = options.get("decoupled_weight_decay", False)
+            record.decoupled, record.table = options.get("decoupled_weight_decay", False), member.table
         return records

@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,14 +50,16 @@ class Gpu:
     def describe(self) -> str:
         return f"CUDA kernels for sm_{self.architecture} ({self.name}), compiled by NVRTC {nvrtc_version()}"
 
-    @contextmanager
-    def current_stream(self) -> Iterator[Any]:
+    def current_stream(self) -> AbstractContextManager[Any]:
         """Make the device current for the driver, which an autograd thread may not have done yet."""
+        return self
+
+    def __enter__(self) -> Any:
         checked(self._driver.cuCtxPushCurrent(self._context))
-        try:
-            yield self._driver.CUstream(internals.raw_stream(self.device))
-        finally:
-            self._driver.cuCtxPopCurrent()
+        return self._driver.CUstream(internals.raw_stream(self.device))
+
+    def __exit__(self, *_: object) -> None:
+        self._driver.cuCtxPopCurrent()
 
     def kernel(self, source: str | Path, name: str, constants: Mapping[str, int], shared_bytes: int = 0) -> Any:
         driver, key = self._driver, (source, *constants.items())

@@ -9,7 +9,7 @@ import torch
 from flowtt_torchrec.ops.batch import Batch
 
 # The sizes in bytes of the records that only kernels read and write.
-CELL, COUNTS, GROUP, CHUNK, TASKS, ROUND = 8, 16, 8, 32, 16, 12
+CELL, COUNTS, GROUP, CHUNK, TASKS, ROUND, RATE = 8, 16, 8, 32, 16, 12, 16
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -21,7 +21,8 @@ class TableRecord(ctypes.Structure):
         ("core", c_uint64 * 3),
         ("gradient", c_int64 * 3),
         *_fields(c_uint, "p1 p2 p3 words first_cell"),
-        *_fields(c_int, "first_slice first_feature unused"),
+        *_fields(c_int, "first_slice first_feature first_word index"),
+        ("unused", c_int * 3),
     )
 
 
@@ -35,10 +36,14 @@ class FeatureRecord(ctypes.Structure):
 class Call(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint64, "tables features table_of_slice reports ids offsets weights pooled gradient"),
-        *_fields(c_uint64, "cells slots digits keys order heads counts groups chunks tasks rounds rows tickets"),
+        *_fields(c_uint64, "rates slice_gradients cells slots digits coarse fine keys order heads block_sums"),
+        *_fields(c_uint64, "counters long_slices counts groups chunks tasks rounds rows tickets"),
         ("pooled_stride", c_int64),
         *_fields(c_int, "num_tables num_features num_slices wide_ids wide_offsets batch_size num_lookups"),
-        *_fields(c_int, "first_lookup end_lookup num_keys round_rows checked_bags"),
+        *_fields(
+            c_int,
+            "first_lookup end_lookup num_keys round_rows num_counters run_chunks chunk_tickets unused checked_bags",
+        ),
         ("caches", c_uint64),
     )
 
@@ -62,9 +67,9 @@ class Segment(ctypes.Structure):
         *_fields(c_uint64, "core first second step"),
         *_fields(c_int64, "gradient size"),
         *_fields(c_double, "lr weight_decay eps beta1 beta2"),
-        *_fields(c_int, "first_block rule maximize nesterov decoupled unused"),
+        *_fields(c_int, "first_block rule maximize nesterov decoupled table"),
     )
 
 
 class Update(ctypes.Structure):
-    _fields_ = (*_fields(c_uint64, "segments segment_of_block gradient"), *_fields(c_int, "num_segments unused"))
+    _fields_ = (*_fields(c_uint64, "segments segment_of_block gradient rates"), *_fields(c_int, "num_segments unused"))

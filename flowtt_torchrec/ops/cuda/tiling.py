@@ -22,6 +22,8 @@ WINDOW = 2048
 MAX_CHUNK_ROWS = 1024
 # The floats of the output buffer, which holds the gradients of a task's bags.
 OUTPUT_BUFFER_FLOATS = 8 * 1024
+# The entries that a thread takes in a prefix sum over a grid.
+SCAN_ITEMS = 8
 # The driver's own shared memory per block, and the kernels' few static variables.
 RESERVED_SHARED_BYTES = 1024 + 256
 
@@ -34,7 +36,7 @@ CHUNKS_UNDER_WAY = 3
 POINTER, FLOAT, INT, SHORT, ALIGNMENT = 8, 4, 4, 2, 16
 # `Part` of csrc/part.cuh, and `Header` of csrc/chunk.cuh without its digits.
 PART_BYTES = 3 * POINTER + 6 * INT + TILE * structs.GROUP
-HEADER_BYTES = structs.CHUNK + ctypes.sizeof(structs.TableRecord) + WARP * structs.GROUP + 2 * INT
+HEADER_BYTES = structs.CHUNK + ctypes.sizeof(structs.TableRecord) + structs.RATE + WARP * structs.GROUP + 3 * INT
 
 
 def round_up(value: int, step: int) -> int:
@@ -104,7 +106,7 @@ class Tiling:
     def schedule_constants(self) -> dict[str, int]:
         """What grouping depends on, so that shapes share its compiled kernels."""
         names = ("CHUNK_GROUPS", "CHUNK_ROWS", "TASK_BAGS", "TASK_LOOKUPS")
-        return {name: self.constants[name] for name in names}
+        return {name: self.constants[name] for name in names} | {"SCAN_THREADS": THREADS, "SCAN_ITEMS": SCAN_ITEMS}
 
 
 def choose(q: tuple[int, ...], ranks: tuple[int, ...], vector: int, shared_bytes: int) -> Tiling:

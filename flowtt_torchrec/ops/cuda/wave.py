@@ -22,6 +22,11 @@ def bitmap_cells(shape: TTShape) -> int:
     return shape.p[0] * shape.p[1] * -(-shape.p[2] // CELL_BITS)
 
 
+def coarse_words(shape: TTShape) -> int:
+    """The words of a bitmap with a bit for each cell, in which every slice starts a word."""
+    return shape.p[1] * -(-(bitmap_cells(shape) // shape.p[1]) // CELL_BITS)
+
+
 class Wave:
     """`tables` are of one family, or are all read as uncompressed rows."""
 
@@ -31,7 +36,7 @@ class Wave:
         self.num_features = len(self._features)
         records = self._records = np.zeros(len(tables) + 1, np.dtype(structs.TableRecord))
         records["first_feature"][1:] = np.cumsum([len(layout.features_of[table]) for table in tables])
-        self.slices = self.prefixes = self.rows = self.cells = 0
+        self.slices = self.prefixes = self.rows = self.cells = self.words = 0
         slices = np.ones(len(tables), np.int64)
         if all(table in layout.tt_shapes for table in tables):
             shapes = [layout.tt_shapes[table] for table in tables]
@@ -43,6 +48,9 @@ class Wave:
             records["p1"][:-1], records["p2"][:-1], records["p3"][:-1] = p.T
             records["words"][:-1] = -(-p[:, 2] // CELL_BITS)
             records["first_cell"][1:] = np.cumsum(list(map(bitmap_cells, shapes)))  # unused where it overflows
+            self.words = sum(map(coarse_words, shapes))
+            records["first_word"][1:] = np.cumsum(list(map(coarse_words, shapes)))  # likewise
+            records["index"][:-1] = tables
             records["first_slice"][1:] = slices.cumsum()
         self._table_of_slice = gpu.upload(np.arange(len(tables), dtype=np.int32).repeat(slices))
         self._addresses: np.ndarray | None = None

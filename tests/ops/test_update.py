@@ -1,0 +1,96 @@
+"""The backward kernel steps the used slices as `torch.optim` steps whole cores."""
+
+import pytest
+import torch
+
+from flowtt_torchrec.ops.cuda import grouping as grouping_module
+from flowtt_torchrec.ops.cuda.backend import CudaBackend
+from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
+from flowtt_torchrec.ops.update import CoreUpdate
+from flowtt_torchrec.tt.shape import TTShape
+from tests.ops.cases import Case
+from tests.ops.test_kernel_paths import grouping  # noqa: F401
+from tests.reference import assert_close, doubles
+
+SGD = (torch.optim.SGD, {"lr": 0.01, "maximize": True})
+ADAGRAD = (torch.optim.Adagrad, {"lr": 0.1, "lr_decay": 0.5, "initial_accumulator_value": 10.0})
+# Slices of one chunk, of a few chunks by their groups or their rows, and of very many.
+P = [(4, 40, 6), (100, 3, 2), (2, 3, 900), (700, 1, 3)]
+
+
+@pytest.fixture
+def kernel_steps(monkeypatch):
+    """A list with an entry for each backward call that stepped the middle cores itself."""
+    steps, real = [], CudaBackend.step_middle_cores
+    monkeypatch.setattr(CudaBackend, "step_middle_cores", lambda *arguments: steps.append(1) or real(*arguments))
+    return steps
+
+
+def check_steps(case, choice, steps=2):
+    for core in case.cores:
+        core.data /= 4
+    start, exact = doubles(case.cores), doubles(case.cores)
+    for twin, core in zip(exact, case.cores, strict=True):
+        twin.requires_grad_(core.requires_grad)
+    optimizer, reference = (choice[0](cores, **choice[1]) for cores in (case.cores, exact))
+    update = CoreUpdate(case.cores, [[optimizer]] * len(case.cores))
+    for _ in range(steps):
+        out = case.run(lambda _: update)
+        out.backward(grad := torch.randn_like(out))
+        reference.zero_grad()
+        case.expected(exact, None).backward(grad.double())
+        reference.step()
+    for core, twin, first in zip(case.cores, exact, start, strict=True):
+        assert_close(core - first, twin - first, 1e-4)
+        assert_close(core, twin)
+        for name, value in reference.state[twin].items():
+            assert_close(optimizer.state[core][name], value)
+
+
+@pytest.mark.usefixtures("grouping")
+@pytest.mark.parametrize("choice", [SGD, ADAGRAD], ids=["sgd", "adagrad"])
+@pytest.mark.parametrize("runs", [False, True])
+def test_short_and_long_slices(kernel_device, kernel_steps, monkeypatch, choice, runs):
+    if runs:
+        monkeypatch.setattr(grouping_module, "LONG_SLICES_SHARE", 0)
+    shapes = [TTShape.choose(p[0] * p[1] * p[2], 16, 8, p) for p in P]
+    check_steps(Case.draw(kernel_device, shapes, size=150, longest=50, ids="uniform"), choice)
+    assert len(kernel_steps) == 2
+
+
+@pytest.mark.parametrize(("dim", "ranks"), [(17, (5, 3)), (128, 32), (1024, (9, 34))])
+def test_other_shapes_over_several_rounds(kernel_device, kernel_steps, dim, ranks):
+    shapes = [TTShape.choose(p[0] * p[1] * p[2], dim, ranks, p) for p in [(40, 20, 6), (3, 4, 90)]]
+    options = {"ids": "uniform", "workspace_bytes": MIN_WORKSPACE_BYTES}
+    check_steps(Case.draw(kernel_device, shapes, size=40, longest=8 if dim > 128 else 50, **options), ADAGRAD, 1)
+    assert kernel_steps
+
+
+def test_frozen_cores_stay(kernel_device, kernel_steps):
+    case = Case.draw(kernel_device, [TTShape.choose(900, 16, 8)] * 2)
+    for index in 1, 3:
+        case.cores[index].requires_grad_(False)
+    check_steps(case, ADAGRAD)
+    assert kernel_steps
+
+
+@pytest.mark.parametrize("more", [{"weight_decay": 0.1}, {"momentum": 0.5}])
+def test_a_rule_that_moves_unused_slices_takes_the_whole_gradient(kernel_device, kernel_steps, more):
+    check_steps(Case.draw(kernel_device, [TTShape.choose(90_000, 16, 8)]), (SGD[0], SGD[1] | more))
+    assert not kernel_steps
+
+
+def test_a_batch_that_is_sorted_in_pieces_takes_the_whole_gradient(kernel_device, kernel_steps):
+    shapes = [TTShape.choose(2**36, 16, 8)]
+    check_steps(Case.draw(kernel_device, shapes, size=200, longest=160, workspace_bytes=MIN_WORKSPACE_BYTES), SGD, 1)
+    assert not kernel_steps
+
+
+@pytest.mark.gpu
+def test_memory_follows_the_batch():
+    case = Case.draw("cuda", [TTShape.choose(4 * 10**7, 64, 32)] * 20, size=16)
+    update = CoreUpdate(case.cores, [[torch.optim.Adagrad(case.cores)]] * len(case.cores))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    case.run(lambda _: update).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 0.1 * sum(core.nbytes for core in case.cores)
