@@ -10,13 +10,18 @@ __device__ __forceinline__ void in_each_round(const Call& call, Phase phase) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) only_rows(const __grid_constant__ Call call) {
   in_each_round(call, [&](int round, Phases& phases) {
-    rebuild_rows(call, round, phases, shared_memory<ForwardMemory>().rows[warp_id()]);
+    rebuild_rows(call, {call, round}, phases, shared_memory<ForwardMemory>().rows[warp_id()]);
   });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) only_pool(const __grid_constant__ Call call) {
   in_each_round(call, [&](int round, Phases& phases) {
-    run_task_phase(call, round, phases, false, [&](const Task& task) { pool(call, task, shared_memory<Bags>()); });
+    if (SEQUENCES && round) return;
+    ForwardMemory& memory = shared_memory<ForwardMemory>();
+    const auto work = [&](const Task& task) {
+      SEQUENCES ? memory.repeats.run(call, task) : pool(call, task, memory.bags);
+    };
+    run_task_phase(call, round, phases, false, work, SEQUENCES);
   });
 }
 
@@ -25,10 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_clea
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_scatter(const __grid_constant__ Call call) {
-  in_each_round(call, [&](int round, Phases& phases) {
-    run_task_phase(call, round, phases, false,
-                   [&](const Task& task) { shared_memory<ScatterGradients>().run(call, task); });
-  });
+  in_each_round(call, [&](int round, Phases& phases) { sum_row_gradients(call, round, phases); });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)

@@ -20,7 +20,7 @@ DEVICE = torch.device("cuda", 0)
 STAGES = {
     "forward": "Forward kernel",
     "only_rows": "- rebuild rows",
-    "only_pool": "- pool",
+    "only_pool": "- pool, or copy repeats",
     "backward": "Backward kernel, with SGD on the middle cores",
     "only_clear": "- clear the row buffer",
     "only_scatter": "- sum row gradients",
@@ -31,9 +31,9 @@ PHASES = [("only_rows", "only_clear"), ("only_pool", "only_scatter"), ("only_row
 
 
 def kernel_times(workload: Workload) -> dict[str, float]:
-    subject = TTSubject(workload.tables, DEVICE, "sgd", False)
+    subject = TTSubject(workload.tables, DEVICE, "sgd", False, sequences=workload.sequences)
     batches = [subject.adapt(workload.batch(seed)) for seed in range(ROTATED_BATCHES)]
-    grad = torch.randn(workload.batch_size, sum(table.dim for table in workload.tables), device=DEVICE)
+    grad = torch.randn_like(subject(batches[0]))
     apply_optimizer_in_backward(torch.optim.SGD, subject.module.parameters(), {"lr": 0.0})
 
     def profiled(variant: variants.Variant, backward: bool = True) -> dict[str, float]:
@@ -61,7 +61,8 @@ def kernel_times(workload: Workload) -> dict[str, float]:
 
 def main() -> None:
     columns = {
-        name: kernel_times(WORKLOADS[name]) for name in ("meta-40", "mlperf", "kaggle", "many-small", "serve-788")
+        name: kernel_times(WORKLOADS[name])
+        for name in ("meta-40", "mlperf", "kaggle", "many-small", "serve-788", "seq-128", "seq-512")
     }
     print("| Stage", *columns, sep=" | ", end=" |\n")
     for stage in columns["meta-40"]:

@@ -26,7 +26,7 @@ def default(family: Family) -> None:
 
 
 def constants(family: Family) -> dict[str, int]:
-    return family.tiling.constants | family.tiling.schedule_constants
+    return family.kernels.constants | family.tiling.schedule_constants
 
 
 def replacing(source: str, **kernels: str) -> Variant:

@@ -1,12 +1,14 @@
 // The fused backward kernel. Persistent blocks go through three phases, once per round: clearing the row buffer,
 // summing each unique row's gradient into it (scatter.cuh), and adding the cores' gradients to Call::gradient
 // (gradients.cuh). The phases share their shared memory. Given Call::rates, the kernel also steps the middle cores
-// (step.cuh); else the cores are only read.
+// (step.cuh); else the cores are only read. In a sequence, the first two phases take only the repeated rows.
 #include "gradients.cuh"
+#include "repeats.cuh"
 #include "scatter.cuh"
 
 union BackwardMemory {
   ScatterGradients scatter;
+  RepeatGradients repeats;
   CoreGradients gradients;
 };
 static_assert(sizeof(BackwardMemory) <= BACKWARD_SHARED_BYTES, "ops/cuda/tiling.py must count every buffer");
@@ -24,12 +26,20 @@ __device__ __forceinline__ void clear_piece(float* values, i64 size, int ticket)
 
 // The first round also clears the gradients of the long slices.
 __device__ __forceinline__ void clear_rows(const Call& call, int round, Phases& phases) {
-  const i64 rows = i64(least(total_rows(call) - round * call.round_rows, call.round_rows)) * ROW_STRIDE;
-  const i64 slices = round ? 0 : i64(long_slices(call)) * B_FLOATS;
+  const int first_slot = round * call.round_rows, rows = least(total_rows(call) - first_slot, call.round_rows);
+  const i64 slices = round ? 0 : i64(long_slices(call)) * B_FLOATS, size = i64(rows) * ROW_STRIDE;
   const int first = clear_tickets(slices);
-  phases.run_by_block(first + clear_tickets(rows), false, [&](int ticket) {
-    ticket < first ? clear_piece(long_slice_gradients(call), slices, ticket)
-                   : clear_piece(call.rows, rows, ticket - first);
+  phases.run_by_block(first + (SEQUENCES ? ceil_div(rows, THREADS) : clear_tickets(size)), false, [&](int ticket) {
+    if (ticket < first) return clear_piece(long_slice_gradients(call), slices, ticket);
+    SEQUENCES ? clear_repeated_rows(call, first_slot, rows, ticket - first)
+              : clear_piece(call.rows, size, ticket - first);
+  });
+}
+
+__device__ __forceinline__ void sum_row_gradients(const Call& call, int round, Phases& phases) {
+  BackwardMemory& memory = shared_memory<BackwardMemory>();
+  run_task_phase(call, round, phases, false, [&](const Task& task) {
+    SEQUENCES ? memory.repeats.run(call, task) : memory.scatter.run(call, task);
   });
 }
 
@@ -39,8 +49,7 @@ __device__ __forceinline__ void backward_with(const Call& call, Gradients& gradi
   const int last = last_round(call);
   for (int round = 0; round <= last; ++round) {
     clear_rows(call, round, phases);
-    run_task_phase(call, round, phases, false,
-                   [&](const Task& task) { shared_memory<BackwardMemory>().scatter.run(call, task); });
+    sum_row_gradients(call, round, phases);
     gradients.run_phase(call, round, phases, round == last && !long_slices(call));
   }
   if (long_slices(call)) step_long_slices(call, phases);

@@ -98,7 +98,7 @@ struct alignas(16) Bags {
     Vector<int, LOOKUPS_PER_THREAD> cached;
     i64 ids[LOOKUPS_PER_THREAD];
     if (call.cells) {
-      load_ids(call, window.first + thread_id(), THREADS, last, ids);
+      load_ids(call, feature, window.first + thread_id(), THREADS, last, ids);
       label_bags(task, window);
       if (CACHED) cached = take_cached(call, feature, ids);
       const auto rows = rows_of(feature, ids);
@@ -120,7 +120,7 @@ struct alignas(16) Bags {
       for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) slots[i] = call.slots[key_index(call, feature, position(i))];
       label_bags(task, window);
       if (CACHED) {
-        load_ids(call, window.first + thread_id(), THREADS, last, ids);
+        load_ids(call, feature, window.first + thread_id(), THREADS, last, ids);
         cached = cached_slots(call, feature, ids);
       }
     }
@@ -159,10 +159,11 @@ __device__ __forceinline__ int feature_of_task(const Call& call, const Round& ro
   return low;
 }
 
-// The phase in which each task of `round` goes to work(task).
+// The phase in which each task of `round` goes to work(task). With `all`, every task of the wave does.
 template <typename Work>
-__device__ __forceinline__ void run_task_phase(const Call& call, int round, Phases& phases, bool last, Work work) {
-  const Round range = call.rounds[round];
+__device__ __forceinline__ void run_task_phase(const Call& call, int round, Phases& phases, bool last, Work work,
+                                               bool all = false) {
+  const Round range = all ? Round{0, 0, call.num_features} : call.rounds[round];
   const int first_task = call.tasks[range.first_feature].first;
   phases.run_by_block(call.tasks[range.end_feature].first - first_task, last, [&](int ticket) {
     const int feature = feature_of_task(call, range, first_task + ticket);

@@ -6,6 +6,14 @@
 
 #include "cores.cuh"
 
+// Whether the output has a row for each id, and whether any feature hashes its ids.
+#ifndef SEQUENCES
+#define SEQUENCES 0
+#endif
+#ifndef HASHED
+#define HASHED 0
+#endif
+
 struct alignas(16) Table {
   const Core* core[3];
   i64 gradient[3];  // where each core's gradient starts in Call::gradient
@@ -32,7 +40,7 @@ struct alignas(16) Feature {
   int table;
   int key;    // the place of its bags in the batch
   int layer;  // how many earlier features of the wave read the same key
-  int mean;
+  short mean, hashed;
   int first_column, width;
   int output;  // its first column in Call::pooled
   int report;  // its entry in Call::reports
@@ -73,7 +81,7 @@ struct alignas(16) Chunk {
   int long_slot;  // -1 for a short slice
 };
 
-// How a feature's bags are cut into tasks.
+// How a feature's bags are cut into tasks. In a sequence, each id counts as a bag.
 struct alignas(16) Tasks {
   int first, bags_each;
   int first_slot;  // of the feature's table
@@ -103,6 +111,7 @@ struct Call {
   Cell* cells;  // null unless grouping by one bitmap; the other groupings give
   int* slots;   // the slot of each lookup,
   u16* digits;  // and the d3 of each slot
+  u32* homes;   // of each slot, for sequences
   Cell* coarse;
   u32* fine;
   i64* keys;
@@ -130,8 +139,8 @@ struct Call {
   int num_counters;   // if this launch is the one that clears them; else 0
   int run_chunks;     // the most that a short slice has
   int chunk_tickets;  // the warps that share a chunk in the forward kernel
-  int unused;
-  int checked_bags;  // all bags of the batch, if this launch is the one that checks its offsets; else 0
+  int pieces;         // the blocks that share a slice of a bitmap
+  int checked_bags;   // all bags of the batch, if this launch is the one that checks its offsets; else 0
 
   const Cache* caches;  // one for each table
 };
@@ -140,21 +149,43 @@ __device__ __forceinline__ i64 load_index(const void* values, bool wide, i64 at)
   return wide ? __ldg(static_cast<const i64*>(values) + at) : __ldg(static_cast<const int*>(values) + at);
 }
 
-// The ids at `first`, `first + step`, ...; the one at `last` stands in for those beyond it. No branch separates the
-// loads, so all are in flight at once.
+// The twin of `hashed_ids` in ops/batch.py.
+__device__ __forceinline__ i64 hashed_id(u64 id, u64 rows) {
+  id += 0x9e3779b97f4a7c15;
+  id = (id ^ id >> 30) * 0xbf58476d1ce4e5b9;
+  id = (id ^ id >> 27) * 0x94d049bb133111eb;
+  return ((id ^ id >> 31) >> 1) % rows;
+}
+
+// The ids at `first`, `first + step`, ..., hashed if the feature says so; the one at `last` stands in for those beyond
+// it. No branch separates the loads, so all are in flight at once.
 template <int N>
-__device__ __forceinline__ void load_ids(const Call& call, int first, int step, int last, i64 (&ids)[N]) {
+__device__ __forceinline__ void load_ids(const Call& call, const Feature& feature, int first, int step, int last,
+                                         i64 (&ids)[N]) {
   const auto load = [&](const auto* values) {
 #pragma unroll
     for (int i = 0; i < N; ++i) ids[i] = __ldg(values + least(first + i * step, last));
   };
   call.wide_ids ? load(static_cast<const i64*>(call.ids)) : load(static_cast<const int*>(call.ids));
+  if (!HASHED || !feature.hashed) return;
+#pragma unroll
+  for (i64& id : ids) id = hashed_id(id, feature.rows);
 }
 
 // The position of a bag's first id. Wrong offsets never lead outside the ids.
 __device__ __forceinline__ int bag_start(const Call& call, const Feature& feature, int bag) {
   const i64 offset = load_index(call.offsets, call.wide_offsets, i64(feature.key) * call.batch_size + bag);
   return int(clamped<i64>(offset, 0, call.num_lookups));
+}
+
+struct Positions {
+  int begin, end;
+};
+
+// Those of a feature's ids that this launch sequence covers.
+__device__ __forceinline__ Positions positions_of(const Call& call, const Feature& feature) {
+  return {most(bag_start(call, feature, 0), call.first_lookup),
+          least(bag_start(call, feature, call.batch_size), call.end_lookup)};
 }
 
 // The row that each id names, or -1 for a bad id.

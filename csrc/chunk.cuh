@@ -4,6 +4,7 @@
 // asynchronous request, so that gradients.cuh can issue it well before it is needed.
 #pragma once
 
+#include "homes.cuh"
 #include "phase.cuh"
 #include "prefixes.cuh"
 
@@ -16,9 +17,16 @@ struct alignas(16) Header {
   Group groups[WARP];
   int ticket, first_row;  // the latter in the row buffer
   int in_run;             // whether the block came here from the chunk before, and not by a ticket
+  u32 homes[SEQUENCES ? CHUNK_ROWS : 1];
   u16 d3[CHUNK_ROWS];
 
   __device__ __forceinline__ int pass() const { return ticket % PASSES; }
+
+  // The gradient dE of one of the chunk's rows. `rows` is where the chunk starts in the row buffer.
+  __device__ __forceinline__ const float* gradient_of(const Call& call, const float* rows, u32 row, u32 column) const {
+    if (SEQUENCES && !(homes[row] & REPEATED)) return row_at(call, position_of(call, homes[row])) + column;
+    return rows + (row * ROW_STRIDE + column);
+  }
 
   // Counted from the chunk's first row.
   __device__ __forceinline__ int group_start(int group) const {
@@ -67,9 +75,11 @@ __device__ __forceinline__ void request_chunk(const Call& call, const ChunkRange
 }
 
 __device__ __forceinline__ void request_groups(const Call& call, const ChunkRange& range, Header& header) {
+  const Chunk& chunk = header.chunk;
+  for (int row = thread_id(); SEQUENCES && row < chunk.rows; row += THREADS)
+    copy_async<1>(header.homes + row, call.homes + chunk.first_slot + row);
   // The first warp is busy with tickets.
   if (warp_id() != 1) return;
-  const Chunk& chunk = header.chunk;
   if (lane_id() < chunk.groups) copy_async<2>(header.groups + lane_id(), call.groups + chunk.first_group + lane_id());
   copy_record<sizeof(Table)>(&header.table, call.tables + chunk.table, lane_id());
   if (lane_id() == 0) header.first_row = chunk.first_slot - range.first_slot;

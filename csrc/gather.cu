@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_consta
     Floats<VECTOR> sum = {};
     for (int first = begin; first < end; first += ROWS_IN_FLIGHT) {
       i64 ids[ROWS_IN_FLIGHT];
-      load_ids(call, first, 1, end - 1, ids);
+      load_ids(call, feature, first, 1, end - 1, ids);
       Floats<VECTOR> rows[ROWS_IN_FLIGHT] = {};
       bool found_bad = false;
       i64 bad_id = 0;
@@ -44,5 +44,24 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_consta
     Floats<VECTOR> result = {};
     add_scaled(result, scale, sum);
     floats<VECTOR>(call.pooled + bag * call.pooled_stride + feature.output + column) = result;
+  }
+}
+
+// The same for sequences. A feature's blocks stride over the vectors of its output rows.
+extern "C" __global__ void __launch_bounds__(THREADS) gather_rows(const __grid_constant__ Call call) {
+  check_offsets(call);
+  const int blocks = gridDim.x / call.num_features;
+  const Feature feature = call.features[blockIdx.x / blocks];
+  const float* table = call.caches[feature.table].rows;
+  const int begin = bag_start(call, feature, 0), vectors = feature.width / VECTOR;
+  const i64 size = i64(bag_start(call, feature, call.batch_size) - begin) * vectors;
+  for (i64 at = i64(blockIdx.x % blocks) * THREADS + threadIdx.x; at < size; at += i64(blocks) * THREADS) {
+    const int position = begin + at / vectors, column = at % vectors * VECTOR;
+    i64 id[1];
+    load_ids(call, feature, position, 0, position, id);
+    const bool valid = id[0] >= 0 && id[0] < feature.rows;
+    if (!valid && column == 0) report_bad_id(call, feature, id[0]);
+    floats<VECTOR>(call.pooled + position * call.pooled_stride + column) =
+        valid ? load_constant<VECTOR>(table + id[0] * feature.width + column) : Floats<VECTOR>{};
   }
 }

@@ -69,7 +69,7 @@ struct CoreGradients {
   __device__ __forceinline__ static void prefetch_rows(const Call& call, const Header& header) {
     const float* rows = call.rows + i64(header.first_row) * ROW_STRIDE;
     for (int i = thread_id() * LINE_FLOATS; i < header.chunk.rows * ROW_STRIDE; i += THREADS * LINE_FLOATS)
-      prefetch_line(rows + i);
+      prefetch_line(SEQUENCES ? header.gradient_of(call, rows, i / ROW_STRIDE, i % ROW_STRIDE) : rows + i);
   }
 
   __device__ __forceinline__ void add_outer_products(const Call& call, const Header& header, const Slices& staged) {

@@ -3,6 +3,7 @@
 // The sequence is write_keys, a radix sort, flag_heads, a running sum, number_rows, schedule, cut_slices.
 // A key is slice << 32 | d1 << 16 | d3; places without a valid id keep the key num_slices << 32, which sorts last.
 // After write_keys, a thread owns one sorted key or one slice.
+#include "homes.cuh"
 #include "lookups.cuh"
 #include "schedule.cuh"
 
@@ -46,8 +47,7 @@ extern "C" __global__ void number_rows(const __grid_constant__ Call call) {
   const i64 key = call.keys[i], through = call.heads[i], own = through - (i ? call.heads[i - 1] : 0);
   const int slot = rows_in(through) - 1;
   call.slots[call.order[i]] = key < key_of(call.num_slices) ? slot : -1;
+  if (key < key_of(call.num_slices)) claim_home(call, slot, call.order[i]);
   if (rows_in(own)) call.digits[slot] = u16(key);
   if (groups_in(own)) call.groups[groups_in(through) - 1] = {u16(key >> DIGIT_BITS), slot};
 }
-
-extern "C" __global__ void cut_slices(const __grid_constant__ Call call) { cut_bags_and_slices(call); }

@@ -3,6 +3,7 @@
 // The coarse level has a bit for each cell that group_bitmap.cu would have. Only the cells whose bit is set exist at
 // the fine level, numbered in order. The launches are mark_cells, number_cells, mark_digits, number_digits, schedule
 // and finish_slots. The two that number are prefix sums, in which a thread owns SCAN_ITEMS neighbouring entries.
+#include "homes.cuh"
 #include "lookups.cuh"
 #include "schedule.cuh"
 
@@ -84,5 +85,7 @@ extern "C" __global__ void finish_slots(const __grid_constant__ Call call) {
   cut_bags_and_slices(call);
   if (thread_index() >= call.num_keys) return;
   int& slot = call.slots[thread_index()];
-  if (slot >= 0) slot = rows_in(call.heads[slot / 32]) + __popc(call.fine[slot / 32] & ((1u << slot % 32) - 1));
+  if (slot < 0) return;
+  slot = rows_in(call.heads[slot / 32]) + __popc(call.fine[slot / 32] & ((1u << slot % 32) - 1));
+  claim_home(call, slot, thread_index());
 }

@@ -41,13 +41,12 @@ __device__ __forceinline__ void for_each_lookup(const Call& call, Visit visit) {
   const int blocks = gridDim.x / call.num_features, span = blockDim.x * IDS_IN_FLIGHT;
   const Feature feature = call.features[blockIdx.x / blocks];
   const Table table = call.tables[feature.table];
-  const int begin = most(bag_start(call, feature, 0), call.first_lookup);
-  const int end = least(bag_start(call, feature, call.batch_size), call.end_lookup);
+  const auto [begin, end] = positions_of(call, feature);
   bool found_bad = false;
   i64 bad_id = 0;
   for (i64 first = begin + i64(blockIdx.x % blocks) * span + threadIdx.x; first < end; first += i64(blocks) * span) {
     i64 ids[IDS_IN_FLIGHT];
-    load_ids(call, first, blockDim.x, end - 1, ids);
+    load_ids(call, feature, first, blockDim.x, end - 1, ids);
     const auto cached = take_cached(call, feature, ids);
     const auto rows = rows_of(feature, ids);
 #pragma unroll

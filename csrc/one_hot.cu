@@ -49,11 +49,12 @@ class BagColumns {
   __device__ __forceinline__ void sum(int first, int step, float (&sums)[Q1 * Q3]) const {
     const Table table = call_.tables[feature_.table];
     for (int position = begin_ + first; position < end_; position += step) {
-      const i64 id = load_index(call_.ids, call_.wide_ids, position);
-      const int slot = cached_slots(call_, feature_, {id}).at[0];
-      const i64 row = rows_of(feature_, {id}).at[0];
+      i64 id[1];
+      load_ids(call_, feature_, position, 0, position, id);
+      const int slot = cached_slots(call_, feature_, id).at[0];
+      const i64 row = rows_of(feature_, id).at[0];
       if (row < 0) {
-        if (j_ == 0 && lane_id() == 0) report_bad_id(call_, feature_, id);
+        if (j_ == 0 && lane_id() == 0) report_bad_id(call_, feature_, id[0]);
         continue;
       }
       const float weight = call_.weights ? __ldg(call_.weights + position) : 1.f;

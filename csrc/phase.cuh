@@ -80,12 +80,12 @@ __device__ __forceinline__ int total_rows(const Call& call) { return call.counts
 
 __device__ __forceinline__ int last_round(const Call& call) { return total_rows(call) / call.round_rows; }
 
-// The chunks of one round.
+// The chunks of one round, or of several.
 struct ChunkRange {
   int first_chunk, chunks, first_slot;
 
-  __device__ ChunkRange(const Call& call, int round)
+  __device__ ChunkRange(const Call& call, int round, int rounds = 1)
       : first_chunk(call.rounds[round].first_chunk),
-        chunks(call.rounds[round + 1].first_chunk - first_chunk),
+        chunks(call.rounds[round + rounds].first_chunk - first_chunk),
         first_slot(round * call.round_rows) {}
 };

@@ -12,7 +12,8 @@
 class RowGradients {
  public:
   __device__ __forceinline__ RowGradients(const Call& call, const Header& header)
-      : header_(header),
+      : call_(call),
+        header_(header),
         items_(header.group_start(lane_id()), header.group_start(lane_id() + 1)),
         core_(header.table.core[2]),
         rows_(call.rows + i64(header.first_row) * ROW_STRIDE),
@@ -103,9 +104,9 @@ class RowGradients {
     item.group = place.group;
     item.ends_group = place.first_twin + 4 >= place.end_twin;
     item.target = twin.valid ? at : -1;
-    const float* twin_row = rows_ + (twin.row * ROW_STRIDE + twin.column);
+    const float* twin_row = header_.gradient_of(call_, rows_, twin.row, twin.column);
     const u32 column = least(other.column + g_ % 2, u32(Q3 - 1));
-    const float* column_row = rows_ + (other.row * ROW_STRIDE + column);
+    const float* column_row = header_.gradient_of(call_, rows_, other.row, column);
 #pragma unroll
     for (int n = 0; n < PAIR_TILES; ++n) {
       const int pair = pair_of_column(n, g_);
@@ -158,6 +159,7 @@ class RowGradients {
   }
 
   const int g_ = lane_g(), t_ = lane_t();
+  const Call& call_;
   const Header& header_;
   const Items<4> items_;
   const float *core_, *rows_;

@@ -1,4 +1,5 @@
-// Rebuilds the unique rows of a round into the row buffer. The prefix products C never leave the chip.
+// Rebuilds the unique rows of a round into the row buffer, or those of a sequence into the output. The prefix
+// products C never leave the chip.
 //
 // A warp owns a part (part.cuh). It needs no other warp, so there is no barrier. B and D stream from global memory
 // through registers. A warp's shared memory holds the Part, its C, and the last digits of its rows.
@@ -6,6 +7,7 @@
 
 #include "digits.cuh"
 #include "edges.cuh"
+#include "homes.cuh"
 #include "items.cuh"
 #include "part.cuh"
 
@@ -41,7 +43,7 @@ class alignas(16) RowBuilder {
       const int rows = least(part.end_slot - first, DIGIT_ROWS), lane = lane_id();
       const Items<8> items(clamped(part.slot_of(lane) - first, 0, rows),
                            clamped(part.slot_of(lane + 1) - first, 0, rows));
-      multiply_rows(items, part.last_core, call.rows + i64(first - part.round_slot) * ROW_STRIDE, pass);
+      multiply_rows(call, items, first, pass);
       const bool done = (first += DIGIT_ROWS) >= part.end_slot;
       __syncwarp();
       if (done) return;
@@ -130,7 +132,8 @@ class alignas(16) RowBuilder {
 
   struct Item {
     int group;
-    int target;  // where this lane's twin goes, counted from the first row; -1 if it has none
+    int target;  // where this lane's twin goes, counted from the first row or from its home; -1 if it has none
+    u32 home;
     Floats<2> d[STEPS][2];
   };
 
@@ -139,7 +142,9 @@ class alignas(16) RowBuilder {
   __device__ __forceinline__ float* segment(u32 row, u32 j) { return c_ + (row * PASS_Q2 + j) * SEGMENT + row / 2 * 8; }
 
   // E^T = D^T C^T. An item's slices D are the left factor, with a twin in rows g and g + 8.
-  __device__ __forceinline__ void multiply_rows(const Items<8>& items, const Core* core, float* rows, int pass) {
+  __device__ __forceinline__ void multiply_rows(const Call& call, const Items<8>& items, int first_slot, int pass) {
+    const Core* core = part.last_core;
+    float* rows = call.rows + i64(first_slot - part.round_slot) * ROW_STRIDE;
     const int g = lane_g(), t = lane_t();
     int pairs[PAIR_TILES];
 #pragma unroll
@@ -148,7 +153,8 @@ class alignas(16) RowBuilder {
       const auto place = items[index];
       const Twin twin(place, g);
       item.group = place.group;
-      item.target = twin.valid ? int(twin.row * ROW_STRIDE + twin.column) : -1;
+      item.target = twin.valid ? int((SEQUENCES ? 0 : twin.row * ROW_STRIDE) + twin.column) : -1;
+      if (SEQUENCES) item.home = __ldg(call.homes + first_slot + twin.row);
       const Core* d = core + (d3_[twin.row] * D_FLOATS + t * Q3 + twin.column);
 #pragma unroll
       for (int s = 0; s < R2_PADDED; s += 4) {
@@ -176,7 +182,8 @@ class alignas(16) RowBuilder {
       for (int i = 0; i < 2 * PAIR_TILES; ++i) {
         if (item.target < 0 || 4 * i + t >= PAIRS) continue;
         const Product& own = e[i / 2];
-        float* to = rows + item.target + column_of(4 * i + t, pass);
+        float* to =
+            (SEQUENCES ? row_at(call, position_of(call, item.home)) : rows) + item.target + column_of(4 * i + t, pass);
         if constexpr (Q3 % 2 == 0) {
           floats<2>(to) = {own[i % 2], own[i % 2 + 2]};
         } else {
@@ -207,8 +214,8 @@ __device__ __forceinline__ void for_each_part(const Call& call, const ChunkRange
   }
 }
 
-__device__ __forceinline__ void rebuild_rows(const Call& call, int round, Phases& phases, RowBuilder& builder) {
-  const ChunkRange range(call, round);
+__device__ __forceinline__ void rebuild_rows(const Call& call, const ChunkRange& range, Phases& phases,
+                                             RowBuilder& builder) {
   phases.run_by_warp(range.chunks * call.chunk_tickets, false, [&](int ticket) {
     for_each_part(call, range, ticket, builder.part, [&] { builder.build(call); });
   });

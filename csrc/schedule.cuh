@@ -7,8 +7,16 @@
 #include "call.cuh"
 #include "scan.cuh"
 
+// The rows and groups in the first `pieces` pieces of a slice of a bitmap.
+__device__ __forceinline__ i64 counts_of_pieces(const Call& call, int slice, int pieces) {
+  i64 sum = 0;
+  for (int piece = 0; piece < pieces; ++piece) sum += call.heads[slice * call.pieces + piece];
+  return sum;
+}
+
 // The rows and groups of a slice: as a kernel has counted them, or from the running totals of a sparse grouping.
 __device__ __forceinline__ i64 counts_of(const Call& call, int slice) {
+  if (call.cells) return counts_of_pieces(call, slice, call.pieces);
   if (!call.coarse) return pack_counts(call.counts[slice].rows, call.counts[slice].groups);
   const Table& table = call.tables[call.table_of_slice[slice]];
   const auto before = [&](u32 d2) { return call.heads[call.coarse[first_word_of(table, d2)].first_slot]; };
@@ -46,6 +54,11 @@ __device__ __forceinline__ void cut_tasks(const Call& call) {
       // The first launch sequence writes every bag; later ones only add to them.
       const bool takes_part = call.first_lookup == 0 || (begin < call.end_lookup && end > call.first_lookup);
       tasks = takes_part ? ceil_div(call.batch_size, bags_each) : 0;
+      if (SEQUENCES) {
+        const Positions own = positions_of(call, feature);
+        bags_each = SCAN_THREADS;
+        tasks = ceil_div(most(own.end - own.begin, 0), bags_each);
+      }
     }
     const int first = block_exclusive_sum(tasks, total);
     if (index <= call.num_features) call.tasks[index] = {first, bags_each, table_start, 0};
@@ -121,3 +134,5 @@ __device__ __forceinline__ void cut_bags_and_slices(const Call& call) {
   const int long_slot = lane ? 0 : claim_long_slot(call, slice);
   write_chunks(call, slice, lanes > 1 ? __shfl_sync(ALL_LANES, long_slot, 0) : long_slot, lane, lanes);
 }
+
+extern "C" __global__ void cut_slices(const __grid_constant__ Call call) { cut_bags_and_slices(call); }

@@ -4,6 +4,7 @@
 using i64 = long long;
 using u16 = unsigned short;
 using u32 = unsigned;
+using u64 = unsigned long long;
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;

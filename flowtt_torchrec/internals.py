@@ -1,9 +1,11 @@
 """Every use of a private torch or TorchRec name. Check this file first when a new release breaks something."""
 
 import copy
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -13,16 +15,16 @@ from torch import Tensor, nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.optim.apply_optimizer_in_backward import param_to_optim_hook_handle_map
 from torch.optim import Optimizer
-from torchrec.distributed.embedding_lookup import GroupedPooledEmbeddingsLookup
+from torchrec.distributed.batched_embedding_kernel import BatchedDenseEmbedding
+from torchrec.distributed.embedding import EmbeddingCollectionSharder, ShardedEmbeddingCollection
 from torchrec.distributed.embedding_sharding import EmbeddingSharding, EmbeddingShardingContext
-from torchrec.distributed.embedding_types import GroupedEmbeddingConfig
+from torchrec.distributed.embedding_types import GroupedEmbeddingConfig, ShardedEmbeddingModule
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, ShardedEmbeddingBagCollection
 from torchrec.distributed.sharding.grid_sharding import GridPooledEmbeddingDist, GridPooledEmbeddingSharding
 from torchrec.distributed.sharding.rw_sharding import RwPooledEmbeddingDist
 from torchrec.distributed.sharding.twrw_sharding import TwRwPooledEmbeddingDist, TwRwPooledEmbeddingSharding
 from torchrec.distributed.types import ModuleSharder, Shard, ShardedTensor, ShardedTensorMetadata
-from torchrec.modules.embedding_configs import EmbeddingBagConfig
-from torchrec.modules.embedding_modules import EmbeddingBagCollection
+from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.optim.keyed import KeyedOptimizerWrapper, OptimizerWrapper
 
 # Autograd and streams. The functions that take many cores run on every step, so they avoid loops in Python.
@@ -150,7 +152,27 @@ class ModuleWithState(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *args)
 
 
-def set_device(collection: EmbeddingBagCollection, device: torch.device) -> None:
+def resize(parameter: Tensor, values: Tensor) -> None:
+    """Give `parameter` values of another shape. Only a change of type makes autograd forget the old shape."""
+    parameter.data = values.new_empty(0, dtype=torch.complex64)
+    parameter.data = values
+
+
+def sequence_arguments(collection: EmbeddingCollection) -> dict[str, Any]:
+    """What the stock constructor was given beside tables and device. Each release of TorchRec has added some."""
+    names = list(inspect.signature(EmbeddingCollection).parameters)[2:]
+    return {name: getattr(collection, f"_{name}") for name in names}
+
+
+def set_configs(collection: nn.Module, configs: list[Any]) -> None:
+    setattr(
+        collection,
+        "_embedding_bag_configs" if isinstance(collection, EmbeddingBagCollection) else "_embedding_configs",
+        configs,
+    )
+
+
+def set_device(collection: EmbeddingBagCollection | EmbeddingCollection, device: torch.device) -> None:
     """TorchRec remembers the device that it was built on, and copies no weights when it shards a meta collection."""
     collection._device = device
 
@@ -158,32 +180,41 @@ def set_device(collection: EmbeddingBagCollection, device: torch.device) -> None
 # TorchRec's model rewriters. They match on types and call no hook, so only the call stack says which one is at work.
 
 
-def _torchrec_frames() -> Iterator[Any]:
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith("torchrec."):
-            yield frame
+def _callers(depth: int) -> Iterator[Any]:
+    """The frames from `depth` calls above the function that asks."""
+    frame: Any = sys._getframe(depth + 1)
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
-def _called_by(module: str, *functions: str) -> bool:
-    """Whether the function that asks this module was called directly by one of `functions`."""
-    frame = sys._getframe(3)
-    return frame.f_code.co_name in functions and frame.f_globals.get("__name__", "").startswith(module)
+def _is_in(frame: Any, module: str, *functions: str) -> bool:
+    return frame.f_code.co_name in functions and f"{frame.f_globals.get('__name__')}.".startswith(f"torchrec.{module}.")
 
 
 def called_by_sharding_walk() -> bool:
     """`DistributedModelParallel` and `shard_modules` list the children only of a module that they do not shard."""
-    return _called_by("torchrec.distributed.", "_shard_modules_impl", "_replace")
+    return _is_in(sys._getframe(2), "distributed", "_shard_modules_impl", "_replace")
 
 
-def called_by_optimizer_fusion() -> bool:
-    return _called_by("torchrec.modules.fused_embedding_modules", "fuse_embedding_optimizer", "replace")
+def dense_only_caller() -> str | None:
+    """Whether "fusion" or "sharding" has asked a collection for its configs. A helper of that method calls this."""
+    frame = sys._getframe(3)
+    if _is_in(frame, "modules.fused_embedding_modules", "fuse_embedding_optimizer", "replace"):
+        return "fusion"
+    shards = _is_in(frame, "distributed.embedding", "__init__") or _is_in(frame, "distributed.embeddingbag", "__init__")
+    return "sharding" if shards else None
+
+
+def listed_by_stock_sharder() -> bool:
+    """Whether a stock sharder is listing a collection's parameters for the planner, as inside a wrapper's sharder."""
+    return any(_is_in(frame, "distributed", "shardable_parameters") for frame in islice(_callers(2), 8))
 
 
 def sharder_in_use(module_type: type[nn.Module]) -> ModuleSharder[nn.Module] | None:
     """The sharder for `module_type` of the `DistributedModelParallel` or `shard_modules` call that is running."""
-    for frame in _torchrec_frames():
-        names = frame.f_locals
+    for frame in _callers(1):
+        names = frame.f_locals if frame.f_globals.get("__name__", "").startswith("torchrec.") else {}
         if sharders := names.get("sharder_map") or vars(names.get("self", object)).get("_sharder_map"):
             return sharders.get(module_type)
     return None
@@ -195,30 +226,70 @@ def sharder_in_use(module_type: type[nn.Module]) -> ModuleSharder[nn.Module] | N
 _SKIP_GRAD_SYNC = "_torchrec_data_parallel_skip_grad_sync"
 
 
-class StockShardedCollection(ShardedEmbeddingBagCollection):
-    """The stock sharded collection, with public names for the places where a subclass has to step in."""
+class StockSharded(ShardedEmbeddingModule):
+    """Public names for the places where a subclass of a stock sharded collection has to step in."""
 
-    _embedding_bag_configs: list[EmbeddingBagConfig]
+    # The attributes that hold the tables' modules and their configs.
+    _TABLES: str
+    _CONFIGS: str
+
+    @property
+    def table_modules(self) -> Any:
+        """None under a fake process group."""
+        return getattr(self, self._TABLES, None)
+
+    def _initialize_torch_state(self, *args: Any, **kwargs: Any) -> None:
+        super()._initialize_torch_state(*args, **kwargs)
+        self.register_tables()
+
+    def register_tables(self) -> None:
+        """Called once `table_modules` exists."""
+
+    def reset_stock_tables(self, configs: list[Any]) -> None:
+        everything = getattr(self, self._CONFIGS)
+        setattr(self, self._CONFIGS, configs)
+        try:
+            super().reset_parameters()
+        finally:
+            setattr(self, self._CONFIGS, everything)
+
+
+class StockShardedSequences(StockSharded, ShardedEmbeddingCollection):
+    _TABLES, _CONFIGS = "embeddings", "_embedding_configs"
+
+    def _create_lookups(self) -> None:
+        super()._create_lookups()
+        for kernel in (module for lookup in self._lookups for module in lookup.modules()):
+            if isinstance(kernel, BatchedDenseEmbedding) and kernel.emb_module.weights.is_cpu:
+                kernel.forward = functools.partial(_unpooled_rows, kernel)
+
+    def _dedup_indices(self, ctx: Any, splits: list[Any]) -> list[Any]:
+        """Leaves the work to the subclass's `deduplicate`."""
+        if self._enable_feature_score_weight_accumulation:
+            raise ValueError("index deduplication cannot accumulate feature scores in a collection with TT tables")
+        distinct = []
+        for features, sharding in zip(splits, self._sharding_type_to_sharding.values(), strict=True):
+            own, places = self.deduplicate(features, [table.num_features() for table in sharding.embedding_tables()])
+            ctx.input_features.append(features)
+            ctx.reverse_indices.append(places)
+            distinct.append(own)
+        return distinct
+
+
+def _unpooled_rows(kernel: BatchedDenseEmbedding, features: Any) -> Tensor:
+    """For data-parallel dense sequence tables on a CPU, where FBGEMM's operator sums each sample's rows."""
+    tables = kernel.emb_module.weights.view(-1, kernel._local_cols[0]).split(kernel._local_rows)
+    pairs = zip(features.values().split(features.length_per_key()), kernel._feature_table_map, strict=True)
+    return torch.cat([nn.functional.embedding(ids, tables[table]) for ids, table in pairs]).float()
+
+
+class StockShardedBags(StockSharded, ShardedEmbeddingBagCollection):
+    _TABLES, _CONFIGS = "embedding_bags", "_embedding_bag_configs"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # The subclass divides for mean pooling: the stock division also hits tables that do not pool by mean.
         self._has_mean_pooling_callback = False
-
-    def _initialize_torch_state(self, skip_registering: bool = False) -> None:
-        super()._initialize_torch_state(skip_registering)
-        self.register_tables()
-
-    def register_tables(self) -> None:
-        """Called once `embedding_bags` exists, which it does not under a fake process group."""
-
-    def reset_stock_tables(self, configs: list[EmbeddingBagConfig]) -> None:
-        everything = self._embedding_bag_configs
-        self._embedding_bag_configs = configs
-        try:
-            super().reset_parameters()
-        finally:
-            self._embedding_bag_configs = everything
 
     def output_blocks(self) -> dict[str, int]:
         """The width of each key of the output, in order."""
@@ -234,14 +305,35 @@ class StockShardedCollection(ShardedEmbeddingBagCollection):
                 output._intra_dist = output._variable_intra_dist = make(output._intra_pg, output._intra_codecs)
 
 
-class StockLookup(GroupedPooledEmbeddingsLookup):
-    """The lookup that `sharding` would make if this rank had only `groups`."""
+class StockShardedCollisions:
+    """Public names for a subclass of a sharded managed-collision collection."""
+
+    _embedding_module: Any
+
+    @property
+    def collection(self) -> Any:
+        return self._embedding_module
+
+    def is_reset(self, table: str) -> bool:
+        """Whether the rows of the table's evicted slots get fresh values."""
+        return True
+
+    def _evict(self, evictions: dict[str, Tensor | None]) -> None:
+        super()._evict({table: slots for table, slots in evictions.items() if self.is_reset(table)})  # type: ignore[misc]
+
+
+class StockLookup(nn.Module):
+    """Beside the stock class: the lookup that `sharding` would make if this rank had only `groups`."""
 
     def __init__(self, sharding: EmbeddingSharding, groups: list[GroupedEmbeddingConfig]) -> None:
         narrow = copy.copy(sharding)
         narrow._grouped_embedding_configs = groups
         narrow._grouped_embedding_configs_per_rank = {sharding._rank: groups}
         self.__dict__.update(vars(narrow.create_lookup()))
+
+
+def deduplicates(sharder: EmbeddingCollectionSharder) -> bool:
+    return sharder._use_index_dedup
 
 
 def sharding_order(sharder: EmbeddingBagCollectionSharder) -> list[str] | None:

@@ -5,11 +5,12 @@ cd "$(dirname "$0")/.."
 
 kernels='^(mark_rows|count_slices|rank_slices|write_keys|flag_heads|number_rows|cut_slices|schedule'
 kernels+='|mark_cells|number_cells|mark_digits|number_digits|finish_slots|check_batch'
-kernels+='|forward|weight_gradient|one_hot|few_bags|gather|restage|backward|count_steps|update_cores)$'
+kernels+='|forward|weight_gradient|one_hot|few_bags|gather|gather_rows|restage|backward|count_steps|update_cores)$'
 cases='paths or bad_ids or awkward or different_shapes or optimizer or test_forms or test_update or malformed'
+cases+=' or test_sequences'
 
 # Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
 # cuda.bindings probes for driver functions, and each one that is missing would count as an API error.
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no \
   --kernel-name "regex=$kernels" \
-  python -m pytest -m gpu -k "$cases" tests/ops tests/serving tests/modules/test_malformed.py "${@:2}"
+  python -m pytest -m gpu -k "$cases" tests/ops tests/serving tests/modules/test_{malformed,sequences}.py "${@:2}"

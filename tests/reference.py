@@ -6,13 +6,21 @@ TOLERANCE = 1e-5
 
 
 def rows_of(cores, ids):
-    first, middle, last = cores
-    p2, p3 = len(middle), len(last)
-    ids = ids.long()
-    rows = torch.einsum(
-        "nia,najb,nbk->nijk", first[ids // (p2 * p3), 0], middle[ids // p3 % p2], last[ids % p3, ..., 0]
-    )
-    return rows.flatten(1)
+    ids, rows = ids.long(), cores[0].new_ones(len(ids), 1, 1)
+    for core in reversed(cores):
+        rows = torch.einsum("naqb,nbk->naqk", core[ids % len(core)], rows).flatten(2)
+        ids = ids // len(core)
+    return rows[:, 0]
+
+
+def hashed(ids, rows):
+    def splitmix(value):
+        value = (value + 0x9E3779B97F4A7C15) % 2**64
+        value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        value = (value ^ value >> 27) * 0x94D049BB133111EB % 2**64
+        return value ^ value >> 31
+
+    return torch.tensor([splitmix(value) // 2 % rows for value in ids.tolist()], dtype=torch.int64, device=ids.device)
 
 
 def pool(rows, lengths, weights=None, mean=False):

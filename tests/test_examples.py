@@ -25,3 +25,19 @@ def test_each_example_learns(script, sizes):
     megabytes, first, last = map(float, re.search(r"(\S+) MB, loss: (\S+) to (\S+)", result.stdout).groups())
     assert sizes[0] < megabytes < sizes[1]
     assert last < 0.1 < first
+
+
+@pytest.mark.parametrize(
+    ("flags", "megabytes"), [([], (0.51, 0.52)), (["--ratio", "4"], (0.1, 0.13))], ids=["stock", "tt"]
+)
+def test_the_next_item_model_learns_under_torchx(tmp_path, flags, megabytes):
+    """Each user goes through one of 200 cycles of 10 items. Chance would find the next in one case of 200."""
+    lines = (f"u{user} i{user % 200}_{(user // 200 + step) % 10}\n" for user in range(2000) for step in range(7))
+    (log := tmp_path / "log.txt").write_text("".join(lines))
+    ranks = 1 if torch.cuda.device_count() == 1 else 2
+    command = [sys.executable, "-m", "torchx.cli.main", "run", "-s", "local_cwd", "dist.ddp", "-j", f"1x{ranks}"]
+    command += ["--script", str(ROOT / "examples" / "next_item.py"), "--", str(log), "--epochs", "8", *flags]
+    result = subprocess.run(command, env=job_environment(), cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    found = re.search(r"item table: (\S+) MB, test Recall@10: (\S+)", result.stdout + result.stderr)
+    assert found, result.stderr
+    assert megabytes[0] <= float(found[1]) <= megabytes[1] and float(found[2]) > 0.5

@@ -57,10 +57,13 @@ def compare(name: str, workload: Workload, settings: Settings) -> Result:
         gc.collect()
         torch.cuda.empty_cache()
         before = _allocated(settings.device)
-        subject = kind(workload.tables, settings.device, settings.optimizer, settings.weighted)
+        subject = kind(
+            workload.tables, settings.device, settings.optimizer, settings.weighted, sequences=workload.sequences
+        )
         size = _allocated(settings.device) - before
         batches = [subject.adapt(batch) for batch in drawn]
-        return _measure(subject, size, batches, (workload.batch_size, sum(t.dim for t in workload.tables)), settings)
+        rows = [len(batch.ids) if workload.sequences else workload.batch_size for batch in batches]
+        return _measure(subject, size, batches, rows, sum(table.dim for table in workload.tables), settings)
 
     compressed = measure(functools.partial(TTSubject, allow_tf32=settings.allow_tf32))
     return Result(name, lookups, compressed, measure(DenseSubject) if settings.dense else None)
@@ -71,11 +74,12 @@ def _allocated(device: torch.device) -> int:
 
 
 def _measure(
-    subject: Subject, size: int, batches: Sequence[Inputs], output: tuple[int, int], settings: Settings
+    subject: Subject, size: int, batches: Sequence[Inputs], rows: list[int], width: int, settings: Settings
 ) -> Measurement:
     device = settings.device
-    grad = torch.randn(output, device=device)
-    error = subject.check(batches[0], grad)
+    grad = torch.randn(max(rows), width, device=device)
+    grads = {id(batch): grad[:count] for batch, count in zip(batches, rows, strict=True)}
+    error = subject.check(batches[0], grads[id(batches[0])])
 
     def timed(step: Callable[[Inputs], object], counted: int) -> tuple[float, float | None]:
         if device.type != "cuda":
@@ -86,5 +90,5 @@ def _measure(
 
     with torch.no_grad():
         forward_ms, forward_peak = timed(subject, size)
-    train_ms, train_peak = timed(lambda inputs: subject(inputs).backward(grad), size + grad.nbytes)
+    train_ms, train_peak = timed(lambda inputs: subject(inputs).backward(grads[id(inputs)]), size + grad.nbytes)
     return Measurement(forward_ms, train_ms, forward_peak, train_peak, error, subject.row_divisor)

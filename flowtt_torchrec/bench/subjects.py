@@ -1,5 +1,6 @@
 """The two things that are timed: the TT collection, and FBGEMM's table-batched embedding bags."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     EmbeddingLocation,
+    PoolingMode,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 from torch import Tensor
@@ -18,8 +20,8 @@ from torchrec import KeyedJaggedTensor
 from flowtt_torchrec.bench import reference
 from flowtt_torchrec.bench.workloads import TableLoad
 from flowtt_torchrec.internals import apply_optimizer_in_backward
-from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection, TTEmbeddingCollection, tables_of
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, TTEmbeddingConfig
 
 # Small enough that hundreds of steps on random gradients leave the weights finite.
 LEARNING_RATE = 1e-7
@@ -45,6 +47,9 @@ class Inputs:
         ids, lengths = (torch.cat(parts) for parts in zip(*per_table, strict=True))
         weights = torch.rand(len(ids), device=ids.device) if weighted else None
         return cls(ids, lengths, torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), weights)
+
+    def one_id_a_bag(self) -> "Inputs":
+        return Inputs.join([(self.ids, torch.ones_like(self.ids))], weighted=False)
 
     def of_table(self, index: int, batch_size: int) -> tuple[Tensor, Tensor, Tensor | None]:
         first, end = index * batch_size, (index + 1) * batch_size
@@ -87,31 +92,41 @@ class TTSubject:
         optimizer: str,
         weighted: bool,
         allow_tf32: bool = False,
+        sequences: bool = False,
     ) -> None:
-        self._tables, self._optimizer, self._weighted = tables, optimizer, weighted
+        self._tables, self._optimizer, self._weighted, self._sequences = (
+            tables,
+            optimizer,
+            weighted and not sequences,
+            sequences,
+        )
         self._keys = [f"t{index}" for index in range(len(tables))]
         configs = [
-            TTEmbeddingBagConfig(
+            (TTEmbeddingConfig if sequences else TTEmbeddingBagConfig)(
                 table.rows, table.dim, key, tt_ranks=table.ranks, tt_p_shapes=table.p, tt_q_shapes=table.q
             )
             for key, table in zip(self._keys, tables, strict=True)
         ]
-        self.module = TTEmbeddingBagCollection(configs, weighted, device, allow_tf32=allow_tf32)
+        kind: Any = (
+            TTEmbeddingCollection if sequences else functools.partial(TTEmbeddingBagCollection, is_weighted=weighted)
+        )
+        self.module = kind(configs, device=device, allow_tf32=allow_tf32)
 
     def adapt(self, per_table: Sequence[tuple[Tensor, Tensor]]) -> Inputs:
         return Inputs.join(per_table, self._weighted)
 
     def __call__(self, inputs: Inputs) -> Tensor:
         features = KeyedJaggedTensor(self._keys, inputs.ids, inputs.weights, inputs.lengths, inputs.offsets)
-        return self.module(features).values()  # type: ignore[no-any-return]
+        out = self.module(features)
+        return (out[self._keys[0]] if self._sequences else out).values()  # type: ignore[no-any-return]
 
     def check(self, inputs: Inputs, grad: Tensor, tolerance: float | None = None) -> float:
         exact = reference.TF32_TOLERANCE if self.module.allow_tf32 else reference.TOLERANCE
         out = self(inputs)
         out.backward(grad)
-        errors = []
+        errors, inputs = [], inputs.one_id_a_bag() if self._sequences else inputs
         for index, columns in _checked_tables(self._tables).items():
-            cores = list(self.module.embedding_bags[self._keys[index]].cores)
+            cores = list(tables_of(self.module)[self._keys[index]].cores)
             expected, gradients = reference.tt_lookup(cores, *inputs.of_table(index, len(grad)), grad[:, columns])
             errors.append(reference.check(f"the output of TT table {index}", out[:, columns], expected, exact))
             for core, gradient in zip(cores, gradients, strict=True):
@@ -124,10 +139,15 @@ class TTSubject:
 
 
 class DenseSubject:
-    """Where the tables do not fit the GPU, all are divided by `row_divisor` and ids wrap around."""
+    """Where the tables do not fit the GPU, all are divided by `row_divisor` and ids wrap around.
 
-    def __init__(self, tables: Sequence[TableLoad], device: torch.device, optimizer: str, weighted: bool) -> None:
-        self._tables, self._weighted = tables, weighted
+    Sequences come as bags of one id, since the unpooled operator is many times slower on a few long ones.
+    """
+
+    def __init__(
+        self, tables: Sequence[TableLoad], device: torch.device, optimizer: str, weighted: bool, sequences: bool = False
+    ) -> None:
+        self._tables, self._weighted, self._sequences = tables, weighted, sequences
         on_gpu = device.type == "cuda"
         self.row_divisor = row_divisor(sum(4 * table.rows * table.dim for table in tables), device)
         self._rows = [-(-table.rows // self.row_divisor) for table in tables]
@@ -139,11 +159,13 @@ class DenseSubject:
             optimizer=OPTIMIZERS[optimizer][1],
             learning_rate=LEARNING_RATE,
             device=device,
+            pooling_mode=PoolingMode.NONE if sequences else PoolingMode.SUM,
         )
 
     def adapt(self, per_table: Sequence[tuple[Tensor, Tensor]]) -> Inputs:
         wrapped = [(ids % rows, lengths) for (ids, lengths), rows in zip(per_table, self._rows, strict=True)]
-        return Inputs.join(wrapped, self._weighted)
+        inputs = Inputs.join(wrapped, self._weighted)
+        return inputs.one_id_a_bag() if self._sequences else inputs
 
     def __call__(self, inputs: Inputs) -> Tensor:
         return self.module(inputs.ids, inputs.offsets, inputs.weights)  # type: ignore[no-any-return]

@@ -16,7 +16,7 @@ from flowtt_torchrec.bench.workloads import WORKLOADS, Workload, meta_ids, unifo
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.tt.shape import MAX_RANK
 
-DEFAULT_WORKLOADS = ("meta-40", "mlperf", "kaggle", "many-small", "serve-788")
+DEFAULT_WORKLOADS = ("meta-40", "mlperf", "kaggle", "many-small", "serve-788", "seq-128", "seq-256", "seq-512")
 SAMPLERS = {"zipf": zipf_ids, "meta": meta_ids, "uniform": uniform_ids}
 DEFAULT_RANK, TABLES_BATCH, TRACE_BATCH = 32, 8192, 32_768
 
@@ -88,4 +88,5 @@ def _require(flag: str, given: list[str], known: Collection[str]) -> None:
 
 def _adjusted(workload: Workload, batch_size: int | None, rank: int, ids: str | None) -> Workload:
     tables = tuple(dataclasses.replace(table, ranks=(rank, rank)) for table in workload.tables)
-    return Workload(tables, batch_size or workload.batch_size, SAMPLERS[ids] if ids else workload.sampler)
+    sampler = SAMPLERS[ids] if ids and not (workload.sequences and ids == "zipf") else workload.sampler
+    return Workload(tables, batch_size or workload.batch_size, sampler, sequences=workload.sequences)

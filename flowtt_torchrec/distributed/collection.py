@@ -1,109 +1,96 @@
-"""The sharded `TTEmbeddingBagCollection`: TorchRec's own, with another lookup for the TT tables."""
+"""The sharded collections: TorchRec's own, with another lookup for the TT tables."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.permute_pooled_embedding_modules import PermutePooledEmbeddings
-from torch import nn
-from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
+from torch import Tensor, nn
+from torchrec.distributed.embedding_sharding import EmbeddingSharding, EmbeddingShardingInfo
 from torchrec.distributed.types import ParameterSharding, QuantizedCommCodecs, ShardingEnv, ShardingType
 from torchrec.modules.embedding_configs import PoolingType
-from torchrec.modules.embedding_modules import EmbeddingBagCollection, get_embedding_names_by_table
-from torchrec.sparse.jagged_tensor import KeyedTensor
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.distributed.lookup import PART, CoreGroup, ShardLookup
+from flowtt_torchrec.distributed.lookup import PART, CoreGroup, PooledShardLookup, SequenceShardLookup, ShardLookup
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING, is_replicated, logical_sharding
 from flowtt_torchrec.distributed.sharding import MeanDivision, PaddedReduceScatter, TTSharding
 from flowtt_torchrec.distributed.table import Replicas
-from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.modules.collection import (
+    TTCollection,
+    TTEmbeddingBagCollection,
+    TTEmbeddingCollection,
+    configs_of,
+    meta_twin,
+    tables_of,
+)
+from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.in_backward import choose_optimizer
 
 
-class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
-    """Made by `TTEmbeddingBagCollectionSharder`. Its arguments are those of the stock class."""
+class ShardedTTCollection(internals.StockSharded):
+    """What both kinds add to the stock class. The sharders make them, with the arguments of that class."""
+
+    lookup_class: type[ShardLookup]
 
     def __init__(
         self,
-        module: TTEmbeddingBagCollection,
+        module: TTCollection,
         table_name_to_parameter_sharding: Mapping[str, ParameterSharding],
         env: ShardingEnv,
         fused_params: dict[str, Any] | None = None,
         device: torch.device | None = None,
-        qcomm_codecs_registry: dict[str, QuantizedCommCodecs] | None = None,
-        module_fqn: str | None = None,
-        sharded_module_order_overwrite: list[str] | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        configs, plan = module.embedding_bag_configs(), dict(table_name_to_parameter_sharding)
+        configs, plan = configs_of(module), dict(table_name_to_parameter_sharding)
         if missing := [config.name for config in configs if config.name not in plan]:
             raise ValueError(f"the sharding plan has no entry for the tables {missing}")
-        device = torch.device(device or "cpu")
+        self._tt_device = device = torch.device(device or "cpu")
         # The stock constructor calls the overrides below, so they need these first.
-        self._tt_configs = {config.name: config for config in configs if isinstance(config, TTEmbeddingBagConfig)}
-        self._dense_configs = [config for config in configs if config.name not in self._tt_configs]
+        self.tt_configs = {config.name: config for config in configs if isinstance(config, TTConfig)}
+        self._dense_configs = [config for config in configs if config.name not in self.tt_configs]
         self._choices = {
-            name: [choose_optimizer(name, core, fused_params) for core in module.embedding_bags[name].cores]
-            for name in self._tt_configs
+            name: [choose_optimizer(name, core, fused_params) for core in tables_of(module)[name].cores]
+            for name in self.tt_configs
         }
         self._core_groups: list[CoreGroup] = []
         self._make_group = functools.partial(CoreGroup, module, choices=self._choices, env=env, device=device)
-        self._output_runs: list[tuple[str | None, list[str]]] = []
-        for name, config in self._tt_configs.items():
+        for name, config in self.tt_configs.items():
             plan[name] = logical_sharding(name, config.tt_shape, plan[name])
-        super().__init__(
-            self._stand_in(module),
-            plan,
-            env,
-            fused_params,
-            device,
-            qcomm_codecs_registry,
-            module_fqn,
-            sharded_module_order_overwrite,
-        )
+        super().__init__(self._stand_in(module), plan, env, fused_params, device, *args, **kwargs)
         del self._make_group  # It holds the unsharded weights.
-
-        self._reorder = self._output_order(sharded_module_order_overwrite or [], device)
-        means = {
-            key: feature
-            for config, keys in zip(configs, get_embedding_names_by_table(configs), strict=True)
-            if config.pooling == PoolingType.MEAN and plan[config.name].sharding_type in ROW_SPLITTING
-            for key, feature in zip(keys, config.feature_names, strict=True)
-        }
-        self._mean = MeanDivision(self.output_blocks(), means, device) if means else None
-        self._grid_tables = [name for name in plan if plan[name].sharding_type == ShardingType.GRID_SHARD.value]
-        if device.type == "cpu" or dist.get_backend(env.process_group) == "gloo":
-            self.replace_reduce_scatters(PaddedReduceScatter)
-        if device.type != "meta" and hasattr(self, "embedding_bags"):
+        if device.type != "meta" and self.table_modules is not None:
             self._copy_weights(module, env)
-            for name in self._tt_configs:
-                self.embedding_bags[name].agree_on_order(device, env.process_group)
+            for name in self.tt_configs:
+                self.table_modules[name].agree_on_order(device, env.process_group)
 
-    def _stand_in(self, module: TTEmbeddingBagCollection) -> EmbeddingBagCollection:
+    def _stand_in(self, module: TTCollection) -> nn.Module:
         """A stock collection with the real dense tables, and meta tables of the TT tables' logical size."""
-        stand_in = EmbeddingBagCollection(module.embedding_bag_configs(), module.is_weighted(), torch.device("meta"))
+        stand_in: nn.Module = meta_twin(module, configs_of(module), tt=False)
         for config in self._dense_configs:
-            stand_in.embedding_bags[config.name] = module.embedding_bags[config.name]
+            tables_of(stand_in)[config.name] = tables_of(module)[config.name]
         internals.forward_marks(module, stand_in)
         return stand_in
 
-    def _copy_weights(self, module: TTEmbeddingBagCollection, env: ShardingEnv) -> None:
+    def _copy_weights(self, module: TTCollection, env: ShardingEnv) -> None:
         """Take over whatever weights `module` has. Ranks may have drawn different ones; the first rank's count."""
         names = {name for name, parameter in module.named_parameters() if not parameter.is_meta}
         if not names:
             return
-        self.load_state_dict({key: value for key, value in module.state_dict().items() if key in names}, strict=False)
+        given = {key: value for key, value in module.state_dict().items() if key in names}
+        self.load_state_dict({**self.state_dict(), **given}, strict=False)
         for group in self._core_groups:
             group.replicas.broadcast(group.cores)
         for config in self._dense_configs:
             if self.module_sharding_plan[config.name].sharding_type == DATA_PARALLEL:
-                Replicas.of(env, DATA_PARALLEL, replicated=True).broadcast(
-                    [self.embedding_bags[config.name].weight.data]
-                )
+                weight = self.table_modules[config.name].weight
+                Replicas.of(env, DATA_PARALLEL, replicated=True).broadcast([weight.data])
 
     def create_grouped_sharding_infos(self, *args: Any, **kwargs: Any) -> dict[str, list[EmbeddingShardingInfo]]:
         """TT and dense tables of one sharding type share its distributions, each kind of table in one run."""
@@ -119,18 +106,91 @@ class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
                 groups.setdefault(f"tt_{kind}" if part and kind == DATA_PARALLEL else kind, []).extend(run)
         return groups
 
+    def _with_tt_lookup(self, stock: EmbeddingSharding, infos: list[EmbeddingShardingInfo]) -> Any:
+        local = internals.local_groups(stock)
+        if not (groups := {part: self._make_group(run, local) for part, run in _runs(infos).items() if part}):
+            return stock
+        self._core_groups += groups.values()
+        return TTSharding(stock, infos, self.lookup_class(stock, infos, groups), self.tt_configs)
+
+    def register_tables(self) -> None:
+        for group in self._core_groups:
+            self.table_modules.update(group.tables)
+
+    def reset_parameters(self) -> None:
+        self.reset_stock_tables(self._dense_configs)
+        for group in self._core_groups:
+            for name, table in group.tables.items():
+                if table.has_cores and not table.cores[0].is_meta:
+                    self.tt_configs[name].init_cores(list(table.cores))
+            group.replicas.broadcast(group.cores)
+
+    def check_ids(self) -> None:
+        """Wait for the GPU and report the bad ids that this rank has looked up and not reported yet."""
+        for group in self._core_groups:
+            group.lookup.check_ids()
+
+    def note_input(self, ctx: Any, features: Any) -> None:
+        """Called with a batch before it is distributed."""
+
+    def input_dist(self, ctx: Any, features: Any) -> Any:
+        self.note_input(ctx, features)
+        return super().input_dist(ctx, features)
+
+    def output_steps(self, ctx: Any) -> list[Callable[[Any], Any]]:
+        """What is done to the output once it has arrived."""
+        return []
+
+    def output_dist(self, ctx: Any, output: Any) -> Any:
+        return self._finished(ctx, super().output_dist(ctx, output))
+
+    def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
+        return self._finished(ctx, super().compute_and_output_dist(ctx, input))
+
+    def _finished(self, ctx: Any, awaitable: Any) -> Any:
+        awaitable.callbacks.extend(self.output_steps(ctx))
+        if self._tt_device.type == "cuda" and not torch.compiler.is_compiling():
+            awaitable.callbacks.append(functools.partial(_follow_reader, torch.cuda.current_stream(self._tt_device)))
+        return awaitable
+
+
+class ShardedTTEmbeddingBagCollection(ShardedTTCollection, internals.StockShardedBags):
+    lookup_class = PooledShardLookup
+
+    def __init__(
+        self,
+        module: TTEmbeddingBagCollection,
+        table_name_to_parameter_sharding: Mapping[str, ParameterSharding],
+        env: ShardingEnv,
+        fused_params: dict[str, Any] | None = None,
+        device: torch.device | None = None,
+        qcomm_codecs_registry: dict[str, QuantizedCommCodecs] | None = None,
+        module_fqn: str | None = None,
+        sharded_module_order_overwrite: list[str] | None = None,
+    ) -> None:
+        configs, plan, device = configs_of(module), table_name_to_parameter_sharding, torch.device(device or "cpu")
+        self._output_runs: list[tuple[str | None, list[str]]] = []
+        stock = (qcomm_codecs_registry, module_fqn, sharded_module_order_overwrite)
+        super().__init__(module, plan, env, fused_params, device, *stock)
+        self._reorder = self._output_order(sharded_module_order_overwrite or [], device)
+        means = {
+            key: feature
+            for config, keys in zip(configs, get_embedding_names_by_table(configs), strict=True)
+            if config.pooling == PoolingType.MEAN and plan[config.name].sharding_type in ROW_SPLITTING
+            for key, feature in zip(keys, config.feature_names, strict=True)
+        }
+        self._mean = MeanDivision(self.output_blocks(), means, device) if means else None
+        self._grid_tables = [name for name in plan if plan[name].sharding_type == ShardingType.GRID_SHARD.value]
+        if device.type == "cpu" or dist.get_backend(env.process_group) == "gloo":
+            self.replace_reduce_scatters(PaddedReduceScatter)
+
     def create_embedding_bag_sharding(self, infos: list[EmbeddingShardingInfo], *args: Any, **kwargs: Any) -> Any:
         create, runs = super().create_embedding_bag_sharding, _runs(infos)
         stock, kind = create(infos, *args, **kwargs), infos[0].param_sharding.sharding_type
         for part, run in runs.items():
             alone = stock if len(runs) == 1 else create(run, *args, **kwargs)
             self._output_runs.append((None if part else kind, alone.embedding_names()))
-        if not any(runs):
-            return stock
-        local = internals.local_groups(stock)
-        groups = {part: self._make_group(run, local) for part, run in runs.items() if part}
-        self._core_groups += groups.values()
-        return TTSharding(stock, infos, ShardLookup(stock, infos, groups), self._tt_configs.keys())
+        return self._with_tt_lookup(stock, infos)
 
     def _output_order(
         self, first_kinds: list[str], device: torch.device
@@ -147,53 +207,66 @@ class ShardedTTEmbeddingBagCollection(internals.StockShardedCollection):
         permute = PermutePooledEmbeddings(list(blocks.values()), [places[key] for key in keys], device)
         return lambda pooled: KeyedTensor(keys=keys, length_per_key=widths, values=permute(pooled.values()))
 
-    def register_tables(self) -> None:
-        for group in self._core_groups:
-            self.embedding_bags.update(group.tables)
-
-    def reset_parameters(self) -> None:
-        self.reset_stock_tables(self._dense_configs)
-        for group in self._core_groups:
-            for name, table in group.tables.items():
-                if table.has_cores and not table.cores[0].is_meta:
-                    self._tt_configs[name].init_cores(list(table.cores))
-            group.replicas.broadcast(group.cores)
-
-    def input_dist(self, ctx: Any, features: Any) -> Any:
+    def note_input(self, ctx: Any, features: Any) -> None:
         if self._grid_tables or self._mean:
             batch = maybe_td_to_kjt(features, None)
             if self._grid_tables and batch.variable_stride_per_key():
                 raise ValueError(f"grid sharding takes no variable batch per feature; tables: {self._grid_tables}")
             ctx.divisor = self._mean.lengths(batch) if self._mean else None
-        return super().input_dist(ctx, features)
 
-    def output_dist(self, ctx: Any, output: Any) -> Any:
-        return self._finished(ctx, super().output_dist(ctx, output))
-
-    def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
-        return self._finished(ctx, super().compute_and_output_dist(ctx, input))
-
-    def _finished(self, ctx: Any, awaitable: Any) -> Any:
-        if self._mean:
-            awaitable.callbacks.append(functools.partial(self._mean.divide, ctx.divisor))
-        if self._reorder:
-            awaitable.callbacks.append(self._reorder)
-        return awaitable
-
-    def check_ids(self) -> None:
-        """Wait for the GPU and report the bad ids that this rank has looked up and not reported yet."""
-        for group in self._core_groups:
-            group.lookup.check_ids()
+    def output_steps(self, ctx: Any) -> list[Callable[[Any], Any]]:
+        mean = self._mean and functools.partial(self._mean.divide, ctx.divisor)
+        return [step for step in (mean, self._reorder) if step]
 
     def update_shards(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(
-            f"a collection with TT tables ({', '.join(self._tt_configs)}) cannot be resharded in place. "
+            f"a collection with TT tables ({', '.join(self.tt_configs)}) cannot be resharded in place. "
             "Save a checkpoint and load it under the new plan."
         )
 
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
         return TTEmbeddingBagCollection
+
+
+class ShardedTTEmbeddingCollection(ShardedTTCollection, internals.StockShardedSequences):
+    lookup_class = SequenceShardLookup
+
+    def create_embedding_sharding(
+        self, sharding_type: str, sharding_infos: list[EmbeddingShardingInfo], *args: Any, **kwargs: Any
+    ) -> Any:
+        kind = sharding_infos[0].param_sharding.sharding_type
+        return self._with_tt_lookup(
+            super().create_embedding_sharding(kind, sharding_infos, *args, **kwargs), sharding_infos
+        )
+
+    def deduplicate(self, features: KeyedJaggedTensor, keys_per_table: list[int]) -> tuple[KeyedJaggedTensor, Tensor]:
+        """Each table's distinct ids, spread evenly over its bags, and the place among them of each id of `features`.
+
+        FBGEMM's operator numbers the rows of all tables through, so it takes a raw or a bad id for another table's.
+        """
+        ends = itertools.pairwise(itertools.accumulate(keys_per_table, initial=0))
+        values: list[Tensor] = []
+        starts, lengths, places = features.offset_per_key(), [], []
+        for first, end in ends:
+            distinct, place = features.values()[starts[first] : starts[end]].unique(return_inverse=True)
+            bags = (end - first) * features.stride()
+            places.append(place + sum(map(len, values)))
+            values.append(distinct)
+            lengths.append((torch.arange(bags, device=place.device) + len(distinct)) // max(bags, 1))
+        lengths_of_all = torch.cat(lengths).to(features.lengths().dtype)
+        return KeyedJaggedTensor(features.keys(), torch.cat(values), lengths=lengths_of_all), torch.cat(places)
+
+    @property
+    def unsharded_module_type(self) -> type[nn.Module]:
+        return TTEmbeddingCollection
+
+
+def _follow_reader(lookup_stream: torch.cuda.Stream, output: Any) -> Any:
+    """A lookup on a side stream frees its buffers there, which must not reuse them while they are still being read."""
+    if internals.raw_stream(lookup_stream.device) != lookup_stream.cuda_stream:
+        lookup_stream.wait_stream(torch.cuda.current_stream(lookup_stream.device))
+    return output
 
 
 def _runs(infos: list[EmbeddingShardingInfo]) -> dict[str | None, list[EmbeddingShardingInfo]]:

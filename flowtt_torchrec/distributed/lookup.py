@@ -12,7 +12,11 @@ import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import SparseType
 from torch import Tensor, nn
 from torchrec.distributed.comm_ops import get_gradient_division
-from torchrec.distributed.embedding_lookup import CommOpGradientScaling
+from torchrec.distributed.embedding_lookup import (
+    CommOpGradientScaling,
+    GroupedEmbeddingsLookup,
+    GroupedPooledEmbeddingsLookup,
+)
 from torchrec.distributed.embedding_sharding import EmbeddingSharding, EmbeddingShardingInfo
 from torchrec.distributed.embedding_types import GroupedEmbeddingConfig, ShardedEmbeddingTable
 from torchrec.distributed.types import ShardingEnv, ShardingEnv2D
@@ -23,8 +27,8 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING, is_replicated
 from flowtt_torchrec.distributed.table import FusedCoreOptimizer, Replicas, ShardedTTTable
-from flowtt_torchrec.modules.adapter import flatten_by_rank, to_batch
-from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
+from flowtt_torchrec.modules.adapter import cut_columns, flatten_by_rank, to_batch
+from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
 from flowtt_torchrec.modules.in_backward import Choice
 from flowtt_torchrec.modules.table import ModuleTables
 from flowtt_torchrec.ops.batch import Batch
@@ -32,7 +36,6 @@ from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
 from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.ops.update import CoreUpdate, Sharing, refuse_compiled_autograd
-from flowtt_torchrec.tt.shape import NUM_CORES
 
 # This entry of a TT table's `fused_params` is "owned" or "replicated". TorchRec keeps tables apart that differ in it.
 PART = "tt_part"
@@ -73,7 +76,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
 
     def __init__(
         self,
-        source: TTEmbeddingBagCollection,
+        source: TTCollection,
         infos: Sequence[EmbeddingShardingInfo],
         local: Sequence[GroupedEmbeddingConfig],
         choices: Mapping[str, Sequence[Choice | None]],
@@ -90,7 +93,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         for name, sharding in plan.items():
             owner = None if is_replicated(kind, sharding.ranks) else sharding.sharding_spec.shards[0].placement
             is_local = owner is None or name in with_shards
-            self.tables[name] = ShardedTTTable(source.embedding_bags[name], device, owner, ranks, is_local, replicated)
+            self.tables[name] = ShardedTTTable(tables_of(source)[name], device, owner, ranks, is_local, replicated)
         self._names = [name for name, table in self.tables.items() if table.has_cores]
         self._has_orders = any(self.tables[name].order is not None for name in self._names)
 
@@ -104,11 +107,11 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
                     internals.tag(core, self._optimizer if table.has_cores else EmptyFusedOptimizer())
         self._update = self._create_update([name for name in plan if not all(choices[name])]) if cores else None
 
-        features = _features(self._names, shards, divides=kind not in ROW_SPLITTING)
-        shapes = [self.tables[name].shape for name in self._names]
-        self.lookup = Lookup(self._names, shapes, features, **source.options)
-        self.widths = [len(feature.columns) for feature in self.lookup.layout.features]
-        self._keys, self._is_weighted = tuple(range(len(features))), source.is_weighted()
+        features = _features(self._names, self.tables, shards, splits_rows=kind in ROW_SPLITTING)
+        shapes, sequences = [self.tables[name].shape for name in self._names], isinstance(source, TTEmbeddingCollection)
+        self.lookup = Lookup(self._names, shapes, features, **source.options, sequences=sequences)
+        self._columns = [feature.columns for feature in self.lookup.layout.features]
+        self._keys, self._is_weighted = tuple(range(len(features))), not sequences and source.is_weighted()
         # Weights come from replicated modules, whose gradients DDP averages after TorchRec has already divided them.
         self._weight_scale = env.world_size if kind != DATA_PARALLEL and get_gradient_division() else 1
 
@@ -122,25 +125,30 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         assert self._update is not None
         refuse_compiled_autograd()
         self._update.before_forward()
-        tables, variable = ModuleTables(self.tables, self._names, self._has_orders), features.variable_stride_per_key()
+        tables, variable, sequences = self._tables(), features.variable_stride_per_key(), self.lookup.layout.sequences
         if not self._keys:
             # Backward must reach this output, or the rank would miss the all-reduce that the others enter.
             offsets = torch.zeros(1, dtype=torch.int64, device=tables.device)
-            pooled = self.lookup(tables, Batch(offsets[:0], offsets, None, features.stride(), ()), self._update_of)
-            return pooled.flatten() if variable else pooled
+            out = self.lookup(tables, Batch(offsets[:0], offsets, None, features.stride(), ()), self._update_of)
+            return out.flatten() if variable or sequences else out
         weights = features.weights().float() if self._is_weighted else None
         if weights is not None and weights.requires_grad:
             weights = CommOpGradientScaling.apply(weights, self._weight_scale)
         grouping = ahead.take(tables, features) if ahead else None
-        pooled = self.lookup(tables, to_batch(features, self._keys, weights), self._update_of, grouping)
-        return flatten_by_rank(pooled, self.widths, features) if variable else pooled
+        out = self.lookup(tables, to_batch(features, self._keys, weights), self._update_of, grouping)
+        if sequences:
+            return cut_columns(out, self._columns, features)
+        return flatten_by_rank(out, list(map(len, self._columns)), features) if variable else out
 
     def group_ahead(self, features: KeyedJaggedTensor) -> GroupedAhead:
         """Group the ids on the current stream, for a later `forward` on another."""
-        tables, batch = ModuleTables(self.tables, self._names, self._has_orders), to_batch(features, self._keys, None)
+        tables, batch = self._tables(), to_batch(features, self._keys, None)
         grouping = self.lookup.backend_for(tables, batch).group(tables, batch)
         done = torch.cuda.current_stream(tables.device).record_event() if batch.ids.is_cuda else None
         return GroupedAhead(grouping, done, _order_version(tables))
+
+    def _tables(self) -> ModuleTables:
+        return ModuleTables(self.tables, self._names, self._has_orders, self.lookup.layout.depths)
 
     def _create_update(self, without_optimizer: list[str]) -> CoreUpdate:
         holders = self._optimizer.holders
@@ -149,7 +157,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
             "get .grad. They train only if your own optimizer holds them."
         )
         optimizers = [[holders[core]] if core in holders else [] for core in self.cores]
-        shares = [self.replicas.share(self.tables[name]) for name in self._names for _ in range(NUM_CORES)]
+        shares = [self.replicas.share(self.tables[name]) for name in self._names for _ in self.tables[name].cores]
         return CoreUpdate(
             self.cores, optimizers, Sharing(self.replicas.reduce if self.replicas.group else None, shares, warning)
         )
@@ -185,10 +193,8 @@ class ShardLookup(internals.StockLookup):
 
     def forward(self, sparse_features: KeyedJaggedTensor) -> Tensor:
         variable = sparse_features.variable_stride_per_key()
-        runs, ahead = (
-            self._split(sparse_features),
-            next((own for key, own in self._ahead if key is sparse_features), {}),
-        )
+        runs = self._split(sparse_features)
+        ahead = next((own for key, own in self._ahead if key is sparse_features), {})
         outputs = []
         for part, features in runs.items():
             outputs.append(
@@ -205,7 +211,7 @@ class ShardLookup(internals.StockLookup):
         """A pipeline that prefetches calls this a batch ahead, on a stream of its own."""
         runs = self._split(sparse_features)
         if None in runs:
-            super().prefetch(runs[None], *args, **kwargs)
+            super().prefetch(runs[None], *args, **kwargs)  # type: ignore[misc]
         ahead = {part: self.groups[part].group_ahead(features) for part, features in runs.items() if part}
         self._ahead.append((sparse_features, ahead))
 
@@ -220,11 +226,22 @@ class ShardLookup(internals.StockLookup):
         return [sum(bags * width for bags, width in zip(own, self._runs[part], strict=True)) for own in by_rank]
 
 
+class PooledShardLookup(ShardLookup, GroupedPooledEmbeddingsLookup):
+    pass
+
+
+class SequenceShardLookup(ShardLookup, GroupedEmbeddingsLookup):
+    """Its output is flat. TorchRec has filled variable batches up before."""
+
+
 def _part_of(group: GroupedEmbeddingConfig) -> str | None:
     return (group.fused_params or {}).get(PART)
 
 
-def _features(names: list[str], shards: Sequence[ShardedEmbeddingTable], divides: bool) -> list[Feature]:
+def _features(
+    names: list[str], tables: Any, shards: Sequence[ShardedEmbeddingTable], splits_rows: bool
+) -> list[Feature]:
+    """Where rows are split, ids are hashed before they are distributed, and means are divided after."""
     index = {name: place for place, name in enumerate(names)}
     features: list[Feature] = []
     for shard in shards:
@@ -233,7 +250,9 @@ def _features(names: list[str], shards: Sequence[ShardedEmbeddingTable], divides
             rows, columns = (
                 range(at, at + size) for at, size in zip(part.shard_offsets, part.shard_sizes, strict=True)
             )
-        mean = divides and shard.pooling == PoolingType.MEAN
+        mean, hashed = (
+            not splits_rows and own for own in (shard.pooling == PoolingType.MEAN, tables[shard.name].hashed)
+        )
         for _ in shard.feature_names:
-            features.append(Feature(index[shard.name], len(features), mean, rows, columns))
+            features.append(Feature(index[shard.name], len(features), mean, rows, columns, hashed))
     return features

@@ -1,4 +1,4 @@
-"""The sharder of `TTEmbeddingBagCollection`, and the list of sharders that a job passes to TorchRec."""
+"""The sharders of the TT collections, and the list of sharders that a job passes to TorchRec."""
 
 from typing import Any
 
@@ -9,15 +9,14 @@ from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.fused_embeddingbag import FusedEmbeddingBagCollectionSharder
-from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
-from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, QuantizedCommCodecs, ShardingEnv
-from torchrec.modules.embedding_modules import EmbeddingBagCollection
+from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.distributed.collection import ShardedTTEmbeddingBagCollection
+from flowtt_torchrec.distributed.collection import ShardedTTEmbeddingBagCollection, ShardedTTEmbeddingCollection
+from flowtt_torchrec.distributed.managed_collision import TTCollisionBagsSharder, TTCollisionSequencesSharder
 from flowtt_torchrec.distributed.placement import proxy_parameter
-from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
+from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingBagCollection, TTEmbeddingCollection, tables_of
 from flowtt_torchrec.modules.table import TTTable
 
 
@@ -40,7 +39,9 @@ class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
         env: ShardingEnv,
         device: torch.device | None = None,
         module_fqn: str | None = None,
-    ) -> ShardedTTEmbeddingBagCollection:
+    ) -> Any:
+        if not isinstance(module, TTCollection):  # A wrapper's sharder passes on whatever collection it finds.
+            return super().shard(module, params, env, device, module_fqn)
         stock = internals.sharder_in_use(EmbeddingBagCollection)
         stock = stock if isinstance(stock, EmbeddingBagCollectionSharder) else self
         fused_params = self.fused_params or stock.fused_params
@@ -49,10 +50,7 @@ class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
         return ShardedTTEmbeddingBagCollection(module, params, env, fused_params, device, codecs, module_fqn, order)
 
     def shardable_parameters(self, module: TTEmbeddingBagCollection) -> dict[str, nn.Parameter]:
-        return {
-            name: proxy_parameter(table) if isinstance(table, TTTable) else table.weight
-            for name, table in module.embedding_bags.items()
-        }
+        return _shardable_parameters(module)
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         """The CPU is offered the types that the stock sharder keeps for CUDA."""
@@ -67,10 +65,57 @@ class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
         return ShardedTTEmbeddingBagCollection
 
 
+class TTEmbeddingCollectionSharder(EmbeddingCollectionSharder):
+    """Shards a `TTEmbeddingCollection`. It takes the arguments of `EmbeddingCollectionSharder`.
+
+    An argument that is left out comes from the job's `EmbeddingCollectionSharder`, if it passes one beside this.
+
+    Example::
+
+        sharder = TTEmbeddingCollectionSharder(fused_params={"learning_rate": 0.1}, use_index_dedup=True)
+        model = DistributedModelParallel(model, sharders=[sharder])
+    """
+
+    def shard(
+        self,
+        module: TTEmbeddingCollection,
+        params: dict[str, ParameterSharding],
+        env: ShardingEnv,
+        device: torch.device | None = None,
+        module_fqn: str | None = None,
+    ) -> Any:
+        if not isinstance(module, TTCollection):
+            return super().shard(module, params, env, device, module_fqn)
+        stock = internals.sharder_in_use(EmbeddingCollection)
+        stock = stock if isinstance(stock, EmbeddingCollectionSharder) else self
+        fused_params = self.fused_params or stock.fused_params
+        codecs = self.qcomm_codecs_registry or stock.qcomm_codecs_registry
+        dedup = internals.deduplicates(self) or internals.deduplicates(stock)
+        return ShardedTTEmbeddingCollection(module, params, env, fused_params, device, codecs, dedup, module_fqn)
+
+    def shardable_parameters(self, module: TTEmbeddingCollection) -> dict[str, nn.Parameter]:
+        return _shardable_parameters(module)
+
+    @property
+    def module_type(self) -> type[TTEmbeddingCollection]:
+        return TTEmbeddingCollection
+
+    @property
+    def sharded_module_type(self) -> type[ShardedTTEmbeddingCollection]:
+        return ShardedTTEmbeddingCollection
+
+
+def _shardable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {
+        name: proxy_parameter(table) if isinstance(table, TTTable) else table.weight
+        for name, table in tables_of(module).items()
+    }
+
+
 def get_default_sharders(
     fused_params: dict[str, Any] | None = None, qcomm_codecs_registry: dict[str, QuantizedCommCodecs] | None = None
 ) -> list[ModuleSharder[nn.Module]]:
-    """TorchRec's default sharders and `TTEmbeddingBagCollectionSharder`.
+    """TorchRec's default sharders, with those of the TT collections. Those of its wrappers take TT collections too.
 
     Args:
         fused_params: FBGEMM's options, such as `optimizer` and `learning_rate`, for all TT and dense tables that train.
@@ -83,14 +128,15 @@ def get_default_sharders(
     """
     codecs = {"qcomm_codecs_registry": qcomm_codecs_registry}
     options = {"fused_params": fused_params, **codecs}
+    bags, sequences = TTEmbeddingBagCollectionSharder(**options), TTEmbeddingCollectionSharder(**options)
     given = [
         EmbeddingBagCollectionSharder(**options),
-        FeatureProcessedEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder(**options), **codecs),
+        FeatureProcessedEmbeddingBagCollectionSharder(bags, **codecs),
         EmbeddingCollectionSharder(**options),
         FusedEmbeddingBagCollectionSharder(**codecs),
-        ManagedCollisionEmbeddingBagCollectionSharder(**options),
-        ManagedCollisionEmbeddingCollectionSharder(**options),
+        TTCollisionBagsSharder(bags),
+        TTCollisionSequencesSharder(sequences),
     ]
-    by_type = {type(sharder): sharder for sharder in given}
-    stock = [by_type.get(type(sharder), sharder) for sharder in sharding_plan.get_default_sharders()]
-    return [*stock, TTEmbeddingBagCollectionSharder(**options)]
+    by_module = {sharder.module_type: sharder for sharder in given}
+    stock = [by_module.get(sharder.module_type, sharder) for sharder in sharding_plan.get_default_sharders()]
+    return [*stock, sequences, bags]

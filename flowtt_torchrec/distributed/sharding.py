@@ -1,7 +1,7 @@
 """What happens around a rank's lookup: a stock sharding's distributions, with the repairs that TT tables need."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.lookup import ShardLookup
 from flowtt_torchrec.distributed.placement import ROW_SPLITTING
-from flowtt_torchrec.ops.batch import bad_id_message
+from flowtt_torchrec.modules.config import TTConfig
+from flowtt_torchrec.ops.batch import bad_id_message, hashed_ids
 
 # FBGEMM computes a table's row blocks in the ids' own type. From this size on, 32 bits come near to overflowing.
 _WIDE_TABLE_ROWS = 2**30
@@ -29,53 +30,48 @@ class TTSharding:
         stock: EmbeddingSharding,
         infos: Sequence[EmbeddingShardingInfo],
         lookup: ShardLookup,
-        tt_names: Collection[str],
+        tt_configs: Mapping[str, TTConfig],
     ) -> None:
-        self._stock, self._infos, self._lookup, self._tt_names = stock, infos, lookup, tt_names
+        self.stock, self._infos, self._lookup, self._tt_configs = stock, infos, lookup, tt_configs
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") or name == "stock":
             raise AttributeError(name)
-        return getattr(self._stock, name)
+        return getattr(self.stock, name)
 
     def create_lookup(self, *args: Any, **kwargs: Any) -> ShardLookup:
         return self._lookup
 
     def create_input_dist(self, device: torch.device | None = None) -> nn.Module:
-        input_dist = internals.create_input_dist(self._stock, device)
+        input_dist = internals.create_input_dist(self.stock, device)
         if self._infos[0].param_sharding.sharding_type in ROW_SPLITTING:
             configs = [info.embedding_config for info in self._infos]
             by_name = {name: (c.name, c.num_embeddings) for c in configs for name in c.embedding_names}
-            tables = [by_name[name] for name in internals.input_names(self._stock)]
-            input_dist.register_forward_pre_hook(functools.partial(_before_row_split, tables, self._tt_names))
+            tables = [by_name[name] for name in internals.input_names(self.stock)]
+            input_dist.register_forward_pre_hook(functools.partial(_before_row_split, tables, self._tt_configs))
         return input_dist
-
-    def create_output_dist(self, device: torch.device | None = None) -> nn.Module:
-        output_dist = self._stock.create_output_dist(device)
-        output_dist.register_forward_hook(_keep_for_reader)
-        return output_dist
-
-
-def _keep_for_reader(_module: nn.Module, inputs: tuple[Any, ...], result: Awaitable[Tensor]) -> None:
-    """An output that no collective copies is read on the model's stream, so a side stream must not reuse its memory."""
-    pooled = inputs[0]
-    if not torch.compiler.is_compiling() and pooled.is_cuda and internals.raw_stream(pooled.device):
-        result.callbacks.append(lambda values: values.record_stream(torch.cuda.current_stream(values.device)) or values)
 
 
 @torch.compiler.disable
 def _before_row_split(
-    tables: list[tuple[str, int]], tt_names: Collection[str], _module: nn.Module, inputs: tuple[KeyedJaggedTensor]
+    tables: list[tuple[str, int]],
+    tt_configs: Mapping[str, TTConfig],
+    _module: nn.Module,
+    inputs: tuple[KeyedJaggedTensor],
 ) -> KeyedJaggedTensor:
     """`tables` has the name and the row count of each key's table."""
     (features,) = inputs
     ids = features.values()
+    if any(hashed := [name in tt_configs and tt_configs[name].tt_hash_ids for name, _ in tables]):
+        # An id's row decides which rank gets it, so this cannot be left to that rank's kernels.
+        parts = zip(ids.long().split(features.length_per_key()), tables, hashed, strict=True)
+        ids = torch.cat([hashed_ids(part, rows) if own else part for part, (_, rows), own in parts])
     if ids.is_cpu:
         # The split keeps a bad id bad but changes its value, so only here can the error quote it.
         for (name, rows), part in zip(tables, ids.long().split(features.length_per_key()), strict=True):
-            if name in tt_names and len(bad := part[(part < 0) | (part >= rows)]):
+            if name in tt_configs and len(bad := part[(part < 0) | (part >= rows)]):
                 raise IndexError(bad_id_message(name, rows, int(bad[0])))
-    if ids.dtype == torch.int64 or max(rows for _, rows in tables) < _WIDE_TABLE_ROWS:
+    if not any(hashed) and (ids.dtype == torch.int64 or max(rows for _, rows in tables) < _WIDE_TABLE_ROWS):
         return features
     return KeyedJaggedTensor(
         keys=features.keys(),

@@ -45,7 +45,7 @@ class ShardedTTTable(TTTable):
         is_local: bool,
         shadowed: bool,
     ) -> None:
-        super().__init__(source.shape, torch.device("meta"), source.order)
+        super().__init__(source.shape, torch.device("meta"), source.order, source.hashed)
         self.is_local, self.owner, self.group = is_local, owner, group
         self.has_cores = is_local or shadowed
         for k, core in enumerate(source.cores):

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
 from torchrec.modules.embedding_configs import EmbeddingBagConfig, PoolingType
 
 from flowtt_torchrec.data.interactions.examples import ExampleLoader, Examples
-from flowtt_torchrec.data.interactions.prepare import Prepared, prepare
+from flowtt_torchrec.data.interactions.prepare import MANIFEST, Prepared, prepare
 from flowtt_torchrec.data.interactions.reader import Interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
+from flowtt_torchrec.dlrm.checkpoints import LATEST, LOG_FOLDER, find_step
 from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Options
 from flowtt_torchrec.dlrm.splits import Splits
 from flowtt_torchrec.dlrm.world import World
@@ -27,9 +29,23 @@ def load_log(options: Options) -> tuple[Prepared, Path]:
     cache = options.cache or options.output / "prepared"
     try:
         options.output.mkdir(parents=True, exist_ok=True)
-        return prepare(options.data, options.columns, cache, settings, lambda log: to_sequences(log, options))
+        log, folder = prepare(options.data, options.columns, cache, settings, lambda log: to_sequences(log, options))
+        return _as_trained(log, options), folder
     except OSError as error:
         raise InputError(str(error)) from error
+
+
+def _as_trained(log: Prepared, options: Options) -> Prepared:
+    """A resumed run takes its checkpoint's rows for the same interactions: another CPU may learn another order."""
+    if not options.resume or not (options.output / "checkpoints" / LATEST).exists():
+        return log
+    if not ((folder := find_step(options.output) / LOG_FOLDER) / MANIFEST).exists():
+        return log
+    stored = Prepared.read(folder)
+    same = (
+        np.array_equal(getattr(stored.sequences, part), getattr(log.sequences, part)) for part in ("users", "items")
+    )
+    return stored if all(same) and stored[1:] == log[1:] else log
 
 
 _PREPARED_BY = ("validate", "order", "embedding", "embedding_dim", "tt_ranks", "tt_ratio", "min_rows")

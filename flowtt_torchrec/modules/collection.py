@@ -1,4 +1,4 @@
-"""The drop-in `EmbeddingBagCollection` with TT tables."""
+"""The drop-in `EmbeddingBagCollection` and `EmbeddingCollection` with TT tables."""
 
 import weakref
 from collections.abc import Iterator
@@ -6,29 +6,141 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchrec.modules.embedding_configs import EmbeddingBagConfig
-from torchrec.modules.embedding_modules import EmbeddingBagCollection
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig, EmbeddingBagConfig, EmbeddingConfig
+from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.modules.adapter import Adapter
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.modules.adapter import Adapter, PooledAdapter, SequenceAdapter
+from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.in_backward import InBackwardUpdate, fit_optimizers
-from flowtt_torchrec.modules.table import ModuleTables, TTTable
+from flowtt_torchrec.modules.table import USE_OUR_SHARDERS, ModuleTables, TTTable
+from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, Lookup
 
-_USE_OUR_SHARDERS = "sharders=flowtt_torchrec.get_default_sharders()"
+
+def configs_of(collection: Any) -> list[Any]:
+    """The configs of a stock or TT collection of either kind."""
+    sequences = isinstance(collection, EmbeddingCollection)
+    return collection.embedding_configs() if sequences else collection.embedding_bag_configs()  # type: ignore[no-any-return]
+
+
+def tables_of(collection: Any) -> Any:
+    """Its `ModuleDict` of tables."""
+    return collection.embeddings if isinstance(collection, EmbeddingCollection) else collection.embedding_bags
+
+
+def adapter_for(collection: Any, looks_up_dense: bool) -> Adapter:
+    looked_up = BaseEmbeddingConfig if looks_up_dense else TTConfig
+    if isinstance(collection, EmbeddingCollection):
+        return SequenceAdapter(configs_of(collection), looked_up, collection.need_indices())
+    return PooledAdapter(configs_of(collection), looked_up)
 
 
 class _NamesItsSharder(type(EmbeddingBagCollection)):  # type: ignore[misc]
     """Given a plan but not our sharder, TorchRec raises `KeyError(type(module))`. This makes that name the fix."""
 
     def __repr__(cls) -> str:
-        return f"{super().__repr__()[:-1]}, for which DistributedModelParallel needs {_USE_OUR_SHARDERS}>"
+        return f"{super().__repr__()[:-1]}, for which DistributedModelParallel needs {USE_OUR_SHARDERS}>"
 
 
-class TTEmbeddingBagCollection(EmbeddingBagCollection, metaclass=_NamesItsSharder):  # type: ignore[misc]
+class TTCollection(nn.Module, metaclass=_NamesItsSharder):
+    """What both kinds of collection add to the stock class, which they first build on the meta device."""
+
+    # The stock class has these.
+    embedding_bags: Any
+    embeddings: Any
+    is_weighted: Any
+    # For a model that was pickled before it had this option.
+    allow_tf32 = False
+
+    def _materialize(self, device: torch.device | None, on_bad_id: str, workspace_bytes: int, allow_tf32: bool) -> None:
+        self.on_bad_id, self.workspace_bytes, self.allow_tf32 = on_bad_id, workspace_bytes, allow_tf32
+        device, tables = torch.get_default_device() if device is None else torch.device(device), tables_of(self)
+        for config in configs_of(self):
+            if isinstance(config, TTConfig):
+                tables[config.name] = TTTable.of(config, device)
+            else:
+                tables[config.name].to_empty(device=device)
+        self.derive()
+        self.reset_parameters()
+
+    def derive(self) -> None:
+        """Set what follows from the configs and options. A pickle leaves it out, so it may change between releases."""
+        self._adapter = adapter_for(self, looks_up_dense=False)
+        tables, sequences = self._adapter.tables, isinstance(self, EmbeddingCollection)
+        self._tt_names = [table.name for table in tables]
+        self._has_orders = any(table.tt_order is not None for table in tables)
+        shapes = [table.tt_shape for table in tables]
+        self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, **self.options, sequences=sequences)
+        self._update = InBackwardUpdate([table.name for table in tables for _ in table.tt_shape.p])
+        _COLLECTIONS.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name not in _DERIVED})
+        self.derive()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that it was made with, beyond the stock ones."""
+        return {"on_bad_id": self.on_bad_id, "workspace_bytes": self.workspace_bytes, "allow_tf32": self.allow_tf32}
+
+    @property
+    def device(self) -> torch.device:
+        return next((parameter.device for parameter in self.parameters()), torch.device("cpu"))
+
+    def reset_parameters(self) -> None:
+        if self.device.type == "meta":
+            return
+        for config in configs_of(self):
+            table = tables_of(self)[config.name]
+            if isinstance(config, TTConfig):
+                config.init_cores(list(table.cores))
+            else:
+                with torch.no_grad():
+                    config.init_fn(table.weight)
+
+    def check_ids(self) -> None:
+        """Wait for the GPU and report, as `on_bad_id` says, the bad ids and batches that have not been reported yet."""
+        self.lookup.check_ids()
+
+    def tt_tables(self) -> ModuleTables:
+        return ModuleTables(tables_of(self), self._tt_names, self._has_orders, self.lookup.layout.depths)
+
+    def _look_up(self, batch: Batch) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return self.lookup(self.tt_tables(), batch, self._update.of).float()
+        _fit_optimizers_while_tracing()
+        tables = [tables_of(self)[name] for name in self._tt_names]
+        cores = [core for table in tables for core in table.cores]
+        orders = [table.order_on(cores[0].device) for table in tables] if self._has_orders else []
+        return self.lookup.traced(cores, orders, batch).float()
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        if not torch.compiler.is_compiling() and self._tt_names and internals.called_by_sharding_walk():
+            raise ValueError(
+                f"the TT tables {self._tt_names} would be left unsharded, without their optimizer or starting values. "
+                f"Give both the planner and DistributedModelParallel {USE_OUR_SHARDERS}."
+            )
+        return super().named_children()
+
+    def _refuse_stock_caller(self) -> None:
+        """Raise if the method that asks is being called by a part of TorchRec that takes all tables to be dense."""
+        caller = None if torch.compiler.is_compiling() else internals.dense_only_caller()
+        if caller == "fusion":
+            raise ValueError(
+                f"fuse_embedding_optimizer would turn the TT tables {self._tt_names} back into dense ones. "
+                "Use apply_optimizer_in_backward, which fuses their update too."
+            )
+        if caller == "sharding" and self._tt_names:
+            raise ValueError(f"a stock sharder cannot shard the TT tables {self._tt_names}. Pass {USE_OUR_SHARDERS}.")
+
+
+class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
     """An `EmbeddingBagCollection` in which each `TTEmbeddingBagConfig` is stored as Tensor-Train cores.
 
     Args:
@@ -48,9 +160,6 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection, metaclass=_NamesItsSharde
         pooled = TTEmbeddingBagCollection([item])(features)["item"]
     """
 
-    # For a model that was pickled before it had this option.
-    allow_tf32 = False
-
     def __init__(
         self,
         tables: list[EmbeddingBagConfig],
@@ -62,98 +171,84 @@ class TTEmbeddingBagCollection(EmbeddingBagCollection, metaclass=_NamesItsSharde
         allow_tf32: bool = False,
     ) -> None:
         super().__init__(tables, is_weighted, torch.device("meta"))
-        self.on_bad_id, self.workspace_bytes, self.allow_tf32 = on_bad_id, workspace_bytes, allow_tf32
-        device = torch.get_default_device() if device is None else torch.device(device)
-        for table in tables:
-            if isinstance(table, TTEmbeddingBagConfig):
-                self.embedding_bags[table.name] = TTTable(table.tt_shape, device, table.tt_order)
-            else:
-                self.embedding_bags[table.name].to_empty(device=device)
-        self._derive()
-        self.reset_parameters()
-
-    def _derive(self) -> None:
-        """Set what follows from the configs and options. A pickle leaves it out, so it may change between releases."""
-        self._adapter = Adapter(self.embedding_bag_configs(), lambda table: isinstance(table, TTEmbeddingBagConfig))
-        tables = self._adapter.tables
-        self._tt_names = [table.name for table in tables]
-        self._has_orders = any(table.tt_order is not None for table in tables)
-        shapes = [table.tt_shape for table in tables]
-        self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, **self.options)
-        self._update = InBackwardUpdate(self._tt_names)
-        _COLLECTIONS.add(self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({name: value for name, value in state.items() if name not in _DERIVED})
-        self._derive()
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The keyword arguments that it was made with."""
-        return {"on_bad_id": self.on_bad_id, "workspace_bytes": self.workspace_bytes, "allow_tf32": self.allow_tf32}
-
-    @property
-    def device(self) -> torch.device:
-        return next((parameter.device for parameter in self.parameters()), torch.device("cpu"))
-
-    def reset_parameters(self) -> None:
-        if self.device.type == "meta":
-            return
-        for table in self.embedding_bag_configs():
-            bag = self.embedding_bags[table.name]
-            if isinstance(table, TTEmbeddingBagConfig):
-                table.init_cores(list(bag.cores))
-            else:
-                with torch.no_grad():
-                    table.init_fn(bag.weight)
-
-    def check_ids(self) -> None:
-        """Wait for the GPU and report, as `on_bad_id` says, the bad ids and batches that have not been reported yet."""
-        self.lookup.check_ids()
-
-    def tt_tables(self) -> ModuleTables:
-        return ModuleTables(self.embedding_bags, self._tt_names, self._has_orders)
+        self._materialize(device, on_bad_id, workspace_bytes, allow_tf32)
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        features = maybe_td_to_kjt(features, None)
-        pooled = self._pool_compressed(features) if self._tt_names else None
+        features, pooled, weights = maybe_td_to_kjt(features, None), None, None
+        if self._tt_names:
+            if self.is_weighted():
+                weights = features.weights().to(self.embedding_bags[self._tt_names[0]].cores[0].dtype)
+            pooled = self._look_up(self._adapter.batch(features, weights))
         dense, jagged = {}, features.to_dict() if self._adapter.others else {}
         for place, (table, name) in self._adapter.others.items():
             weights = jagged[name].weights() if self.is_weighted() else None
             dense[place] = self.embedding_bags[table](jagged[name].values(), jagged[name].offsets(), weights).float()
         return self._adapter.output(features, pooled, dense)
 
-    def _pool_compressed(self, features: KeyedJaggedTensor) -> Tensor:
-        weights = None
-        if self.is_weighted():
-            weights = features.weights().to(self.embedding_bags[self._tt_names[0]].cores[0].dtype)
-        batch = self._adapter.batch(features, weights)
-        if not torch.compiler.is_compiling():
-            return self.lookup(self.tt_tables(), batch, self._update.of).float()
-        _fit_optimizers_while_tracing()
-        tables = [self.embedding_bags[name] for name in self._tt_names]
-        cores = [core for table in tables for core in table.cores]
-        orders = [table.order_on(cores[0].device) for table in tables] if self._has_orders else []
-        return self.lookup.traced(cores, orders, batch).float()
-
-    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        if not torch.compiler.is_compiling() and self._tt_names and internals.called_by_sharding_walk():
-            raise ValueError(
-                f"the TT tables {self._tt_names} would be left unsharded, without their optimizer or starting values. "
-                f"Give both the planner and DistributedModelParallel {_USE_OUR_SHARDERS}."
-            )
-        return super().named_children()
-
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
-        if not torch.compiler.is_compiling() and internals.called_by_optimizer_fusion():
-            raise ValueError(
-                f"fuse_embedding_optimizer would turn the TT tables {self._tt_names} back into dense ones. "
-                "Use apply_optimizer_in_backward, which fuses their update too."
-            )
-        return super().embedding_bag_configs()
+        self._refuse_stock_caller()
+        return super().embedding_bag_configs()  # type: ignore[no-any-return]
+
+
+class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
+    """An `EmbeddingCollection` in which each `TTEmbeddingConfig` is stored as Tensor-Train cores.
+
+    Args:
+        tables: TT and stock configs of one dimension, in any mix.
+        device: where the parameters are made; on "meta" nothing is allocated.
+        need_indices: puts each feature's ids into the `weights` of its output.
+        on_bad_id, workspace_bytes, allow_tf32: as in `TTEmbeddingBagCollection`.
+
+    Further arguments go to the stock class.
+
+    Raises:
+        ValueError: for an option outside its range, two tables of one name, or tables of different dimensions.
+
+    Example::
+
+        item = TTEmbeddingConfig(10**9, 512, "item", feature_names=["history"], tt_ranks=32)
+        rows = TTEmbeddingCollection([item])(features)["history"].values()
+    """
+
+    def __init__(
+        self,
+        tables: list[EmbeddingConfig],
+        device: torch.device | None = None,
+        need_indices: bool = False,
+        *stock: Any,
+        on_bad_id: str = "warn",
+        workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+        allow_tf32: bool = False,
+        **named: Any,
+    ) -> None:
+        super().__init__(tables, torch.device("meta"), need_indices, *stock, **named)
+        self._materialize(device, on_bad_id, workspace_bytes, allow_tf32)
+
+    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        features = maybe_td_to_kjt(features, None)
+        rows = self._look_up(self._adapter.batch(features, None)) if self._tt_names else None
+        jagged = features.to_dict() if self._adapter.others else {}
+        dense = {
+            place: self.embeddings[table](jagged[name].values()).float()
+            for place, (table, name) in self._adapter.others.items()
+        }
+        return self._adapter.output(features, rows, dense)  # type: ignore[no-any-return]
+
+    def embedding_configs(self) -> list[EmbeddingConfig]:
+        self._refuse_stock_caller()
+        return super().embedding_configs()  # type: ignore[no-any-return]
+
+
+def meta_twin(collection: Any, configs: list[Any], tt: bool, **options: Any) -> Any:
+    """A stock or TT collection of `configs` on the meta device, of the kind and stock arguments of `collection`."""
+    if isinstance(collection, EmbeddingCollection):
+        kind, stock = TTEmbeddingCollection if tt else EmbeddingCollection, internals.sequence_arguments(collection)
+    else:
+        kind, stock = (
+            TTEmbeddingBagCollection if tt else EmbeddingBagCollection,
+            {"is_weighted": collection.is_weighted()},
+        )
+    return kind(configs, device=torch.device("meta"), **stock, **options)
 
 
 # With the names that the first release's pickles hold.
@@ -163,7 +258,7 @@ _DERIVED = {
 }
 
 
-_COLLECTIONS: weakref.WeakSet[TTEmbeddingBagCollection] = weakref.WeakSet()
+_COLLECTIONS: weakref.WeakSet[TTCollection] = weakref.WeakSet()
 
 
 @torch.compiler.assume_constant_result

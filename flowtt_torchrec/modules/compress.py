@@ -3,21 +3,26 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torchrec.distributed.types import ShardedModule
-from torchrec.modules.embedding_configs import DataType, EmbeddingBagConfig
-from torchrec.modules.embedding_modules import EmbeddingBagCollection
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
-from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection
-from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
+from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
+from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection, ITEPEmbeddingCollection
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, dense_bytes, stock_fields, table_bytes
+from flowtt_torchrec.modules.collection import (
+    TTCollection,
+    TTEmbeddingBagCollection,
+    TTEmbeddingCollection,
+    configs_of,
+    meta_twin,
+    tables_of,
+)
+from flowtt_torchrec.modules.config import TTConfig, dense_bytes, stock_config, table_bytes, tt_config
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.tt.rebuild import rebuild, relative_error
 from flowtt_torchrec.tt.shape import highest_rank
@@ -25,21 +30,23 @@ from flowtt_torchrec.tt.svd import tt_svd
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# TorchRec shards each of these as a whole, and expects a stock collection inside.
-_WRAPPERS = (FeatureProcessedEmbeddingBagCollection, ITEPEmbeddingBagCollection, ManagedCollisionEmbeddingBagCollection)
+_COLLECTIONS = (EmbeddingBagCollection, EmbeddingCollection)
+# These move rows about inside the table that they wrap.
+_PRUNERS = (ITEPEmbeddingBagCollection, ITEPEmbeddingCollection)
 
 
 def compress(
     model: Model,
     *,
     min_rows: int = 50_000,
-    tt_ranks: int | tuple[int, int] | None = None,
+    tt_ranks: int | Sequence[int] | None = None,
     ratio: float | None = None,
     max_bytes: int | None = None,
     from_weights: bool = True,
     report: Callable[[str, float], object] | None = None,
     orders: Mapping[str, Tensor] | None = None,
     allow_tf32: bool = False,
+    sequences: bool = False,
 ) -> Model:
     """Replace the large tables of every `EmbeddingBagCollection` in `model` with TT tables, and return the model.
 
@@ -55,6 +62,7 @@ def compress(
         report: takes each converted table's name and relative error, in place of the warning that states them.
         orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`.
         allow_tf32: trades accuracy for speed on a GPU, as in `TTEmbeddingBagCollection`.
+        sequences: swaps the tables of every `EmbeddingCollection` too. Without it, a warning names the large ones.
 
     Raises:
         ValueError: if the model is sharded or holds no collection, a size cannot be met, or a table cannot be swapped.
@@ -64,15 +72,16 @@ def compress(
         model = compress(model, tt_ranks=32)
         model = DistributedModelParallel(model, sharders=get_default_sharders())
     """
-    collections = find_collections(model, EmbeddingBagCollection, "call compress before DistributedModelParallel")
-    tables = [table for collection in collections for table in collection.embedding_bag_configs()]
+    collections = find_collections(model, _COLLECTIONS, "call compress before DistributedModelParallel")
+    collections = [each for each in collections if sequences or isinstance(each, EmbeddingBagCollection)]
+    tables = [table for collection in collections for table in configs_of(collection)]
     _refuse_misplaced_configs(collections)
     orders = orders or {}
     ranks = _choose_ranks(tables, min_rows, orders, tt_ranks, ratio, max_bytes)
     planned = {}
     for collection in collections:
-        configs = [_compressed(table, min_rows, ranks, orders) for table in collection.embedding_bag_configs()]
-        if configs != collection.embedding_bag_configs():
+        configs = [_compressed(table, min_rows, ranks, orders) for table in configs_of(collection)]
+        if configs != configs_of(collection):
             _check_swappable(model, collection, configs)
             planned[collection] = configs
     made = {new.name for old in planned for new in planned[old] if all(new is not table for table in tables)}
@@ -92,30 +101,30 @@ def compress(
 
 
 def decompress(model: Model) -> Model:
-    """Replace every `TTEmbeddingBagCollection` in `model` with a stock one of equal output, and return the model.
+    """Replace every TT collection in `model` with a stock one of equal output, and return the model.
 
     Each table is rebuilt on the device of its cores; dense tables keep their parameters.
     `model` is changed in place, unless it is itself a collection. On an error it is left as it was.
     """
     advice = "load its checkpoint into an unsharded model, and decompress that"
-    collections = find_collections(model, TTEmbeddingBagCollection, advice)
+    collections = find_collections(model, (TTEmbeddingBagCollection, TTEmbeddingCollection), advice)
     refuse_subclasses(collections)
     return replace_modules(model, {collection: _stock(collection) for collection in collections})
 
 
-def find_collections(model: nn.Module, kind: type[Model], if_sharded: str) -> list[Model]:
-    """The modules of `kind` in an unsharded model. `if_sharded` says what to do instead."""
+def find_collections(model: nn.Module, kinds: tuple[type, ...], if_sharded: str) -> list[Any]:
+    """The modules of `kinds` in an unsharded model. `if_sharded` says what to do instead."""
     if any(isinstance(module, ShardedModule) for module in model.modules()):
         raise ValueError(f"the model is already sharded; {if_sharded}")
-    collections = [module for module in model.modules() if isinstance(module, kind)]
+    collections = [module for module in model.modules() if isinstance(module, kinds)]
     if not collections:
-        raise ValueError(f"{type(model).__name__} holds no {kind.__name__}")
+        raise ValueError(f"{type(model).__name__} holds no {' or '.join(kind.__name__ for kind in kinds)}")
     return collections
 
 
 def refuse_subclasses(collections: Iterable[nn.Module]) -> None:
     for collection in collections:
-        if type(collection) not in (EmbeddingBagCollection, TTEmbeddingBagCollection):
+        if _is_subclass(collection):
             raise ValueError(f"the model holds a {type(collection).__name__}, whose own methods would be lost")
 
 
@@ -128,19 +137,26 @@ def replace_modules(model: Model, replacements: Mapping[Any, Any]) -> Model:
     return replacements.get(model, model)
 
 
-def _refuse_misplaced_configs(collections: list[EmbeddingBagCollection]) -> None:
+def _is_subclass(collection: nn.Module) -> bool:
+    return type(collection) not in (*_COLLECTIONS, TTEmbeddingBagCollection, TTEmbeddingCollection)
+
+
+def _refuse_misplaced_configs(collections: list[nn.Module]) -> None:
     for collection in collections:
-        for table in collection.embedding_bag_configs():
-            if isinstance(table, TTEmbeddingBagConfig) and not isinstance(collection, TTEmbeddingBagCollection):
+        for table in configs_of(collection):
+            if isinstance(table, TTConfig) and not isinstance(collection, TTCollection):
+                kind = (
+                    TTEmbeddingCollection if isinstance(collection, EmbeddingCollection) else TTEmbeddingBagCollection
+                )
                 raise ValueError(
                     f"table {table.name!r} has a TT config, but is dense in a stock collection; "
-                    "give that config to TTEmbeddingBagCollection"
+                    f"give that config to {kind.__name__}"
                 )
 
 
-def _warn_of_other_tables(model: nn.Module, collections: list[EmbeddingBagCollection], min_rows: int) -> None:
+def _warn_of_other_tables(model: nn.Module, collections: list[nn.Module], min_rows: int) -> None:
     """Name the large tables of other kinds of module, such as `EmbeddingCollection`."""
-    seen = {table for collection in collections for table in collection.embedding_bags.values()}
+    seen = {table for collection in collections for table in tables_of(collection).values()}
     for path, module in model.named_modules():
         in_collection = path.split(".")[-2:-1] in (["embeddings"], ["embedding_bags"])
         if module not in seen and (in_collection or isinstance(module, nn.Embedding | nn.EmbeddingBag)):
@@ -148,19 +164,20 @@ def _warn_of_other_tables(model: nn.Module, collections: list[EmbeddingBagCollec
             if isinstance(weight, Tensor) and weight.dim() == 2 and len(weight) >= min_rows:
                 warnings.warn(
                     f"table {path!r} stays dense, and its {weight.nbytes:,} bytes do not count towards ratio or "
-                    "max_bytes: compress swaps only the tables of an EmbeddingBagCollection",
+                    "max_bytes: compress swaps only the tables of an EmbeddingBagCollection, and with "
+                    "sequences=True those of an EmbeddingCollection",
                     stacklevel=3,
                 )
 
 
 def _choose_ranks(
-    tables: list[EmbeddingBagConfig],
+    tables: list[BaseEmbeddingConfig],
     min_rows: int,
     orders: Mapping[str, Tensor],
-    tt_ranks: int | tuple[int, int] | None,
+    tt_ranks: int | Sequence[int] | None,
     ratio: float | None,
     max_bytes: int | None,
-) -> int | tuple[int, int]:
+) -> int | Sequence[int]:
     if sum(size is not None for size in (tt_ranks, ratio, max_bytes)) > 1:
         raise ValueError("give only one of tt_ranks, ratio and max_bytes")
     dense = sum(map(dense_bytes, tables))
@@ -184,57 +201,56 @@ def _choose_ranks(
 
 
 def _compressed(
-    table: EmbeddingBagConfig, min_rows: int, ranks: int | tuple[int, int], orders: Mapping[str, Tensor]
-) -> EmbeddingBagConfig:
+    table: BaseEmbeddingConfig, min_rows: int, ranks: int | Sequence[int], orders: Mapping[str, Tensor]
+) -> BaseEmbeddingConfig:
     """The TT config that replaces `table`, or `table` itself if it stays."""
-    if isinstance(table, TTEmbeddingBagConfig) or table.num_embeddings < min_rows:
+    if isinstance(table, TTConfig) or table.num_embeddings < min_rows:
         return table
-    fields = stock_fields(table) | {"data_type": DataType.FP32}
-    config = TTEmbeddingBagConfig(**fields, tt_ranks=ranks, tt_order=orders.get(table.name))
+    config = tt_config(table, tt_ranks=ranks, tt_order=orders.get(table.name))
     return config if table_bytes(config) < table_bytes(table) else table
 
 
-def _check_swappable(model: nn.Module, collection: EmbeddingBagCollection, configs: list[EmbeddingBagConfig]) -> None:
-    names = [new.name for old, new in zip(collection.embedding_bag_configs(), configs, strict=True) if new is not old]
-    if type(collection) not in (EmbeddingBagCollection, TTEmbeddingBagCollection):
+def _check_swappable(model: nn.Module, collection: nn.Module, configs: list[BaseEmbeddingConfig]) -> None:
+    names = [new.name for old, new in zip(configs_of(collection), configs, strict=True) if new is not old]
+    if _is_subclass(collection):
         raise ValueError(f"table {names[0]!r} is in a {type(collection).__name__}, whose own methods would be lost")
     for module in model.modules():
-        if isinstance(module, _WRAPPERS) and collection in module.children():
+        if isinstance(module, _PRUNERS) and collection in module.children():
             raise ValueError(f"table {names[0]!r} is in a {type(module).__name__}, which cannot hold TT tables")
     children = (child for module in model.modules() for child in internals.every_child(module))
     uses = Counter(parameter for module in (model, *children) for parameter in module.parameters(recurse=False))
     for name in names:
-        if uses[collection.embedding_bags[name].weight] > 1:
+        if uses[tables_of(collection)[name].weight] > 1:
             raise ValueError(f"table {name!r} shares its weight with another module, which TT cores cannot do")
 
 
 def _rebuild(
-    collection: EmbeddingBagCollection,
-    configs: list[EmbeddingBagConfig],
+    collection: nn.Module,
+    configs: list[BaseEmbeddingConfig],
     from_weights: bool,
     allow_tf32: bool,
     errors: list[tuple[str, float]],
-) -> TTEmbeddingBagCollection:
+) -> Any:
     """The collection with the tables of `configs`. Adds each converted table's error to `errors`."""
-    options = collection.options if isinstance(collection, TTEmbeddingBagCollection) else {}
+    options = collection.options if isinstance(collection, TTCollection) else {}
     options |= {"allow_tf32": True} if allow_tf32 else {}
-    rebuilt = TTEmbeddingBagCollection(configs, collection.is_weighted(), torch.device("meta"), **options)
-    for old, new in zip(collection.embedding_bag_configs(), configs, strict=True):
-        bag = collection.embedding_bags[old.name]
-        if new is not old and isinstance(new, TTEmbeddingBagConfig):
+    rebuilt = meta_twin(collection, configs, tt=True, **options)
+    for old, new in zip(configs_of(collection), configs, strict=True):
+        bag = tables_of(collection)[old.name]
+        if new is not old and isinstance(new, TTConfig):
             weight = bag.weight
             bag = _new_table(new, weight)
             if from_weights and not weight.is_meta:
                 errors.append((new.name, _fit(new.name, bag, weight)))
             elif not weight.is_meta:
                 new.init_cores(list(bag.cores))
-        rebuilt.embedding_bags[old.name] = bag
+        tables_of(rebuilt)[old.name] = bag
     return rebuilt.train(collection.training)
 
 
-def _new_table(config: TTEmbeddingBagConfig, weight: nn.Parameter) -> TTTable:
+def _new_table(config: TTConfig, weight: nn.Parameter) -> TTTable:
     """Empty cores that take over the device of `weight`, whether it is frozen, and its in-backward optimizers."""
-    table = TTTable(config.tt_shape, weight.device, config.tt_order)
+    table = TTTable.of(config, weight.device)
     for kind, arguments in internals.tagged_arguments(weight):
         internals.apply_optimizer_in_backward(
             kind, table.parameters(), arguments, bool(internals.optimizer_hooks(weight))
@@ -254,15 +270,16 @@ def _fit(name: str, table: TTTable, weight: nn.Parameter) -> float:
     return relative_error(cores, table.shape, weight, table.order)
 
 
-def _stock(collection: TTEmbeddingBagCollection) -> EmbeddingBagCollection:
-    configs = [EmbeddingBagConfig(**stock_fields(table)) for table in collection.embedding_bag_configs()]
-    stock = EmbeddingBagCollection(configs, collection.is_weighted(), torch.device("meta"))
-    for name, table in collection.embedding_bags.items():
+def _stock(collection: TTCollection) -> Any:
+    stock = meta_twin(collection, list(map(stock_config, configs_of(collection))), tt=False)
+    for name, table in tables_of(collection).items():
         if isinstance(table, TTTable):
+            if table.hashed:
+                raise ValueError(f"table {name!r} has tt_hash_ids, which a stock table cannot do")
             trains = any(core.requires_grad for core in table.cores)
             rows = rebuild(list(table.cores), table.shape, table.order)
-            stock.embedding_bags[name].weight = nn.Parameter(rows, trains)
+            tables_of(stock)[name].weight = nn.Parameter(rows.to(tables_of(stock)[name].weight.dtype), trains)
         else:
-            stock.embedding_bags[name] = table
+            tables_of(stock)[name] = table
     internals.set_device(stock, collection.device)
     return stock.train(collection.training)

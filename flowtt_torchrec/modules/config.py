@@ -9,7 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchrec.modules.embedding_configs import DATA_TYPE_NUM_BITS, DataType, EmbeddingBagConfig, PoolingType
+from torchrec.modules.embedding_configs import (
+    DATA_TYPE_NUM_BITS,
+    BaseEmbeddingConfig,
+    DataType,
+    EmbeddingBagConfig,
+    EmbeddingConfig,
+    PoolingType,
+)
 
 from flowtt_torchrec.tt.init import INITS, init_cores
 from flowtt_torchrec.tt.ordering import MAX_ORDERED_ROWS
@@ -20,18 +27,21 @@ _INIT_SAMPLE_ROWS = 4096
 
 
 @dataclass
-class TTEmbeddingBagConfig(EmbeddingBagConfig):
-    """An `EmbeddingBagConfig` whose table is stored as Tensor-Train cores.
+class TTConfig(BaseEmbeddingConfig):
+    """The fields that make a table Tensor-Train cores. The cores are FP32 whatever its `data_type`.
 
     Args:
-        tt_ranks: the two inner ranks, or one number for both.
-        tt_p_shapes: three row factors whose product is at least `num_embeddings`; near-equal by default.
-        tt_q_shapes: three column factors whose product is at least `embedding_dim`; near-equal by default.
+        tt_ranks: the inner ranks, one fewer than the cores, or one number for all. The length of any of these three
+            lists sets the number of cores: 2, 3 or 4, and by default 3.
+        tt_p_shapes: row factors whose product is at least `num_embeddings`; near-equal by default.
+        tt_q_shapes: column factors whose product is at least `embedding_dim`; near-equal by default, but the
+            last is 16 in a sequence table of 256 columns or more.
         tt_init: how the cores are drawn: "gaussian", under which a table learns at a dense one's rates;
             TT-Rec's "sampled_gaussian", which has no values near 0;
             "grouped", under which the rows of a prefix group start nearly equal; or "smooth", under which
             neighbouring groups also start alike and learn together.
         tt_order: a permutation of the ids, kept with the table at 4 bytes a row: id `i` names row `tt_order[i]`.
+        tt_hash_ids: takes any int64 as an id, and hashes it to one below `num_embeddings`.
     """
 
     tt_ranks: int | Sequence[int] = 32
@@ -39,6 +49,7 @@ class TTEmbeddingBagConfig(EmbeddingBagConfig):
     tt_q_shapes: Sequence[int] | None = None
     tt_init: str = "gaussian"
     tt_order: Tensor | None = field(default=None, repr=False, compare=False)
+    tt_hash_ids: bool = False
 
     def __post_init__(self) -> None:
         _ = self.tt_shape
@@ -47,19 +58,17 @@ class TTEmbeddingBagConfig(EmbeddingBagConfig):
             self.tt_order = checked_order(f"table {self.name!r}: tt_order", self.tt_order, self.num_embeddings)
         if self.tt_init not in INITS:
             raise ValueError(f"table {self.name!r}: tt_init must be one of {INITS}, got {self.tt_init!r}")
-        if self.data_type != DataType.FP32:
-            raise ValueError(f"table {self.name!r}: TT cores are FP32, got data_type={self.data_type}")
-        if self.pooling not in (PoolingType.SUM, PoolingType.MEAN):
-            raise ValueError(f"table {self.name!r}: pooling must be SUM or MEAN, got {self.pooling}")
+        if self.data_type not in (DataType.FP32, DataType.FP16, DataType.BF16):
+            raise ValueError(f"table {self.name!r}: data_type must be FP32, FP16 or BF16, got {self.data_type}")
         if (low := self.get_weight_init_min()) > (high := self.get_weight_init_max()):
             raise ValueError(f"table {self.name!r}: weight_init_min {low} is above weight_init_max {high}")
 
     @property
     def tt_shape(self) -> TTShape:
         try:
-            return TTShape.choose(
-                self.num_embeddings, self.embedding_dim, self.tt_ranks, self.tt_p_shapes, self.tt_q_shapes
-            )
+            # Pooled tables keep near-equal column factors, which their stored checkpoints have.
+            factors, wide_last = (self.tt_p_shapes, self.tt_q_shapes), isinstance(self, EmbeddingConfig)
+            return TTShape.choose(self.num_embeddings, self.embedding_dim, self.tt_ranks, *factors, wide_last)
         except ValueError as error:
             raise ValueError(f"table {self.name!r}: {error}") from None
 
@@ -81,6 +90,37 @@ class TTEmbeddingBagConfig(EmbeddingBagConfig):
             raise ValueError(f"table {self.name!r}: {error}") from None
 
 
+@dataclass
+class TTEmbeddingBagConfig(TTConfig, EmbeddingBagConfig):
+    """An `EmbeddingBagConfig` whose table is stored as Tensor-Train cores. `TTConfig` lists the added fields.
+
+    Raises:
+        ValueError: for a field outside its limits, with the table's name.
+
+    Example::
+
+        TTEmbeddingBagConfig(40_000_000, 128, "item", feature_names=["item"], tt_ranks=32)
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pooling not in (PoolingType.SUM, PoolingType.MEAN):
+            raise ValueError(f"table {self.name!r}: pooling must be SUM or MEAN, got {self.pooling}")
+
+
+@dataclass
+class TTEmbeddingConfig(TTConfig, EmbeddingConfig):
+    """An `EmbeddingConfig` whose table is stored as Tensor-Train cores. `TTConfig` lists the added fields.
+
+    Raises:
+        ValueError: for a field outside its limits, with the table's name.
+
+    Example::
+
+        TTEmbeddingConfig(10**9, 512, "item", feature_names=["history"], tt_ranks=32)
+    """
+
+
 def checked_order(what: str, order: object, rows: int) -> Tensor:
     """`order` as int32 on the CPU, if it is a permutation of `rows` ids. `what` names it in errors."""
     if rows > MAX_ORDERED_ROWS:
@@ -97,21 +137,32 @@ def checked_order(what: str, order: object, rows: int) -> Tensor:
     return values.to(torch.int32).contiguous()
 
 
-def stock_fields(table: EmbeddingBagConfig) -> dict[str, Any]:
-    return {field.name: getattr(table, field.name) for field in dataclasses.fields(EmbeddingBagConfig)}
+def stock_fields(table: BaseEmbeddingConfig) -> dict[str, Any]:
+    stock = EmbeddingBagConfig if isinstance(table, EmbeddingBagConfig) else EmbeddingConfig
+    return {field.name: getattr(table, field.name) for field in dataclasses.fields(stock)}
 
 
-def table_bytes(table: EmbeddingBagConfig) -> int:
-    if not isinstance(table, TTEmbeddingBagConfig):
+def stock_config(table: BaseEmbeddingConfig) -> Any:
+    return (EmbeddingBagConfig if isinstance(table, EmbeddingBagConfig) else EmbeddingConfig)(**stock_fields(table))
+
+
+def tt_config(table: BaseEmbeddingConfig, **fields: Any) -> Any:
+    """The TT config of the same kind as `table`, with FP32 as its data type."""
+    kind = TTEmbeddingBagConfig if isinstance(table, EmbeddingBagConfig) else TTEmbeddingConfig
+    return kind(**stock_fields(table) | {"data_type": DataType.FP32}, **fields)
+
+
+def table_bytes(table: BaseEmbeddingConfig) -> int:
+    if not isinstance(table, TTConfig):
         return dense_bytes(table)
     return 4 * table.tt_shape.numel + (0 if table.tt_order is None else table.tt_order.nbytes)
 
 
-def dense_bytes(table: EmbeddingBagConfig) -> int:
+def dense_bytes(table: BaseEmbeddingConfig) -> int:
     return table.num_embeddings * table.embedding_dim * DATA_TYPE_NUM_BITS[table.data_type] // 8
 
 
-def grouped_config(table: EmbeddingBagConfig, ratio: float = 30) -> TTEmbeddingBagConfig:
+def grouped_config(table: BaseEmbeddingConfig, ratio: float = 30) -> Any:
     """`table` as FP32 cores at least `ratio` times smaller, which spend their bytes on telling prefix groups apart.
 
     The ids of a group share a direction and differ in length only, so this needs an order learned for its
@@ -134,5 +185,4 @@ def grouped_config(table: EmbeddingBagConfig, ratio: float = 30) -> TTEmbeddingB
     rank = highest_rank(lambda rank: TTShape(rows, dim, p, q, (rank, q3)).numel * ratio <= rows * dim)
     if rank is None:
         raise ValueError(f"table {table.name!r}: {rows} rows of {dim} are too few to be made {ratio:g} times smaller")
-    fields = stock_fields(table) | {"data_type": DataType.FP32}
-    return TTEmbeddingBagConfig(**fields, tt_ranks=(rank, q3), tt_p_shapes=p, tt_q_shapes=q, tt_init="smooth")
+    return tt_config(table, tt_ranks=(rank, q3), tt_p_shapes=p, tt_q_shapes=q, tt_init="smooth")

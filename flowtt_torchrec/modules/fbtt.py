@@ -14,10 +14,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
+from flowtt_torchrec.modules.collection import TTCollection, tables_of
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.tt.rebuild import rebuild
-from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
+from flowtt_torchrec.tt.shape import TTShape
 from flowtt_torchrec.tt.svd import tt_svd
 
 
@@ -29,7 +29,7 @@ class CachedRows(NamedTuple):
 @torch.no_grad()
 def load_fbtt(
     checkpoint: str | os.PathLike[str] | Mapping[str, Any],
-    collection: TTEmbeddingBagCollection,
+    collection: TTCollection,
     tables: Mapping[str, str | Sequence[str]],
     *,
     cached_rows: Literal["refuse", "skip", "refit"] = "refuse",
@@ -48,8 +48,8 @@ def load_fbtt(
     """
     if cached_rows not in ("refuse", "skip", "refit"):
         raise ValueError(f"cached_rows must be 'refuse', 'skip' or 'refit', got {cached_rows!r}")
-    if not isinstance(collection, TTEmbeddingBagCollection):
-        raise ValueError(f"load_fbtt needs an unsharded TTEmbeddingBagCollection, got {type(collection).__name__}")
+    if not isinstance(collection, TTCollection):
+        raise ValueError(f"load_fbtt needs an unsharded TT collection, got {type(collection).__name__}")
     state = checkpoint if isinstance(checkpoint, Mapping) else _read(checkpoint)
     loaded: dict[str, list[Tensor]] = {}
     caches = {}
@@ -61,6 +61,8 @@ def load_fbtt(
                 raise ValueError(f"table {name!r} is named twice")
             if _target(collection, name).order is not None:
                 raise ValueError(f"table {name!r} has a tt_order, but FBTT's cores were trained without one")
+            if _target(collection, name).hashed:
+                raise ValueError(f"table {name!r} has tt_hash_ids, but FBTT's cores were trained without a hash")
             shape = _target(collection, name).shape
             loaded[name] = _shaped(saved, shape, name)
             if (cache := _cache(state, prefix, shape, len(names))) is None:
@@ -74,7 +76,7 @@ def load_fbtt(
             if cached_rows == "refit":
                 loaded[name] = _refit(loaded[name], shape, cache)
     for name, cores in loaded.items():
-        for core, values in zip(collection.embedding_bags[name].cores, cores, strict=True):
+        for core, values in zip(tables_of(collection)[name].cores, cores, strict=True):
             core.copy_(values)
     return caches
 
@@ -91,8 +93,8 @@ def _read(path: str | os.PathLike[str]) -> Mapping[str, Any]:
     return state.get("state_dict", state)
 
 
-def _target(collection: TTEmbeddingBagCollection, name: str) -> TTTable:
-    known = {key: table for key, table in collection.embedding_bags.items() if isinstance(table, TTTable)}
+def _target(collection: TTCollection, name: str) -> TTTable:
+    known = {key: table for key, table in tables_of(collection).items() if isinstance(table, TTTable)}
     if name not in known:
         raise ValueError(f"the collection has no TT table {name!r}; it has {list(known)}")
     if known[name].cores[0].is_meta:
@@ -113,8 +115,6 @@ def _saved_cores(state: Mapping[str, Any], prefix: str, count: int) -> list[tupl
     if not cores:
         paths = [key.removesuffix("tt_cores.0").removesuffix(".") for key in map(str, state) if "tt_cores.0" in key]
         raise ValueError(f"the checkpoint has no {key}; the paths of its FBTT modules are {paths}")
-    if len(cores) != NUM_CORES:
-        raise ValueError(f"{prefix}tt_cores has {len(cores)} cores, but a TT table here has {NUM_CORES}")
     return list(zip(*cores, strict=True))
 
 
@@ -147,8 +147,9 @@ def _cache(state: Mapping[str, Any], prefix: str, shape: TTShape, tables: int) -
 
 
 def _refit(cores: Sequence[Tensor], shape: TTShape, cache: CachedRows) -> list[Tensor]:
-    # With the padded columns, whose loss would raise the table's ranks.
-    padded = dataclasses.replace(shape, dim=math.prod(shape.q))
+    # With the padding, whose loss would raise the table's ranks. For three cores, TT-SVD fills in that of the rows.
+    rows = shape.rows if shape == shape.reduced else math.prod(shape.p)
+    padded = dataclasses.replace(shape, rows=rows, dim=math.prod(shape.q))
     table = rebuild(cores, padded)
     table[cache.ids, : shape.dim] = cache.rows.to(table)
     return tt_svd(table, padded)

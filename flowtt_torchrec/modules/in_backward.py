@@ -15,7 +15,6 @@ from torch import Tensor, nn, optim
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.update import CoreUpdate
-from flowtt_torchrec.tt.shape import NUM_CORES
 
 Choice = tuple[type[optim.Optimizer], dict[str, Any]]
 
@@ -131,7 +130,7 @@ class _Hook:
 class InBackwardUpdate:
     """Replaces the hooks that `apply_optimizer_in_backward` puts on each core with one update of all.
 
-    Pickled models name this class, and make it without arguments.
+    `tables` has the name of each core's table. Pickled models name this class, and make it without arguments.
     """
 
     def __init__(self, tables: Sequence[str] = ()) -> None:
@@ -153,7 +152,7 @@ class InBackwardUpdate:
         key = (alone, cores[0].device, cores[0].dtype, list(map(id, cores)), list(chain.from_iterable(tags)))
         if key != self._key:
             for index, core in enumerate(cores):
-                _fit_optimizers(self._tables[index // NUM_CORES], core)
+                _fit_optimizers(self._tables[index], core)
             self._take_over(cores, tags, alone and len(set(key[3])) == len(cores))
             self._key = (*key[:-1], list(chain.from_iterable(tags)))
         update = self._update

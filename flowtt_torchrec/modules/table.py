@@ -1,38 +1,113 @@
 """The module that holds one TT table, its entries in a state dict, and the view that a backend has of many.
 
 Cores of equal shapes can still belong to different tables, since their padding hides the row and column counts. So a
-state dict also has a table's definition, as an int64 tensor that is saved without pickling: version, rows, dim, then
-`p`, `q` and the ranks. A table with an order adds the version of that format.
+state dict also has a table's definition, as an int64 tensor that is saved without pickling:
+
+    version 1:  1, rows, dim, p, q, ranks, and with an order its version
+    version 2:  2, rows, dim, p, q, ranks, the order's version or 0, the hash's version or 0
+
+Version 1 has three cores and no hash. It is still written for such tables.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.modules.config import checked_order
+from flowtt_torchrec.modules.config import TTConfig, checked_order
 from flowtt_torchrec.ops.table import Table, Tables, tt_tables
-from flowtt_torchrec.tt.shape import TTShape
+from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The state dict's `order` is int32, and holds the row of each id.
 ORDER_VERSION = 1
+# Ids go through `hashed_ids`.
+HASH_VERSION = 1
+USE_OUR_SHARDERS = "sharders=flowtt_torchrec.get_default_sharders()"
+
+
+class Definition(NamedTuple):
+    shape: TTShape
+    order_version: int
+    hash_version: int
+
+    def encode(self) -> Tensor:
+        shape = self.shape
+        record = [shape.rows, shape.dim, *shape.p, *shape.q, *shape.ranks]
+        if len(shape.p) == NUM_CORES and not self.hash_version:
+            return torch.tensor([1, *record, *filter(None, [self.order_version])], device="cpu")
+        return torch.tensor([FORMAT_VERSION, *record, *self[1:]], device="cpu")
+
+    @classmethod
+    def decode(cls, key: str, record: Tensor) -> "Definition":
+        """`key` ends in `<table>.definition`."""
+        version, rows, dim, *rest = record.tolist()
+        if not 1 <= version <= FORMAT_VERSION:
+            raise ValueError(
+                f"table {table_name(key)!r} was saved in format version {version}, "
+                f"but this release reads versions 1 to {FORMAT_VERSION}"
+            )
+        depth = NUM_CORES if version == 1 else len(rest) // 3
+        p, q, ranks = rest[:depth], rest[depth : 2 * depth], rest[2 * depth : 3 * depth - 1]
+        return cls(TTShape(rows, dim, p, q, ranks), *[*rest[3 * depth - 1 :], 0, 0][:2])  # type: ignore[arg-type]
+
+    def has_grown_from(self, saved: "Definition") -> bool:
+        """Whether it is another table that has the rows of `saved` in their places."""
+        new, old = self.shape, saved.shape
+        same = (new.dim, new.p[1:], new.q, new.ranks, *self[1:]) == (old.dim, old.p[1:], old.q, old.ranks, *saved[1:])
+        return same and self != saved and new.rows >= old.rows and new.p[0] >= old.p[0] and not self.hash_version
+
+    def __str__(self) -> str:
+        shape = self.shape
+        text = f"num_embeddings={shape.rows}, embedding_dim={shape.dim}, "
+        text += f"tt_p_shapes={shape.p}, tt_q_shapes={shape.q}, tt_ranks={shape.ranks}"
+        text += f" and a tt_order (format version {self.order_version})" if self.order_version else ""
+        return text + (f" and tt_hash_ids (format version {self.hash_version})" if self.hash_version else "")
+
+
+def table_name(key: str) -> str:
+    return key.removesuffix(".definition").rpartition(".")[2]
+
+
+def check_definition(key: str, saved: Tensor, current: Tensor) -> None:
+    """Raise if the two records differ."""
+    found, expected = Definition.decode(key, saved), Definition.decode(key, current)
+    if found != expected:
+        advice = ". load_checkpoint takes a grown table with allow_growth=True" * expected.has_grown_from(found)
+        raise ValueError(f"table {table_name(key)!r} was saved with {found}, but the model has {expected}{advice}")
 
 
 class TTTable(internals.ModuleWithState):
     """Holds `cores.<k>`, uninitialized. Its collection fills them and looks up all tables in one call."""
 
-    def __init__(self, shape: TTShape, device: torch.device | None = None, order: Tensor | None = None) -> None:
+    # For a table that was pickled before there was a hash.
+    hashed = False
+
+    def __init__(
+        self, shape: TTShape, device: torch.device | None = None, order: Tensor | None = None, hashed: bool = False
+    ) -> None:
         super().__init__()
-        self.shape = shape
-        # Not buffers: materializing a meta model would zero them.
-        self.definition = encode_definition(shape, order is not None)
-        self.order = None if order is None else order.clone()
+        self.hashed = hashed
+        self.define(shape, None if order is None else order.clone())
         self.cores = nn.ParameterList(
             torch.empty(core, dtype=torch.float32, device=device) for core in shape.core_shapes
         )
+
+    @classmethod
+    def of(cls, config: TTConfig, device: torch.device) -> "TTTable":
+        return cls(config.tt_shape, device, config.tt_order, config.tt_hash_ids)
+
+    def define(self, shape: TTShape, order: Tensor | None) -> None:
+        # Not buffers: materializing a meta model would zero them.
+        self.shape, self.order = shape, order
+        self.definition = Definition(shape, ORDER_VERSION * (order is not None), HASH_VERSION * self.hashed).encode()
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and internals.listed_by_stock_sharder():
+            raise ValueError(f"a stock sharder cannot plan for a TT table. Pass {USE_OUR_SHARDERS}.")
+        return super().named_modules(*args, **kwargs)
 
     @property
     def order_bytes(self) -> int:
@@ -70,7 +145,7 @@ class TTTable(internals.ModuleWithState):
 
     def extra_repr(self) -> str:
         shape = self.shape
-        ordered = "" if self.order is None else ", ordered"
+        ordered = ("" if self.order is None else ", ordered") + ", hashed" * self.hashed
         return f"{shape.rows}, {shape.dim}, p={shape.p}, q={shape.q}, ranks={shape.ranks}{ordered}"
 
 
@@ -80,8 +155,8 @@ class ModuleTables(Tables):
     Listing the cores of 788 tables takes as long as grouping their ids, so that is put off until they are asked for.
     """
 
-    def __init__(self, bags: nn.ModuleDict, names: list[str], has_orders: bool) -> None:
-        self._bags, self._names, self._has_orders = bags, names, has_orders
+    def __init__(self, bags: nn.ModuleDict, names: list[str], has_orders: bool, depths: list[int]) -> None:
+        self._bags, self._names, self._has_orders, self._depths = bags, names, has_orders, depths
         self.device, self.frozen = internals.listed_parameters(bags, names[:1], "cores")[0].device, False
 
     @functools.cached_property
@@ -94,35 +169,9 @@ class ModuleTables(Tables):
 
     @functools.cached_property
     def each(self) -> list[Table]:  # type: ignore[override]
-        return tt_tables(self.cores, self._orders)
+        return tt_tables(self.cores, self._orders, self._depths)
 
     @functools.cached_property
     def _orders(self) -> list[Tensor | None]:
         bags: Any = self._bags
         return [bags[name].order_on(self.device) for name in self._names] if self._has_orders else []
-
-
-def encode_definition(shape: TTShape, ordered: bool = False) -> Tensor:
-    record = [FORMAT_VERSION, shape.rows, shape.dim, *shape.p, *shape.q, *shape.ranks]
-    return torch.tensor(record + [ORDER_VERSION] * ordered, device="cpu")
-
-
-def check_definition(key: str, saved: Tensor, current: Tensor) -> None:
-    """Raise if the two records differ. `key` ends in `<table>.definition`."""
-    found, expected = saved.tolist(), current.tolist()
-    table = key.removesuffix(".definition").rpartition(".")[2]
-    if found[0] != FORMAT_VERSION:
-        raise ValueError(
-            f"table {table!r} was saved in format version {found[0]}, but this release reads version {FORMAT_VERSION}"
-        )
-    if found != expected:
-        raise ValueError(f"table {table!r} was saved with {_describe(found)}, but the model has {_describe(expected)}")
-
-
-def _describe(record: list[int]) -> str:
-    _, rows, dim, *factors = record
-    depth = (len(factors) + 1) // 3
-    shape, order = factors[: 3 * depth - 1], factors[3 * depth - 1 :]
-    p, q, ranks = (tuple(shape[k * depth : (k + 1) * depth]) for k in range(3))
-    text = f"num_embeddings={rows}, embedding_dim={dim}, tt_p_shapes={p}, tt_q_shapes={q}, tt_ranks={ranks}"
-    return f"{text} and a tt_order (format version {order[0]})" if order else text

@@ -70,6 +70,17 @@ def bags_of(batch: Batch, key: int) -> tuple[slice, Tensor]:
     return positions, offsets - positions.start
 
 
+def hashed_ids(ids: Tensor, rows: int) -> Tensor:
+    """Any ids as ones below `rows`: the upper 63 bits of SplitMix64's first output for that seed, modulo `rows`.
+
+    Stored tables depend on this function, and csrc/call.cuh has its twin.
+    """
+    mixed = ids.long() + (0x9E3779B97F4A7C15 - 2**64)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1):
+        mixed = (mixed ^ (mixed >> shift & 2 ** (64 - shift) - 1)) * factor
+    return (mixed >> 1 & 2**63 - 1) % rows
+
+
 def bad_id_message(name: str, rows: int, value: int | None) -> str:
     which = "an id" if value is None else f"id {value}"
     return f"table {name!r}: {which} is out of range; valid ids are 0 to {rows - 1}"

@@ -37,7 +37,7 @@ class FrozenLookup:
         capacity: Capacity | None = None,
         allow_tf32: bool = False,
     ) -> None:
-        gpu, self._device, self._width = runtime.gpu_of(device), device, layout.width
+        gpu, self._device, self._layout = runtime.gpu_of(device), device, layout
         on_host = on_host if gpu else range(len(tables))
         self._tables = Tables([Table() if at in on_host else each for at, each in enumerate(tables)], device, True)
         self._host = _HostTables(layout, tables, on_host, reports, workspace_bytes, device) if on_host else None
@@ -61,7 +61,9 @@ class FrozenLookup:
     def _launch(self, batch: Batch) -> Tensor:
         kernels, graph = self._kernels, self.graph
         if kernels is None:
-            return torch.empty(batch.size, self._width, dtype=torch.float32, device=self._device)
+            return torch.empty(
+                self._layout.output_shape(len(batch.ids), batch.size), dtype=torch.float32, device=self._device
+            )
         if batch.ids.device != self._device:
             batch = batch.map(lambda tensor: tensor.to(self._device))
         if graph and graph.capacity.holds(batch) and kernels.launches(batch) > REPLAY_LAUNCHES:
@@ -70,7 +72,7 @@ class FrozenLookup:
 
 
 class _HostTables:
-    """Pools the `chosen` tables on the CPU, into their columns of the output."""
+    """Pools the `chosen` tables on the CPU, into their part of the output."""
 
     def __init__(
         self,
@@ -84,10 +86,12 @@ class _HostTables:
         self._features = [feature for feature in layout.features if feature.table in chosen]
         # The others keep their numbers, under which bad ids are reported, but have no columns.
         features = [
-            Feature(each.table, each.key, each.mean, each.rows, each.columns if each.table in chosen else range(0))
+            Feature(each.table, each.key, each.mean, each.rows, each.columns[: None if own else 0], each.hashed)
             for each in layout.features
+            for own in [each.table in chosen]
         ]
-        self._backend = TorchBackend(Layout(layout.names, layout.shapes, features), workspace_bytes, reports)
+        self._layout = Layout(layout.names, layout.shapes, features, layout.sequences)
+        self._backend = TorchBackend(self._layout, workspace_bytes, reports)
         held = [table if place in chosen else Table() for place, table in enumerate(tables)]
         self._tables, self._device = Tables(held, torch.device("cpu"), True), device
         columns = [feature.output + column for feature in self._features for column in range(len(feature.columns))]
@@ -113,10 +117,14 @@ class _HostTables:
         return [slice(starts[place], starts[place + 1]) for place in places]
 
     def pool_into(self, out: Tensor | None, batch: Batch) -> Tensor:
-        """Fill these tables' columns of `out`, in one transfer. Without `out` they are the whole output."""
-        pooled = torch.empty(
-            batch.size, len(self._columns), dtype=torch.float32, device="cpu", pin_memory=self._device.type == "cuda"
-        )
+        """Fill these tables' part of `out`. Without `out` they are the whole output."""
+        shape = self._layout.output_shape(len(batch.ids), batch.size)
+        pooled = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=self._device.type == "cuda")
         self._backend.pool_into(pooled, self._tables, batch)
-        pooled = pooled.to(self._device, non_blocking=True)
-        return pooled if out is None else out.index_copy_(1, self._columns, pooled)
+        if out is None:
+            return pooled.to(self._device, non_blocking=True)
+        if not self._layout.sequences:
+            return out.index_copy_(1, self._columns, pooled.to(self._device, non_blocking=True))
+        for span in self._spans(batch):
+            out[span].copy_(pooled[span], non_blocking=True)
+        return out

@@ -1,4 +1,4 @@
-"""The pooled lookup over many tables: the choice of a backend, the autograd rule and the `torch.library` operators."""
+"""The lookup over many tables: the choice of a backend, the autograd rule and the `torch.library` operators."""
 
 import dataclasses
 import functools
@@ -14,10 +14,11 @@ from flowtt_torchrec.ops.batch import ON_BAD_ID, Batch, Reports, check_batch
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.layout import Feature, Layout, split_gradient
+from flowtt_torchrec.ops.reduced import ReducedBackend
 from flowtt_torchrec.ops.table import Tables, tt_tables
 from flowtt_torchrec.ops.torch_backend import TorchBackend
 from flowtt_torchrec.ops.update import CoreUpdate, ForwardCall
-from flowtt_torchrec.tt.shape import TTShape
+from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
 DEFAULT_WORKSPACE_BYTES = 256 * 2**20
 MIN_WORKSPACE_BYTES = 2**20
@@ -30,7 +31,7 @@ class Backend(Protocol):
         """Start grouping the ids for a later `forward`, and return that; or None, where it would gain nothing."""
 
     def forward(self, tables: Tables, batch: Batch, trains: bool, grouping: Any = None) -> tuple[Tensor, Any]:
-        """The pooled output, and if it `trains`, the grouping of the ids for the gradients to reuse."""
+        """The output, and if it `trains`, the grouping of the ids for the gradients to reuse."""
 
     def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:
         """The flat gradient of all cores. `grouping` comes from `forward`, or is None."""
@@ -44,6 +45,9 @@ class Backend(Protocol):
 
 def create_backend(layout: Layout, tables: Tables, on_bad_id: str, workspace_bytes: int, allow_tf32: bool) -> Backend:
     """The backend for the device of `tables`, and for any others that hold the same kinds of tensor."""
+    if any(depth != NUM_CORES for depth in layout.depths):
+        options = on_bad_id, workspace_bytes, allow_tf32
+        return ReducedBackend(layout, tables, lambda layout, tables: create_backend(layout, tables, *options))
     if gpu := runtime.gpu_of(tables.device):
         return CudaBackend(gpu, layout, tables, Reports(layout, on_bad_id, gpu.pinned), workspace_bytes, allow_tf32)
     if tables.device.type != "cpu":
@@ -58,7 +62,7 @@ def describe_backend(device: torch.device) -> str:
 
 
 class Lookup:
-    """Pools every feature of a batch over TT tables in one call, with gradients."""
+    """Looks up every feature of a batch in TT tables in one call, with gradients. `Layout` describes the output."""
 
     def __init__(
         self,
@@ -68,18 +72,19 @@ class Lookup:
         on_bad_id: str = "warn",
         workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
         allow_tf32: bool = False,
+        sequences: bool = False,
     ) -> None:
         if on_bad_id not in ON_BAD_ID:
             raise ValueError(f"on_bad_id must be one of {ON_BAD_ID}, got {on_bad_id!r}")
         if workspace_bytes < MIN_WORKSPACE_BYTES:
             raise ValueError(f"workspace_bytes must be at least {MIN_WORKSPACE_BYTES}, got {workspace_bytes}")
-        self.layout = Layout(names, shapes, features)
+        self.layout = Layout(names, shapes, features, sequences)
         self.options = (on_bad_id, int(workspace_bytes), bool(allow_tf32))
         self.backends: dict[torch.device, Backend] = {}
         # Everything above as text, because an operator cannot take Python objects.
+        listed = ([dataclasses.astuple(item) for item in items] for items in (shapes, features))
         self.spec = json.dumps(
-            [names, *([dataclasses.astuple(item) for item in items] for items in (shapes, features)), self.options],
-            default=lambda part: [part.start, part.stop],
+            [names, *listed, (*self.options, sequences)], default=lambda part: [part.start, part.stop]
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,7 +97,7 @@ class Lookup:
         update_of: Callable[[list[Tensor]], CoreUpdate | None] = lambda _: None,
         grouping: Any = None,
     ) -> Tensor:
-        """The `[batch.size, layout.width]` pooled output.
+        """The output for `batch`.
 
         `update_of(cores)` gives the update that takes their gradient, or None to send it through autograd. It is asked
         once the device has work, since going over hundreds of tables takes the host a while. `grouping` comes
@@ -129,8 +134,8 @@ class Lookup:
 def _from_spec(spec: str) -> Lookup:
     names, shapes, features, options = json.loads(spec)
     features = [
-        Feature(table, key, mean, rows and range(*rows), columns and range(*columns))
-        for table, key, mean, rows, columns in features
+        Feature(table, key, mean, rows and range(*rows), columns and range(*columns), *hashed)
+        for table, key, mean, rows, columns, *hashed in features
     ]
     return Lookup(names, [TTShape(*shape) for shape in shapes], features, *options)
 
@@ -157,8 +162,9 @@ class _LookupFunction(torch.autograd.Function):
         return out[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return torch.autograd.function.once_differentiable(_LookupFunction.backward)(ctx, grad)  # type: ignore[no-any-return]
         call, update = ctx.call, ctx.update
         ids, offsets, weights, *cores = ctx.saved_tensors
         batch, tables = Batch(ids, offsets, weights, *ctx.sizes), call.tables
@@ -166,7 +172,8 @@ class _LookupFunction(torch.autograd.Function):
             update.check_backward(call)
         elif any(core is not held for core, held in zip(cores, tables.cores, strict=True)):
             # A hook on saved tensors, as under checkpointing or offloading, has given back other ones.
-            tables = Tables(tt_tables(cores, [table.order for table in tables.each]), tables.device)
+            orders, depths = zip(*((table.order, len(table.cores)) for table in tables.each), strict=True)
+            tables = Tables(tt_tables(cores, orders, depths), tables.device)
         arguments = (tables, batch, grad, call.grouping)
         d_weights = call.backend.weight_gradient(*arguments) if ctx.needs_input_grad[4] else None
         d_cores: Sequence[Tensor | None] = [None] * ctx.linked
@@ -184,9 +191,10 @@ class _LookupFunction(torch.autograd.Function):
         return None, None, None, None, d_weights, None, *d_cores
 
 
-def _tables(cores: list[Tensor], orders: list[Tensor]) -> Tables:
+def _tables(cores: list[Tensor], orders: list[Tensor], spec: str) -> Tables:
     """An operator cannot take None in a list, so an empty order stands for it."""
-    return Tables(tt_tables(cores, [order if len(order) else None for order in orders]), cores[0].device)
+    listed = [order if len(order) else None for order in orders]
+    return Tables(tt_tables(cores, listed, _shared(spec).layout.depths), cores[0].device)
 
 
 @torch.library.custom_op("flowtt::lookup", mutates_args=())
@@ -200,7 +208,7 @@ def _lookup(
     orders: list[Tensor],
     spec: str,
 ) -> Tensor:
-    tables, batch = _tables(cores, orders), Batch(ids, offsets, weights, size, tuple(keys))
+    tables, batch = _tables(cores, orders, spec), Batch(ids, offsets, weights, size, tuple(keys))
     return _shared(spec).backend_for(tables, batch).forward(tables, batch, False)[0]
 
 
@@ -212,12 +220,13 @@ def _lookup_backward(
     ids: Tensor,
     offsets: Tensor,
     weights: Tensor | None,
+    size: int,
     keys: list[int],
     orders: list[Tensor],
     spec: str,
 ) -> Tensor:
     """The gradient of the weights, or else the flat gradient of the cores."""
-    tables, batch = _tables(cores, orders), Batch(ids, offsets, weights, len(grad), tuple(keys))
+    tables, batch = _tables(cores, orders, spec), Batch(ids, offsets, weights, size, tuple(keys))
     backend = _shared(spec).backend_for(tables, batch)
     return (backend.weight_gradient if of_weights else backend.core_gradient)(tables, batch, grad, None)
 
@@ -226,7 +235,7 @@ def _lookup_backward(
 def _(
     cores: list[Tensor], ids: Tensor, offsets: Tensor, weights: Any, size: int, keys: Any, orders: Any, spec: str
 ) -> Tensor:
-    return cores[0].new_empty(size, _shared(spec).layout.width)
+    return cores[0].new_empty(_shared(spec).layout.output_shape(ids.shape[0], size))
 
 
 @_lookup_backward.register_fake
@@ -237,6 +246,7 @@ def _(
     ids: Tensor,
     offsets: Tensor,
     weights: Any,
+    size: int,
     keys: Any,
     orders: Any,
     spec: str,
@@ -245,13 +255,13 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    cores, ids, offsets, weights, _, ctx.keys, ctx.orders, ctx.spec = inputs
+    cores, ids, offsets, weights, ctx.size, ctx.keys, ctx.orders, ctx.spec = inputs
     ctx.save_for_backward(ids, offsets, weights, *cores)
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     ids, offsets, weights, *cores = ctx.saved_tensors
-    arguments = (cores, ids, offsets, weights, ctx.keys, ctx.orders, ctx.spec)
+    arguments = (cores, ids, offsets, weights, ctx.size, ctx.keys, ctx.orders, ctx.spec)
     d_weights = _lookup_backward(grad, True, *arguments) if ctx.needs_input_grad[3] else None
     d_cores = split_gradient(_lookup_backward(grad, False, *arguments), cores)
     return d_cores, None, None, d_weights, None, None, [None] * len(ctx.orders), None

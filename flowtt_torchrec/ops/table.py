@@ -1,6 +1,7 @@
 """What a table holds. Training, sharded and frozen collections all describe their tables to a backend in this way."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ class Table(NamedTuple):
     """The tensors of one table, each optional. A table with none is left to another backend.
 
     Attributes:
-        cores: the three TT cores.
+        cores: the TT cores.
         order: int32, the cores' row for each id.
         rows: uncompressed rows: those that `cells` lists, or without cores the whole table.
         cells: the index that says which ids have one of `rows`, from `build_index`.
@@ -50,10 +51,11 @@ class Tables:
         return self.cores + [part for table in self.each for part in table[1:] if part is not None]
 
 
-def tt_tables(cores: Sequence[Tensor], orders: Sequence[Tensor | None] = ()) -> list[Table]:
-    """The tables that have three of `cores` each. `orders` is empty, or has an entry for each."""
-    starts = range(0, len(cores), NUM_CORES)
-    return [Table(cores[at : at + NUM_CORES], orders[at // NUM_CORES] if orders else None) for at in starts]
+def tt_tables(cores: Sequence[Tensor], orders: Sequence[Tensor | None] = (), depths: Sequence[int] = ()) -> list[Table]:
+    """The tables that have `depths` of `cores` each, or three. `orders` is empty, or has an entry for each."""
+    ends = itertools.accumulate(depths or [NUM_CORES] * (len(cores) // NUM_CORES), initial=0)
+    parts = [cores[start:end] for start, end in itertools.pairwise(ends)]
+    return list(map(Table, parts, orders or itertools.repeat(None)))
 
 
 def index_cells(rows: int) -> int:

@@ -20,6 +20,7 @@ from flowtt_torchrec.ops.batch import (
     bags_of,
     describe_bad_id,
     has_sound_offsets,
+    hashed_ids,
     with_sound_offsets,
 )
 from flowtt_torchrec.ops.layout import Layout, PlacedFeature, split_gradient
@@ -126,6 +127,7 @@ class _Span(NamedTuple):
 
     Attributes:
         bags, offsets: the bags that they lie in, and where each of those starts and ends among them.
+            In a sequence, each id is a bag.
         factors: what multiplies each lookup's row apart from its weight, or None for 1. It is 0 for a bad id.
         dense, dense_slots: whether each lookup reads `Table.rows` (None if all or none do), and where.
         unique: the rows of the other lookups, which the cores give.
@@ -179,7 +181,7 @@ class TorchBackend:
         self, tables: Tables, batch: Batch, trains: bool, grouping: None = None
     ) -> tuple[Tensor, list[_Span] | None]:
         dtype = torch.promote_types(tables.cores[0].dtype, torch.float32) if tables.cores else torch.float32
-        out = torch.empty(batch.size, self._layout.width, dtype=dtype, device=tables.device)
+        out = torch.empty(self._layout.output_shape(len(batch.ids), batch.size), dtype=dtype, device=tables.device)
         return out, self.pool_into(out, tables, batch, trains)
 
     @_full_precision
@@ -250,6 +252,13 @@ class TorchBackend:
             id_bytes = GROUPING_BYTES_PER_ID + 2 * 4 * self._layout.shapes[feature.table].dim
             step = max(int(self._workspace_bytes * SPAN_SHARE) // id_bytes, 1)
             first, count = 0, positions.stop - positions.start
+            if self._layout.sequences:
+                for start in range(positions.start, positions.stop, step):
+                    own = slice(start, min(start + step, positions.stop))
+                    yield self._span(
+                        index, table, batch, own, own, torch.arange(own.stop - start + 1, device=offsets.device)
+                    )
+                continue
             if 0 < count <= step and batch.size <= step:
                 yield self._span(index, table, batch, positions, slice(0, batch.size), offsets)
                 continue
@@ -267,6 +276,8 @@ class TorchBackend:
         whole, offsets = offsets, offsets.clamp(0, len(ids))
         if feature.mean:
             factors = whole.diff().double().reciprocal().repeat_interleave(offsets.diff())
+        if feature.hashed:
+            ids = hashed_ids(ids, len(feature.rows))
         low, high = map(int, ids.aminmax())
         if low < 0 or high >= len(feature.rows):
             if self._reports is None:

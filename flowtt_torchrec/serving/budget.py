@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from flowtt_torchrec.ops.cuda.graph import Capacity
+from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.serving.collection import FrozenCollection
 from flowtt_torchrec.serving.tables import PIECE_BYTES, Engine, allocation_bytes
 from flowtt_torchrec.serving.traffic import Request
@@ -49,7 +50,7 @@ def plan_graph(collection: FrozenCollection, size: int | None) -> tuple[Capacity
     batches = [request.batch for request in collection.log.requests()]
     if size is None:
         size = max((batch.size for batch in batches if batch.size <= MAX_DEFAULT_GRAPH_SIZE), default=0)
-    if not size or not batches:
+    if not size or not batches or collection.tables.layout.sequences:
         return None, 0
     keys, per_row = batches[0].keys, max(batch.ids.numel() / batch.size for batch in batches)
     # One-hot features leave no doubt about the number of ids.
@@ -66,11 +67,11 @@ def reserved_bytes(module: nn.Module, collections: Sequence[FrozenCollection]) -
     for collection in collections:
         tables = collection.tables
         total += tables.least_bytes + DESCRIPTOR_BYTES_PER_TABLE * len(tables.least)
-        total += max((_request_bytes(each, tables.layout.width) for each in collection.log.requests()), default=0)
+        total += max((_request_bytes(each, tables.layout) for each in collection.log.requests()), default=0)
     return total + PIECE_BYTES
 
 
-def _request_bytes(request: Request, width: int) -> int:
+def _request_bytes(request: Request, layout: Layout) -> int:
     ids, offsets, weights, size, *_ = request.batch
     sizes = [tensor.nbytes for tensor in (ids, offsets, weights) if tensor is not None]
-    return sum(map(allocation_bytes, [*sizes, 4 * size * width]))
+    return sum(map(allocation_bytes, [*sizes, 4 * math.prod(layout.output_shape(len(ids), size))]))

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from flowtt_torchrec.modules.collection import TTEmbeddingCollection
 from flowtt_torchrec.modules.compress import find_collections, refuse_subclasses
 from flowtt_torchrec.ops.cuda.backend import CORE_FORMATS
 from flowtt_torchrec.serving import traffic
@@ -232,9 +233,10 @@ def describe_tables(collections: Mapping[str, FrozenCollection]) -> dict[str, Ta
     return described
 
 
-def _collections(model: nn.Module) -> list[EmbeddingBagCollection]:
+def _collections(model: nn.Module) -> list[Any]:
+    """A stock `EmbeddingCollection` is left as it is, among the model's other parameters."""
     advice = "load its checkpoint into an unsharded model, and prepare that"
-    collections = find_collections(model, EmbeddingBagCollection, advice)
+    collections = find_collections(model, (EmbeddingBagCollection, TTEmbeddingCollection), advice)
     refuse_subclasses(collections)
     for name, parameter in model.named_parameters():
         if parameter.is_meta:

@@ -35,7 +35,8 @@ def dense_options(tables: FrozenTables, table: int, probes: Sequence[Request]) -
     """In host memory, at the time measured there; or on the device, which is taken to cost nothing beside that."""
     layout = tables.layout
     features = [Feature(0, layout.features[at].key, layout.features[at].mean) for at in layout.features_of[table]]
-    host = TorchBackend(Layout([layout.names[table]], [layout.shapes[table]], features), tables.workspace_bytes)
+    own = Layout([layout.names[table]], [layout.shapes[table]], features, layout.sequences)
+    host = TorchBackend(own, tables.workspace_bytes)
     pool = functools.partial(host.forward, Tables([tables.least[table]], _CPU), trains=False)
     ms = min((call_ms(functools.partial(pool, batch), _CPU) for batch, _ in probes), default=1e-6)
     return [Option(HOST, 0, 0, ms), Option(DENSE, 0, tables.added_bytes(table, DENSE), 0.0)]

@@ -1,13 +1,14 @@
 """The frozen weights of one collection, and the forms in which the device can hold each table."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchrec.modules.embedding_modules import EmbeddingBagCollection
+from torchrec.modules.embedding_modules import EmbeddingCollection
 
+from flowtt_torchrec.modules.collection import configs_of, tables_of
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import runtime
@@ -19,6 +20,7 @@ from flowtt_torchrec.ops.layout import DenseShape, Feature, Layout
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES
 from flowtt_torchrec.ops.table import Table, Tables, build_index, index_cells
 from flowtt_torchrec.ops.torch_backend import TorchBackend
+from flowtt_torchrec.tt.reduction import to_three
 from flowtt_torchrec.tt.shape import TTShape
 
 TT, CACHED, DENSE, HOST = "tt", "cached", "dense", "host"
@@ -46,26 +48,27 @@ def allocation_bytes(size: int) -> int:
 class FrozenTables:
     """Cores and orders stay on the device, and dense tables in host memory. Other forms are built from those."""
 
-    def __init__(
-        self, source: EmbeddingBagCollection, features: list[Feature], device: torch.device, core_dtype: torch.dtype
-    ) -> None:
-        configs = source.embedding_bag_configs()
-        bags = [source.embedding_bags[config.name] for config in configs]
+    def __init__(self, source: Any, features: list[Feature], device: torch.device, core_dtype: torch.dtype) -> None:
+        configs = configs_of(source)
+        bags = [tables_of(source)[config.name] for config in configs]
         self.device, self.gpu = device, runtime.gpu_of(device)
         self.workspace_bytes = getattr(source, "workspace_bytes", DEFAULT_WORKSPACE_BYTES)
         self.allow_tf32 = getattr(source, "allow_tf32", False)
-        shapes = [bag.shape if isinstance(bag, TTTable) else DenseShape(*bag.weight.shape) for bag in bags]
-        self.layout = Layout([config.name for config in configs], shapes, features)
+        shapes = [bag.shape.reduced if isinstance(bag, TTTable) else DenseShape(*bag.weight.shape) for bag in bags]
+        self.layout = Layout(
+            [config.name for config in configs], shapes, features, isinstance(source, EmbeddingCollection)
+        )
         on_bad_id = getattr(source, "on_bad_id", "warn")
         self.reports = Reports(self.layout, on_bad_id, self.gpu.pinned) if self.gpu else None
 
-        cores = [core for bag in bags if isinstance(bag, TTTable) for core in bag.cores]
+        reduced = {bag: to_three([core.detach() for core in bag.cores]) for bag in bags if isinstance(bag, TTTable)}
+        cores = [core for bag in bags for core in reduced.get(bag, ())]
         packed = _pack(cores, device, core_dtype)
         self.least: list[Table] = []
         for bag in bags:
             if isinstance(bag, TTTable):
                 order = None if bag.order is None else bag.order.to(device, copy=True)
-                self.least.append(Table([packed.pop(0) for _ in bag.cores], order))
+                self.least.append(Table([packed.pop(0) for _ in reduced[bag]], order))
             else:
                 rows = torch.empty(bag.weight.shape, dtype=torch.float32, device="cpu")
                 self.least.append(Table(rows=rows.copy_(bag.weight.detach())))
@@ -74,7 +77,7 @@ class FrozenTables:
         sizes += [table.order.nbytes for table in self.least if table.order is not None]
         self.least_bytes = sum(map(allocation_bytes, sizes))
         self.core_errors = [
-            _rounding_error(name, bag, core_dtype) if isinstance(bag, TTTable) and core_dtype != torch.float32 else 0.0
+            _rounding_error(name, reduced[bag], bag.shape.reduced, core_dtype) if bag in reduced else 0.0
             for name, bag in zip(self.layout.names, bags, strict=True)
         ]
 
@@ -150,14 +153,16 @@ def _pack(cores: list[Tensor], device: torch.device, dtype: torch.dtype) -> list
     return [part[: core.numel()].view(core.shape).copy_(core.detach()) for part, core in zip(parts, cores, strict=True)]
 
 
-def _rounding_error(name: str, table: TTTable, dtype: torch.dtype) -> float:
+def _rounding_error(name: str, cores: list[Tensor], shape: TTShape, dtype: torch.dtype) -> float:
     """The Frobenius norm of what rounding the cores changes in evenly spaced rows, over that of those rows."""
-    cores = [core.detach().cpu() for core in table.cores]
+    if dtype == torch.float32:
+        return 0.0
+    cores = [core.cpu() for core in cores]
     rounded = [core.to(dtype) for core in cores]
     if not all(core.isfinite().all() for core in rounded):
         raise ValueError(f"table {name!r}: its cores have values that are not finite in {dtype}")
     offsets = torch.arange(ERROR_ROWS + 1, device="cpu")
-    batch = Batch(offsets[:-1] * table.shape.rows // ERROR_ROWS, offsets, None, ERROR_ROWS, (0,))
-    backend = TorchBackend(Layout([name], [table.shape], [Feature(0, 0)]), DEFAULT_WORKSPACE_BYTES)
+    batch = Batch(offsets[:-1] * shape.rows // ERROR_ROWS, offsets, None, ERROR_ROWS, (0,))
+    backend = TorchBackend(Layout([name], [shape], [Feature(0, 0)]), DEFAULT_WORKSPACE_BYTES)
     exact, found = (backend.forward(Tables([Table(own)], offsets.device), batch, False)[0] for own in (cores, rounded))
     return float((found - exact).norm() / exact.norm().clamp(min=1e-30))

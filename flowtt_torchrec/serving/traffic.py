@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.ops.batch import Batch, bags_of, has_sound_offsets
-from flowtt_torchrec.ops.layout import Layout
+from flowtt_torchrec.ops.batch import Batch, bags_of, has_sound_offsets, hashed_ids
+from flowtt_torchrec.ops.layout import Layout, PlacedFeature
 
 # Latency is measured on this many of the largest requests.
 PROBES = 4
@@ -96,9 +96,15 @@ class Counts(NamedTuple):
         return present.sum() - np.append(0, present.cumsum()) + DISCOUNT * len(self.ids) / self.requests
 
 
+def _ids_of(feature: PlacedFeature, batch: Batch) -> np.ndarray:
+    """A feature's ids as its table's cache knows them."""
+    ids = batch.ids[bags_of(batch, feature.key)[0]]
+    return (hashed_ids(ids, len(feature.rows)) if feature.hashed else ids).numpy()
+
+
 def count(layout: Layout, table: int, requests: Sequence[Request]) -> Counts:
-    keys = [layout.features[index].key for index in layout.features_of[table]]
-    parts = [batch.ids[bags_of(batch, key)[0]].numpy() for batch, _ in requests for key in keys]
+    features = [layout.features[index] for index in layout.features_of[table]]
+    parts = [_ids_of(feature, batch) for batch, _ in requests for feature in features]
     ids, counts = np.unique(np.concatenate([np.empty(0, np.int64), *parts]), return_counts=True)
     valid = np.flatnonzero((ids >= 0) & (ids < layout.shapes[table].rows))
     order = valid[np.argsort(-counts[valid], kind="stable")]
@@ -120,9 +126,9 @@ def as_if_new(layout: Layout, batch: Batch, counts: dict[int, Counts]) -> Batch:
         rows[batch.keys[feature.key]] = min(rows[batch.keys[feature.key]], len(feature.rows))
     for feature in layout.features:
         own, limit = ids[bags_of(batch, feature.key)[0]], rows[batch.keys[feature.key]]
-        replaced = (own < 0) | (own >= limit)
+        replaced = ((own < 0) | (own >= limit)) & (not feature.hashed)
         if (seen := counts.get(feature.table)) is not None:
             kind = "table" if len(feature.rows) <= MEMBERSHIP_TABLE_ROWS else None
-            replaced |= np.isin(own, seen.ids[seen.counts == 1], kind=kind)  # type: ignore[arg-type]
+            replaced |= np.isin(_ids_of(feature, batch), seen.ids[seen.counts == 1], kind=kind)  # type: ignore[arg-type]
         own[replaced] = rng.integers(limit, size=replaced.sum())
     return batch._replace(ids=torch.from_numpy(ids))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.tt.shape import TTShape
+from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
 INITS = ("gaussian", "sampled_gaussian", "grouped", "smooth")
 # TT-Rec's sampled Gaussian keeps only the draws at least this many deviations from 0.
@@ -27,12 +27,14 @@ def init_cores(cores: Sequence[Tensor], shape: TTShape, std: float, mean: float 
         raise ValueError(f"the standard deviation must not be negative, got {std}")
     if mean and std and min(shape.ranks) < 2:
         raise ValueError(f"an initial range that is not centred on 0 needs tt_ranks of 2 or more, got {shape.ranks}")
-    first, middle, last = cores
+    if init == "smooth" and len(cores) != NUM_CORES:
+        raise ValueError(f"tt_init='smooth' needs {NUM_CORES} cores, got {len(cores)}")
+    first, last = cores[0], cores[-1]
     _draw(cores, init)
     # The patterns of "grouped" and "smooth" set the cores' relative sizes themselves.
-    scaled = cores if std and init in ("grouped", "smooth") else [middle]
+    scaled = cores if std and init in ("grouped", "smooth") else [cores[-2]]
     if len(scaled) == 1:
-        _size_outer_cores(first, last, shape, std, orthonormal=init == "gaussian")
+        _size_outer_cores(cores, shape, std, orthonormal=init == "gaussian")
     if mean:
         for core in cores:
             core[:, 0].mul_(core is first)
@@ -44,16 +46,23 @@ def init_cores(cores: Sequence[Tensor], shape: TTShape, std: float, mean: float 
         core[:, 0, :, 0] = math.copysign(abs(mean) ** (1 / len(cores)), mean if core is first else 1)
 
 
-def _size_outer_cores(first: Tensor, last: Tensor, shape: TTShape, std: float, orthonormal: bool) -> None:
+def _size_outer_cores(cores: Sequence[Tensor], shape: TTShape, std: float, orthonormal: bool) -> None:
     """Size the outer cores so that a gradient step moves a row as far as it would move a dense one.
 
     For a row `A B D`, a step on `B` changes the row by `A A^T G D^T D`, where a dense row changes by `G`. The two are
     equal if `A` and `D` are orthonormal. The steps on `A` and `D` add little while `B`, which carries `std`, is small.
     For a large `std` they would dominate, and the outer cores grow to where the three steps' sum is least.
+
+    Of two cores, the first takes the part of `B`. Of four, the first two together take that of `A`.
     """
-    (q1, q2, q3), (r1, r2) = shape.q, shape.ranks
+    (q1, q2, q3), (r1, r2) = shape.reduced.q, shape.reduced.ranks
     gain = max(std**2 * q2 * (q3 * r1 + q1 * r2) / 2, 1) ** (1 / 6)
-    for slices in first[:, 0], last[..., 0].mT:
+    outer = [cores[0][:, 0], cores[-1][..., 0].mT]
+    if len(cores) == 2:
+        outer, gain = outer[1:], max(std**2 * q3 * r2, 1) ** (1 / 4)
+    for core in cores[1:-2]:
+        core.div_(core.square().mean().sqrt() * math.sqrt(max(q1, r1)))
+    for slices in outer:
         if orthonormal:
             _orthonormalize(slices if slices.shape[1] <= slices.shape[2] else slices.mT)
         else:
@@ -75,7 +84,7 @@ def _draw(cores: Sequence[Tensor], init: str) -> None:
         if init == "sampled_gaussian":
             tail = math.erfc(TAIL_START / math.sqrt(2)) / 2
             core.copy_(torch.special.ndtri((1 - torch.rand_like(core)) * tail).copysign(core))
-    first, middle, last = cores
+    first, middle, last = cores[0], cores[-2], cores[-1]
     if init in ("grouped", "smooth"):
         # Signs, since one shared draw near 0 would leave only the spread.
         last.mul_(SPREAD).add_(_signs_like(last[0]))

@@ -64,7 +64,7 @@ def order_from_table(weight: Tensor, *, tt_p_shapes: Sequence[int] | None = None
 
 
 def _row_factors(rows: int, given: Sequence[int] | None) -> tuple[int, ...]:
-    shape = TTShape.choose(rows, 1, 1, given)
+    shape = TTShape.choose(rows, 1, 1, given).reduced
     if rows > MAX_ORDERED_ROWS:
         raise ValueError(f"an order holds at most {MAX_ORDERED_ROWS} ids, got {rows}")
     return shape.p

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from flowtt_torchrec.tt.reduction import to_three
 from flowtt_torchrec.tt.shape import TTShape
 
 
@@ -21,7 +22,7 @@ def _row_blocks(
     cores: Sequence[Tensor], shape: TTShape, order: Tensor | None
 ) -> Iterator[tuple[slice | Tensor, Tensor]]:
     """Yield the rows that share each first digit, with their ids. Float64 is safe from autocast and TF32."""
-    first, middle, last = (core.detach().double() for core in cores)
+    (first, middle, last), shape = to_three([core.detach().double() for core in cores]), shape.reduced
     ids = ids_by_row(shape, order, first.device)
     step = shape.p[1] * shape.p[2]
     for digit, start in enumerate(range(0, shape.rows, step)):

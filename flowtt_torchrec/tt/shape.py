@@ -7,7 +7,8 @@ import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-NUM_CORES = 3
+# The kernels take three cores, and that is the default. Two and four are reduced to three.
+NUM_CORES, CORE_COUNTS = 3, (2, 3, 4)
 MAX_ROWS = 2**40
 # The kernels hold a row digit in 16 bits.
 MAX_ROW_FACTOR = 2**16
@@ -15,6 +16,7 @@ MAX_ROW_FACTOR = 2**16
 MAX_COLUMN_FACTOR = 16
 MAX_RANK = 128
 MAX_DIM = MAX_COLUMN_FACTOR**NUM_CORES
+WIDE_DIM = 256
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,11 @@ class TTShape:
     ranks: tuple[int, ...]
 
     def __post_init__(self) -> None:
+        depth = _depth(self.p, self.q, self.ranks)
         for field, name, count, limit in (
-            ("p", "tt_p_shapes", NUM_CORES, MAX_ROW_FACTOR),
-            ("q", "tt_q_shapes", NUM_CORES, MAX_COLUMN_FACTOR),
-            ("ranks", "tt_ranks", NUM_CORES - 1, MAX_RANK),
+            ("p", "tt_p_shapes", depth, MAX_ROW_FACTOR),
+            ("q", "tt_q_shapes", depth, MAX_COLUMN_FACTOR),
+            ("ranks", "tt_ranks", depth - 1, MAX_RANK),
         ):
             values = getattr(self, field)
             if not isinstance(values, Sequence) or len(values) != count:
@@ -46,6 +49,9 @@ class TTShape:
             raise ValueError(f"tt_p_shapes {self.p} hold {math.prod(self.p)} rows, fewer than {self.rows}")
         if math.prod(self.q) < self.dim:
             raise ValueError(f"tt_q_shapes {self.q} hold {math.prod(self.q)} columns, fewer than {self.dim}")
+        for name, factors, limit in ("tt_p_shapes", self.p, MAX_ROW_FACTOR), ("tt_q_shapes", self.q, MAX_COLUMN_FACTOR):
+            if math.prod(factors[:-2]) > limit:
+                raise ValueError(f"the first two of four {name} must multiply to at most {limit}, got {factors}")
 
     @classmethod
     def choose(
@@ -55,15 +61,41 @@ class TTShape:
         ranks: int | Sequence[int],
         p: Sequence[int] | None = None,
         q: Sequence[int] | None = None,
+        wide_last: bool = False,
     ) -> "TTShape":
-        """Fill in near-equal factors where `p` or `q` is absent."""
+        """Fill in near-equal factors where `p` or `q` is absent. The number of cores follows from the lists given.
+
+        With `wide_last`, wide rows get the largest last column factor: the work for each prefix then is the least.
+        """
+        depth = _depth(p, q, ranks)
         if p is None:
-            p = _row_factors(_bounded("num_embeddings", rows, MAX_ROWS))
+            p = _row_factors(_bounded("num_embeddings", rows, MAX_ROWS), depth)
         if q is None:
-            q = _column_factors(_bounded("embedding_dim", dim, MAX_DIM))
+            q = _column_factors(_bounded("embedding_dim", dim, MAX_DIM), depth)
+            if wide_last and depth == NUM_CORES and dim >= WIDE_DIM:
+                q = (*_column_factors(-(-dim // MAX_COLUMN_FACTOR), depth - 1), MAX_COLUMN_FACTOR)
         if not isinstance(ranks, Sequence):
-            ranks = (ranks,) * (NUM_CORES - 1)
+            ranks = (ranks,) * (depth - 1)
         return cls(rows, dim, p, q, ranks)  # type: ignore[arg-type]  # __post_init__ makes the tuples
+
+    @property
+    def reduced(self) -> "TTShape":
+        """The shape of the same table as three cores."""
+        p, q, ranks = self.p, self.q, self.ranks
+        if len(p) == NUM_CORES:
+            return self
+        if len(p) == 2:
+            return TTShape(self.rows, self.dim, (p[0], 1, p[1]), (q[0], 1, q[1]), ranks * 2)
+        return TTShape(self.rows, self.dim, (p[0] * p[1], *p[2:]), (q[0] * q[1], *q[2:]), ranks[1:])
+
+    def grown(self, rows: int) -> "TTShape":
+        """The shape with `rows` rows in which every present row has the same digits."""
+        if _bounded("num_embeddings", rows, MAX_ROWS) < self.rows:
+            raise ValueError(f"it has {self.rows} rows, and cannot shrink to {rows}")
+        first, step = MAX_ROW_FACTOR // math.prod(self.p[1:-2]), math.prod(self.p[1:])
+        if rows > first * step:
+            raise ValueError(f"with tt_p_shapes {self.p} it can grow to {first * step} rows at most, not to {rows}")
+        return TTShape(rows, self.dim, (max(self.p[0], -(-rows // step)), *self.p[1:]), self.q, self.ranks)
 
     @property
     def core_shapes(self) -> list[tuple[int, int, int, int]]:
@@ -87,14 +119,27 @@ def _bounded(name: str, value: object, limit: int) -> int:
     return int(value)
 
 
-def _row_factors(rows: int) -> tuple[int, ...]:
-    side = round(rows ** (1 / 3))
-    side += side**3 < rows
-    return -(-rows // side**2), side, side
+def _depth(p: object, q: object, ranks: object) -> int:
+    """The number of cores, by the first of these that is a list."""
+    for name, values, fewer in ("tt_p_shapes", p, 0), ("tt_q_shapes", q, 0), ("tt_ranks", ranks, 1):
+        if isinstance(values, Sequence):
+            if len(values) + fewer not in CORE_COUNTS:
+                raise ValueError(f"{name} must have {2 - fewer} to {4 - fewer} entries, got {values!r}")
+            return len(values) + fewer
+    return NUM_CORES
+
+
+def _row_factors(rows: int, depth: int) -> tuple[int, ...]:
+    side = round(rows ** (1 / depth))
+    side += side**depth < rows
+    return -(-rows // side ** (depth - 1)), *[side] * (depth - 1)
 
 
 @functools.cache
-def _column_factors(dim: int) -> tuple[int, ...]:
+def _column_factors(dim: int, depth: int) -> tuple[int, ...]:
     """The ascending factors with the least sum that cover `dim`; among those, the least padding."""
-    candidates = itertools.combinations_with_replacement(range(1, MAX_COLUMN_FACTOR + 1), NUM_CORES)
-    return min((q for q in candidates if math.prod(q) >= dim), key=lambda q: (sum(q), math.prod(q)))
+    if dim > MAX_COLUMN_FACTOR**depth:
+        raise ValueError(f"{depth} cores hold at most {MAX_COLUMN_FACTOR**depth} columns, got embedding_dim={dim}")
+    candidates = itertools.combinations_with_replacement(range(1, MAX_COLUMN_FACTOR + 1), depth)
+    fitting = (q for q in candidates if math.prod(q) >= dim and math.prod(q[:-2]) <= MAX_COLUMN_FACTOR)
+    return min(fitting, key=lambda q: (sum(q), math.prod(q)))

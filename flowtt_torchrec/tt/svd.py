@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from flowtt_torchrec.tt.rebuild import ids_by_row
+from flowtt_torchrec.tt.reduction import from_three
 from flowtt_torchrec.tt.shape import TTShape
 
 # The least ridge, as a share of the largest eigenvalue: just above the rounding of float32 weights, squared.
@@ -23,6 +24,10 @@ def tt_svd(table: Tensor, shape: TTShape, order: Tensor | None = None) -> list[T
     """Float32 cores of `shape` whose row `order[i]` approximates row `i` of `table`, on its device."""
     if table.shape != (shape.rows, shape.dim):
         raise ValueError(f"the weights have shape {tuple(table.shape)}, not {(shape.rows, shape.dim)}")
+    return _balanced(from_three(_three_cores(table, shape.reduced, order), shape))
+
+
+def _three_cores(table: Tensor, shape: TTShape, order: Tensor | None) -> list[Tensor]:
     (p1, _, p3), (q1, q2, q3), (r1, r2) = shape.p, shape.q, shape.ranks
     ids = ids_by_row(shape, order, table.device)
     gram, fill = _first_gram(table, shape, ids)
@@ -43,7 +48,7 @@ def tt_svd(table: Tensor, shape: TTShape, order: Tensor | None = None) -> list[T
     middle = table.new_zeros(shape.core_shapes[1], dtype=torch.float32)
     for digit, part in enumerate(projections()):
         middle[digit, : left.shape[1], :, : right.shape[1]] = (part @ right).view(-1, q2, right.shape[1])
-    return _balanced([first.view(p1, 1, q1, r1), middle, last.view(p3, q3, r2, 1).transpose(1, 2)])
+    return [first.view(p1, 1, q1, r1), middle, last.view(p3, q3, r2, 1).transpose(1, 2)]
 
 
 def _slabs(table: Tensor, shape: TTShape, ids: Tensor | None) -> Iterator[tuple[Tensor, int]]:

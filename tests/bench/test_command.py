@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from flowtt_torchrec.bench import custom, reference, step, subjects
+from flowtt_torchrec.bench import custom, reference, step, subjects, workloads
 from flowtt_torchrec.bench.workloads import WORKLOADS
 from flowtt_torchrec.commands.bench import bench
 from flowtt_torchrec.errors import InputError
@@ -104,3 +104,12 @@ def test_a_whole_step_is_timed_beside_dense(tmp_path, monkeypatch, capsys):
     bench(tmp_path, step=["kaggle"], batch_size=8, repeats=1, cpu=True)
     (result,) = json.loads((tmp_path / "bench.json").read_text())["steps"]
     assert f"| kaggle | {result['tt_ms']:.2f} | {result['dense_ms']:.2f} |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("ids", [None, "uniform"])
+def test_a_sequence_workload_is_checked_and_timed(tmp_path, monkeypatch, ids):
+    monkeypatch.setitem(WORKLOADS, "seq-128", workloads.sequences(1000, 16, 3, 50))
+    bench(tmp_path, workload=["seq-128"], ids=ids, repeats=1, cpu=True)
+    (result,) = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert 0 < result["tt"]["relative_error"] < 1e-5 and result["dense"]["relative_error"] == 0
+    assert ids or result["lookups"] == 150

@@ -75,7 +75,7 @@ def test_the_jobs_fused_params_train_tt_and_dense_tables(gloo_ranks, way):
 def test_default_sharders_all_get_the_options():
     codecs = get_qcomm_codecs_registry(QCommsConfig(forward_precision=CommType.FP16), device=torch.device("cpu"))
     sharders = get_default_sharders(ADAGRAD, codecs)
-    assert list(map(type, sharders[:-1])) == list(map(type, stock_sharders()))
+    assert all(isinstance(ours, type(stock)) for ours, stock in zip(sharders[:-2], stock_sharders(), strict=True))
     for sharder in sharders:
         if not type(sharder).__name__.startswith(("Quant", "Fused")):
             assert (sharder.fused_params, sharder.qcomm_codecs_registry) == (ADAGRAD, codecs), sharder

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
 import re
 import shutil
@@ -67,9 +68,9 @@ class EmulatedGpu(Gpu):
     def clear(self, address, size, stream):
         ctypes.memset(address, 0, size)
 
-    def graph(self, steps):
+    def graph(self, *chains):
         def replay(stream):
-            for step in steps:
+            for step in itertools.chain(*reversed(chains)):
                 (self.launch if isinstance(step, Launch) else self.clear)(*step, stream)
 
         return replay

@@ -234,6 +234,10 @@ T atomicAdd(T* address, T value) {
   return atomicExch(address, *address + value);
 }
 
+inline u32 atomicCAS(u32* address, u32 expected, u32 value) {
+  return atomicExch(address, *address == expected ? value : *address);
+}
+
 inline u32 atomicInc(u32* address, u32 limit) { return atomicExch(address, *address >= limit ? 0 : *address + 1); }
 
 template <typename T>

@@ -2,8 +2,6 @@ import pytest
 import torch
 from torch import nn
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
-from torchrec.modules.feature_processor_ import PositionWeightedModule
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig, compress
@@ -124,14 +122,9 @@ def tied():
     return nn.ModuleList([bags, head])
 
 
-def wrapped():
-    processors = {name: PositionWeightedModule(4) for name in ("big", "small")}
-    return FeatureProcessedEmbeddingBagCollection(collection(is_weighted=True), processors)
-
-
 @pytest.mark.parametrize(
     ("build", "message"),
-    [(lambda: collection(kind=Custom), "is in a Custom"), (tied, "shares its weight"), (wrapped, "is in a Feature")],
+    [(lambda: collection(kind=Custom), "is in a Custom"), (tied, "shares its weight")],
 )
 def test_a_table_that_cannot_be_swapped_is_named_and_the_model_is_left_as_it_was(build, message):
     model = nn.ModuleList([collection(), build()])

@@ -3,9 +3,9 @@ import itertools
 import pytest
 import torch
 
-from flowtt_torchrec import TTEmbeddingBagCollection, decompress, load_fbtt
+from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingCollection, TTEmbeddingConfig, decompress, load_fbtt
 from tests.modules.helpers import tt
-from tests.reference import assert_close
+from tests.reference import assert_close, rows_of
 
 ROWS, P, Q, RANKS = 55, (3, 4, 5), (2, 3, 2), (1, 6, 10, 1)
 
@@ -46,6 +46,20 @@ def test_old_and_new_modules_load_from_one_file(tmp_path):
     assert_close(table(target, "a"), expected(state, "emb_l.3."))
 
 
+@pytest.mark.parametrize("choice", ["skip", "refit"])
+@pytest.mark.parametrize(("p", "q", "ranks"), [((8, 7), (3, 4), (24,)), ((2, 3, 2, 5), (2, 1, 3, 2), (4, 12, 10))])
+def test_two_and_four_cores_load_into_a_sequence_table(p, q, ranks, choice):
+    config = TTEmbeddingConfig(ROWS, 12, "a", tt_ranks=ranks, tt_p_shapes=p, tt_q_shapes=q)
+    cores, target = [torch.randn(size) for size in config.tt_shape.core_shapes], TTEmbeddingCollection([config])
+    state = {key: value for key, value in saved(cache=True).items() if "tt_cores" not in key}
+    state |= {f"tt_cores.{k}": core.flatten(1)[None] for k, core in enumerate(cores)}
+    ids, rows = load_fbtt(state, target, {"": "a"}, cached_rows=choice)["a"]
+    whole = rows_of(cores, torch.arange(ROWS))
+    assert_close(
+        decompress(target).embeddings["a"].weight, whole.index_copy(0, ids, rows) if choice == "refit" else whole
+    )
+
+
 def test_a_table_batched_module_fills_one_table_for_each_name():
     state, target = saved(tables=(2,)), collection()
     load_fbtt(state, target, {"": ["a", "b"]})
@@ -68,7 +82,7 @@ def test_cached_rows_are_handed_back_and_fitted_in_on_request(choice):
         (saved("y.", cache=True), "b", "table 'b': 2 rows were trained in FBTT's cache"),
         (saved("y.", cache=True) | {"y.cache_weight": None}, "b", "cache_weight do not hold them"),
         (saved("y.", tables=(2,)), "b", "holds 2 tables, but 1 are named"),
-        (saved("y.") | {"y.tt_cores.3": torch.ones(2, 2)}, "b", "has 4 cores"),
+        (saved("y.") | {"y.tt_cores.3": torch.ones(2, 2)}, "b", r"saved with tt_p_shapes=\(3, 4, 5, 2\)"),
         (saved("z."), "b", r"no y.tt_cores.0; .* \['x', 'z'\]"),
         (saved("y."), "c", "no TT table 'c'"),
         (saved("y."), "a", "named twice"),

@@ -8,7 +8,7 @@ from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
 from flowtt_torchrec.ops.table import Tables, tt_tables
-from tests.reference import assert_close, doubles, pool, rows_of
+from tests.reference import assert_close, doubles, hashed, pool, rows_of
 
 
 def draw_ids(kind, rows, count):
@@ -31,7 +31,9 @@ class Case:
 
     @classmethod
     def draw(cls, device, shapes, features=None, size=24, longest=5, ids="skewed", weighted=False, **options):
-        features = features or [Feature(table, table, mean=table % 2 == 1) for table in range(len(shapes))]
+        features = features or [
+            Feature(table, table, table % 2 == 1 and not options.get("sequences")) for table in range(len(shapes))
+        ]
         lookup = Lookup([f"t{table}" for table in range(len(shapes))], shapes, features, **options)
         lengths = torch.randint(longest + 1, (1 + max(feature.key for feature in features), size))
         limits = [
@@ -50,22 +52,28 @@ class Case:
     def run(self, *update_of):
         keys = tuple(range(1 + max(feature.key for feature in self.lookup.layout.features)))
         batch = Batch(self.ids, self.offsets, self.weights, self.lengths.shape[1], keys)
-        return self.lookup(Tables(tt_tables(self.cores, self.orders), self.cores[0].device), batch, *update_of)
+        out = self.lookup(
+            Tables(tt_tables(self.cores, self.orders, self.lookup.layout.depths), self.cores[0].device),
+            batch,
+            *update_of,
+        )
+        return out[:, : self.lookup.layout.shapes[0].dim] if self.lookup.layout.sequences else out
 
     def expected(self, cores, weights):
         counts = self.lengths.sum(1).tolist()
-        blocks = []
-        for feature in self.lookup.layout.features:
+        blocks, layout = [], self.lookup.layout
+        for feature in layout.features:
             ids = self.ids.split(counts)[feature.key].long()
+            ids = hashed(ids, len(feature.rows)) if feature.hashed else ids
             valid = (ids >= 0) & (ids < len(feature.rows))
             ids = ids * valid + feature.rows.start
             if self.orders and self.orders[feature.table] is not None:
                 ids = self.orders[feature.table][ids]
-            rows = rows_of(cores[3 * feature.table : 3 * feature.table + 3], ids)
+            rows = rows_of(cores[layout.first_core[feature.table] :][: layout.depths[feature.table]], ids)
             rows = rows[:, feature.columns.start : feature.columns.stop] * valid[:, None]
             own = None if weights is None else weights.split(counts)[feature.key]
-            blocks.append(pool(rows, self.lengths[feature.key], own, feature.mean))
-        return torch.cat(blocks, dim=1)
+            blocks.append(rows if layout.sequences else pool(rows, self.lengths[feature.key], own, feature.mean))
+        return torch.cat(blocks, dim=0 if layout.sequences else 1)
 
     def check(self):
         inputs = self.cores if self.weights is None else [*self.cores, self.weights]

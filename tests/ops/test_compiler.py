@@ -31,7 +31,15 @@ def test_source_compiles(architecture, source):
 
 @pytest.mark.parametrize("source", ["forward.cu", "one_hot.cu", "group_bitmap.cu", "group_sort.cu"])
 def test_source_compiles_with_a_cache_and_16_bit_cores(source):
-    constants = tiling.choose((2, 4, 4), (32, 32), 4, 1024 * SHARED_KB[80]).constants | {"CACHED": 1, "CORE_FORMAT": 1}
+    sizes = tiling.choose((2, 4, 4), (32, 32), 4, 1024 * SHARED_KB[80])
+    constants = sizes.constants | sizes.schedule_constants | {"CACHED": 1, "CORE_FORMAT": 1}
+    assert compiler.compile_cubin(compiler.SOURCES / source, constants, 80).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", sorted(set(SOURCES) - {"optimizer.cu"}))
+def test_source_compiles_for_sequences_and_hashed_ids(source):
+    sizes = tiling.choose((8, 8, 8), (32, 32), 4, 1024 * SHARED_KB[80], sequences=True)
+    constants = sizes.constants | sizes.schedule_constants | {"HASHED": 1, "CACHED": 1}
     assert compiler.compile_cubin(compiler.SOURCES / source, constants, 80).startswith(b"\x7fELF")
 
 
@@ -47,8 +55,8 @@ def test_largest_shape_compiles_for_the_smallest_gpu():
 
 @given(st.tuples(*[st.integers(1, 16)] * 3), st.tuples(*[st.integers(1, 128)] * 2), st.sampled_from([1, 2, 4]))
 def test_every_shape_fits_every_gpu(q, ranks, vector):
-    for kilobytes in SHARED_KB.values():
-        sizes = tiling.choose(q, ranks, vector, 1024 * kilobytes)
+    for kilobytes, sequences in itertools.product(SHARED_KB.values(), (False, True)):
+        sizes = tiling.choose(q, ranks, vector, 1024 * kilobytes, sequences)
         for size, blocks in zip(sizes.shared_bytes, (sizes.forward_blocks, sizes.backward_blocks), strict=True):
             assert 0 < blocks * (size + 1024) < 1024 * kilobytes
 

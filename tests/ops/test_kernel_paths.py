@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from flowtt_torchrec.ops.batch import hashed_ids
 from flowtt_torchrec.ops.cuda import family, runtime
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
@@ -34,6 +35,32 @@ def test_both_groupings_with_shared_keys(kernel_device, grouping, ids):
 def test_slices_with_many_groups_and_groups_with_many_rows(kernel_device, grouping):
     shapes = [shape(600, (300, 1, 2)), shape(6000, (2, 1, 3000))]
     Case.draw(kernel_device, shapes, size=300, longest=30, ids="uniform").check()
+
+
+def test_a_very_long_slice_of_a_bitmap_is_grouped_in_pieces(kernel_device):
+    case = Case.draw(kernel_device, [shape(10**6, (2000, 1, 500)), shape(900)], size=100, longest=30)
+    case.check()
+    if kernel_device.type == "cpu":
+        assert runtime.gpu_of(kernel_device).launched[3:5] == ["rank_slices", "cut_slices"]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_any_id_is_hashed_to_the_same_row_on_every_path(device, grouping, dtype):
+    features = [Feature(0, 0, hashed=True), Feature(1, 1), Feature(1, 0, mean=True, hashed=True)]
+    case = Case.draw(device, [shape(10**6 + 3), shape(900)], features, longest=1, weighted=True)
+    raw, limits = int(case.lengths[0].sum()), torch.iinfo(dtype)
+    case.ids = case.ids.to(dtype)
+    case.ids[:raw] = torch.randint(limits.min, limits.max, (raw,), dtype=dtype)
+    case.ids[:4] = torch.tensor([limits.min, limits.max, -1, 0])
+    case.orders = (None, torch.randperm(900, dtype=torch.int32, device=device))
+    case.check()
+    with torch.no_grad():
+        assert_close(case.run(), case.expected(doubles(case.cores), case.weights))
+    case.lookup.check_ids()
+
+
+def test_the_hash_is_splitmix64():
+    assert hashed_ids(torch.tensor([0]), 2**40).item() == 0xE220A8397B1DCDAF // 2 % 2**40
 
 
 def test_bags_longer_than_a_window(kernel_device, grouping):

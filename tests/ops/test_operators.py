@@ -21,7 +21,7 @@ def test_operators_pass_opcheck(device, weighted):
     torch.library.opcheck(torch.ops.flowtt.lookup, (case.cores, *batch, case.weights, 5, *rest))
     cores, weights = [core.detach() for core in case.cores], case.weights.detach() if weighted else None
     grad = torch.randn(5, 64, device=device)
-    torch.library.opcheck(torch.ops.flowtt.lookup_backward, (grad, weighted, cores, *batch, weights, *rest))
+    torch.library.opcheck(torch.ops.flowtt.lookup_backward, (grad, weighted, cores, *batch, weights, 5, *rest))
 
 
 @pytest.fixture

@@ -29,3 +29,15 @@ def test_one_step_moves_a_row_as_it_moves_a_dense_one(rows, dim, rank, spread):
     before.backward(gradient)
     torch.optim.SGD(cores, lr=1e-4).step()
     torch.testing.assert_close((before - rows_of(cores, row)) / 1e-4, gradient, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("ranks", [(32,), (32, 32, 32)])
+def test_two_and_four_cores_start_as_a_dense_table_and_step_about_as_far(ranks):
+    table = TTEmbeddingBagConfig(10**7, 64, "t", tt_ranks=ranks)
+    cores, row = list(TTEmbeddingBagCollection([table]).parameters()), torch.tensor([12345])
+    assert rows_of(cores, torch.randint(10**7, (2000,))).std().item() == pytest.approx((3 * 10**7) ** -0.5, rel=0.05)
+    before = rows_of(cores, row)
+    gradient = torch.randn_like(before)
+    before.backward(gradient)
+    torch.optim.SGD(cores, lr=1e-4).step()
+    assert ((before - rows_of(cores, row)) / 1e-4 - gradient).norm() < 0.7 * gradient.norm()

@@ -3,8 +3,9 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torchrec import DataType
 
-from flowtt_torchrec import TTEmbeddingBagConfig
+from flowtt_torchrec import TTEmbeddingBagConfig, TTEmbeddingConfig
 from flowtt_torchrec.tt.shape import TTShape
 
 
@@ -38,9 +39,14 @@ def test_cores_are_shaped_p_r_q_r():
         ({"tt_ranks": 0}, "tt_ranks must be an integer from 1 to 128"),
         ({"tt_ranks": 129}, "tt_ranks must be an integer from 1 to 128"),
         ({"tt_ranks": 8.5}, "tt_ranks must be an integer"),
-        ({"tt_ranks": [1, 8, 8, 1]}, "tt_ranks must have 2 entries"),
+        ({"tt_ranks": [1, 8, 8, 1]}, "tt_ranks must have 1 to 3 entries"),
         ({"tt_p_shapes": [10, 10, 9]}, "hold 900 rows, fewer than 1000"),
-        ({"tt_p_shapes": [100, 10]}, "tt_p_shapes must have 3 entries"),
+        ({"tt_p_shapes": [1000]}, "tt_p_shapes must have 2 to 4 entries"),
+        ({"tt_p_shapes": [100, 10], "tt_ranks": [8, 8]}, "tt_ranks must have 1 entries"),
+        ({"tt_ranks": [8], "embedding_dim": 257}, "2 cores hold at most 256 columns"),
+        ({"tt_q_shapes": [4, 8, 1, 1]}, "the first two of four tt_q_shapes must multiply to at most 16"),
+        ({"tt_p_shapes": [300, 300, 1, 1]}, "the first two of four tt_p_shapes must multiply to at most 65536"),
+        ({"data_type": DataType.INT8}, "data_type must be FP32, FP16 or BF16"),
         ({"tt_q_shapes": [2, 2, 2]}, "hold 8 columns, fewer than 16"),
         ({"tt_q_shapes": [1, 1, 17]}, "tt_q_shapes must be an integer from 1 to 16"),
         ({"weight_init_min": 1.0, "weight_init_max": 0.5}, "weight_init_min 1.0 is above"),
@@ -49,3 +55,11 @@ def test_cores_are_shaped_p_r_q_r():
 def test_impossible_config_fails_at_construction_naming_the_table(change, message):
     with pytest.raises(ValueError, match=f"table 'item': .*{message}"):
         TTEmbeddingBagConfig(**{"name": "item", "num_embeddings": 1000, "embedding_dim": 16, **change})
+
+
+@pytest.mark.parametrize(
+    ("dim", "pooled", "sequence"),
+    [(128, (4, 4, 8), (4, 4, 8)), (256, (4, 8, 8), (4, 4, 16)), (512, (8, 8, 8), (4, 8, 16))],
+)
+def test_only_wide_sequence_tables_have_a_wide_last_factor(dim, pooled, sequence):
+    assert (TTEmbeddingBagConfig(1000, dim).tt_shape.q, TTEmbeddingConfig(1000, dim).tt_shape.q) == (pooled, sequence)

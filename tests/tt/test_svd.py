@@ -34,6 +34,13 @@ def test_a_table_of_low_rank_is_recovered_wherever_its_rows_end(rows):
     assert_close(table_of(tt_svd(table, shape), shape), table)
 
 
+@pytest.mark.parametrize("ranks", [(5,), (3, 6, 5), (40, 6, 5)])
+def test_two_and_four_cores_recover_a_table_of_their_ranks(ranks):
+    shape = TTShape.choose(1296, 16, ranks)
+    table = random_table(shape)
+    assert_close(rebuild(tt_svd(table, shape), shape), table)
+
+
 @pytest.mark.parametrize("rows", [1000, 903])
 def test_the_error_is_within_the_bound_of_the_discarded_singular_values(rows):
     shape = TTShape(rows, 16, (10, 10, 10), (2, 2, 4), (4, 6))

@@ -30,10 +30,7 @@ class Slot:
     name: str
     parameter: Any
     optimizer: Optimizer
-
-    @property
-    def is_dense_table(self) -> bool:
-        return self.name.split(".")[-3::2] == ["embedding_bags", "weight"]
+    is_dense_table: bool
 
     @property
     def rule(self) -> str:
@@ -93,6 +90,7 @@ def find_slots(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Slot]:
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     elsewhere = [table for table in model.modules() if isinstance(table, ShardedTTTable) and not table.is_local]
     stand_ins = {id(core) for table in elsewhere for core in table.cores}
+    with_cores = {name.rsplit(".", 3)[0] for name in names.values() if name.endswith(".cores.0")}
     slots: dict[int, Slot] = {}
     fit_optimizers(model)
     tagged = [each for own in tagged_optimizers(model.parameters()) for each in own]
@@ -104,8 +102,14 @@ def find_slots(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Slot]:
                 continue
             if not (name := names.get(id(parameter), key)):
                 raise ValueError(f"{type(holder).__name__} holds a parameter that is not in the model")
-            slots[id(parameter)] = Slot(name, parameter, holder)
+            slots[id(parameter)] = Slot(name, parameter, holder, _is_dense_table(name, with_cores))
     return list(slots.values())
+
+
+def _is_dense_table(name: str, with_cores: set[str]) -> bool:
+    """Among sequence tables, only those beside a TT table count: the others' state has always had its own names."""
+    *path, kind = name.split(".")
+    return kind == "weight" and (path[-2:-1] == ["embedding_bags"] or ".".join(path[:-1]) in with_cores)
 
 
 def _fused_optimizers(module: nn.Module, path: str) -> Iterator[tuple[str, Optimizer]]:

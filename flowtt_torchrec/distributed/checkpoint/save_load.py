@@ -23,7 +23,9 @@ from torchrec.optim.keyed import KeyedOptimizer
 from flowtt_torchrec.distributed.checkpoint.optimizer_state import find_slots
 from flowtt_torchrec.distributed.checkpoint.reader import INDEX_FILE, Reader
 from flowtt_torchrec.errors import InputError
-from flowtt_torchrec.modules.table import check_definition
+from flowtt_torchrec.modules.growth import extended_order
+from flowtt_torchrec.modules.table import Definition, check_definition
+from flowtt_torchrec.tt.shape import TTShape
 
 FORMAT_VERSION = 1
 
@@ -64,6 +66,7 @@ def load_checkpoint(
     *,
     optimizer_state: bool = True,
     prefix: str = "",
+    allow_growth: bool = False,
     process_group: dist.ProcessGroup | None = None,
 ) -> Any:
     """Load what `save_checkpoint` wrote, at any world size and under any plan, and return its `extra`.
@@ -73,6 +76,7 @@ def load_checkpoint(
     Args:
         optimizer_state: False loads the weights alone.
         prefix: the path of `model` inside the module that was saved, such as "model" for the DLRM of a `DLRMTrain`.
+        allow_growth: accepts TT tables that have been through `grow` since. Their new rows keep their present values.
     """
     prefix = prefix and f"{prefix.removesuffix('.')}."
     optimizers = _listed(optimizer) if optimizer_state else []
@@ -86,7 +90,7 @@ def load_checkpoint(
         reader = Reader(Path(folder))
         header = read_header(reader)
         values = {f"model.{prefix}{key}": value for key, value in state.items()}
-        _check_model(reader, values, f"model.{prefix}")
+        grown = _check_model(reader, values, f"model.{prefix}", allow_growth)
         saved: dict[str, dict[str, str]] = collections.defaultdict(dict)
         for key in reader.entries:
             name, _, kind = key.rpartition(".")
@@ -94,11 +98,16 @@ def load_checkpoint(
         for slot in slots:
             name = prefix + slot.name
             values |= slot.targets(reader, header["optimizer_classes"].get(name), saved[f"optimizer.{name}"])
-        for key, value in values.items():
+        targets = _targets(reader, values, grown)
+        for key, value in targets.items():
             if isinstance(value, torch.Tensor) and reader.size(key) != tuple(value.size()):
                 raise InputError(f"{key} was saved with shape {reader.size(key)}, but has shape {tuple(value.size())}")
     with _on_every_rank(process_group):
-        reader.read_into(values)
+        read = reader.read_into(targets)
+    values |= {key: value for key, value in read.items() if not isinstance(value, torch.Tensor)}
+    for table, shape in grown.items():
+        if (key := f"model.{table}.order") in read:
+            values[key] = extended_order(read[key], shape.rows)
     state.update({key: values[f"model.{prefix}{key}"] for key in state})
     model.load_state_dict(state)
     for slot in slots:
@@ -123,15 +132,40 @@ def read_header(reader: Reader) -> Any:
     return header
 
 
-def _check_model(reader: Reader, values: dict[str, Any], start: str) -> None:
-    saved = {key for key in reader.entries if key.startswith(start)}
-    definitions = [key for key in values if key in saved and key.split(".")[-3::2] == ["embedding_bags", "definition"]]
-    for key, definition in reader.read_into({key: reader.empty(key) for key in definitions}).items():
-        check_definition(key, definition, values[key])
+def _targets(reader: Reader, values: dict[str, Any], grown: dict[str, TTShape]) -> dict[str, Any]:
+    """What to read into: `values`, but for a grown table only the part that was saved."""
+    targets = dict(values)
+    for table, shape in grown.items():
+        del targets[f"model.{table}.definition"]
+        size, state = shape.core_shapes[0], f"optimizer.{table}.cores.0."
+        for key in values:
+            if key not in (f"model.{table}.order", f"model.{table}.cores.0") and not key.startswith(state):
+                continue
+            if not (saved := reader.size(key)) or (key.startswith(state) and saved[1:] != size[1:]):
+                continue
+            if key.startswith(state) and len(values[key]) != size[0]:  # The optimizer had no state of its own yet.
+                values[key] = values[key].new_zeros(size)
+            del targets[key]
+            for part in _local_parts(values[key]):
+                targets[key] = part[: saved[0]]
+    return targets
+
+
+def _check_model(reader: Reader, values: dict[str, Any], start: str, allow_growth: bool) -> dict[str, TTShape]:
+    """Raise unless the checkpoint fits the model. Returns the shape of each table that has grown, by its path."""
+    saved, grown = {key for key in reader.entries if key.startswith(start)}, {}
+    tables = [key.removesuffix(".cores.0") for key in values if key.endswith(".cores.0")]
+    definitions = [key for table in tables if (key := f"{table}.definition") in saved and key in values]
+    for key, record in reader.read_into({key: reader.empty(key) for key in definitions}).items():
+        if allow_growth and (own := Definition.decode(key, values[key])).has_grown_from(Definition.decode(key, record)):
+            grown[key.removeprefix("model.").removesuffix(".definition")] = own.shape
+        else:
+            check_definition(key, record, values[key])
     for keys, problem in (values.keys() - saved, "the checkpoint lacks"), (saved - values.keys(), "the model lacks"):
         if keys:
             names = ", ".join(key.removeprefix("model.") for key in sorted(keys))
             raise InputError(f"{problem} {names}{_prefix_advice(reader, [key.removeprefix(start) for key in values])}")
+    return grown
 
 
 def _prefix_advice(reader: Reader, keys: list[str]) -> str:
@@ -143,9 +177,12 @@ def _prefix_advice(reader: Reader, keys: list[str]) -> str:
     return ""
 
 
+def _local_parts(value: Any) -> list[Any]:
+    return [shard.tensor for shard in value.local_shards()] if isinstance(value, ShardedTensor) else [value]
+
+
 def _is_meta(value: Any) -> bool:
-    parts = [shard.tensor for shard in value.local_shards()] if isinstance(value, ShardedTensor) else [value]
-    return any(isinstance(part, torch.Tensor) and part.is_meta for part in parts)
+    return any(isinstance(part, torch.Tensor) and part.is_meta for part in _local_parts(value))
 
 
 @contextlib.contextmanager

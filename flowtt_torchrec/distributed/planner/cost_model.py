@@ -25,7 +25,7 @@ Terms = Mapping[str, float]
 
 def lookup_terms(work: Work) -> Terms:
     """What a shard's lookups cost."""
-    (q1, q2, q3), (r1, r2) = work.shape.q, work.shape.ranks
+    (q1, q2, q3), (r1, r2) = work.shape.reduced.q, work.shape.reduced.ranks
     return {
         "lookups": work.lookups,
         "lookup_elements": work.lookups * work.width,

@@ -11,7 +11,7 @@ from torchrec.distributed.planner.types import ParameterConstraints, Perf, Shard
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, is_replicated
 from flowtt_torchrec.distributed.planner.cost_model import CostModel, call_terms, lookup_terms, table_terms
 from flowtt_torchrec.distributed.planner.work import Work
-from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
+from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
 from flowtt_torchrec.modules.in_backward import Choice, choose_optimizer
 from flowtt_torchrec.tt.shape import TTShape
 
@@ -27,17 +27,19 @@ class TableCost:
     update_ms: float
     all_reduce_ms: float
     workspace_bytes: int
+    sequences: bool
 
     @classmethod
     def of(
-        cls, name: str, collection: TTEmbeddingBagCollection, fused_params: Any, model: CostModel, topology: Topology
+        cls, name: str, collection: TTCollection, fused_params: Any, model: CostModel, topology: Topology
     ) -> "TableCost":
-        table = collection.embedding_bags[name]
+        table = tables_of(collection)[name]
         copies = 2 + _state_copies(choose_optimizer(name, table.cores[0], fused_params))
         size = table.shape.numel * FLOAT_BYTES
         update_ms = model.train_ms(table_terms(table.shape))
         held = copies * size + table.order_bytes
-        return cls(table.shape, held, update_ms, _all_reduce_ms(size, topology), collection.workspace_bytes)
+        sequences = isinstance(collection, TTEmbeddingCollection)
+        return cls(table.shape, held, update_ms, _all_reduce_ms(size, topology), collection.workspace_bytes, sequences)
 
 
 @dataclass
@@ -80,12 +82,16 @@ class Costs:
         bags = sources * sum(sizes)
         lookups = sources * sum(size * length for size, length in zip(sizes, option.input_lengths, strict=True))
         row_shards = 1 if parallel else sum(shard.offset[1] == 0 for shard in option.shards)
+        if table.sequences:  # A shard has an output row for each of its ids, and a column shard rebuilds that whole.
+            bags = lookups / row_shards
         all_reduce_ms = table.all_reduce_ms if option.num_shards > 1 else 0
         for width in {shard.size[1] for shard in option.shards}:
-            work = Work.expected(table.shape, bags, lookups, self._exponent, row_shards, width)
+            work = Work.expected(
+                table.shape, bags, lookups, self._exponent, row_shards, None if table.sequences else width
+            )
             terms = lookup_terms(work)
             forward, train = self.model.forward_ms(terms), self.model.train_ms(terms) + table.update_ms
-            size = table.core_bytes + round(work.lookups * ID_BYTES + work.bags * width * FLOAT_BYTES)
+            size = table.core_bytes + round(work.lookups * ID_BYTES + work.bags * work.width * FLOAT_BYTES)
             for shard in option.shards:
                 if shard.size[1] == width:
                     to, back = (0, 0) if parallel else (shard.perf.fwd_comms, shard.perf.bwd_comms)

@@ -21,8 +21,8 @@ from torchrec.distributed.types import ModuleSharder, ShardingType
 
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, DEVICE_KERNELS
 from flowtt_torchrec.distributed.planner.costs import Costs, TableCost
-from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.modules.collection import TTCollection, configs_of
+from flowtt_torchrec.modules.config import TTConfig
 
 _STRICT = PlannerErrorType.STRICT_CONSTRAINTS
 _TABLE_WISE = ShardingType.TABLE_WISE.value
@@ -45,8 +45,8 @@ class TTEnumerator(Enumerator):
         costs, constraints = self._costs, dict(self._constraints)
         costs.tables.clear()
         for path, collection, sharder in _collections(module, "", {each.module_type: each for each in sharders}):
-            for config in collection.embedding_bag_configs():
-                if isinstance(config, TTEmbeddingBagConfig):
+            for config in configs_of(collection):
+                if isinstance(config, TTConfig):
                     cost = TableCost.of(config.name, collection, sharder.fused_params, costs.model, costs.topology)
                     costs.tables[f"{path}.{config.name}"] = cost
                     constraints[config.name] = _on_device(config, self._constraints.get(config.name))
@@ -106,7 +106,7 @@ def _distinct(options: list[ShardingOption], world_size: int) -> list[ShardingOp
     return [option for option in options if not is_alias(option)]
 
 
-def _on_device(config: TTEmbeddingBagConfig, given: ParameterConstraints | None) -> ParameterConstraints:
+def _on_device(config: TTConfig, given: ParameterConstraints | None) -> ParameterConstraints:
     given = given or ParameterConstraints(pooling_factors=[1.0] * config.num_features())
     if not (kernels := sorted(DEVICE_KERNELS.intersection(given.compute_kernels or DEVICE_KERNELS))):
         raise PlannerError(
@@ -119,13 +119,13 @@ def _on_device(config: TTEmbeddingBagConfig, given: ParameterConstraints | None)
 
 def _collections(
     module: nn.Module, path: str, sharders: Mapping[type[nn.Module], Any]
-) -> Iterator[tuple[str, TTEmbeddingBagCollection, Any]]:
+) -> Iterator[tuple[str, TTCollection, Any]]:
     """Each TT collection, with the path and the sharder of the module that is sharded: itself or one around it."""
     if sharder := sharders.get(type(module)):
-        yield from ((path, each, sharder) for each in module.modules() if isinstance(each, TTEmbeddingBagCollection))
-    elif isinstance(module, TTEmbeddingBagCollection):
+        yield from ((path, each, sharder) for each in module.modules() if isinstance(each, TTCollection))
+    elif isinstance(module, TTCollection):
         raise PlannerError(
-            f"no sharder takes the TTEmbeddingBagCollection at {path!r}; pass flowtt_torchrec.get_default_sharders()"
+            f"no sharder takes the {type(module).__name__} at {path!r}; pass flowtt_torchrec.get_default_sharders()"
         )
     else:
         for name, child in module.named_children():

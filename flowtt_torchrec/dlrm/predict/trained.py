@@ -19,8 +19,8 @@ from flowtt_torchrec.dlrm.model import ClickModel, build_around, criteo_tables
 from flowtt_torchrec.dlrm.options import Dataset, Embedding, Options, flag
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, stock_fields
-from flowtt_torchrec.tt.shape import NUM_CORES
+from flowtt_torchrec.modules.config import tt_config
+from flowtt_torchrec.modules.table import Definition
 
 _TABLES = "model.dlrm.sparse_arch.embedding_bag_collection.embedding_bags"
 # The first two are not recorded as they were given. The tables' shapes come from the checkpoint, not from the others.
@@ -68,9 +68,8 @@ def _options(settings: dict[str, Any], step: Path) -> Options:
 def _as_saved(table: EmbeddingBagConfig, reader: Reader) -> EmbeddingBagConfig:
     if (key := f"{_TABLES}.{table.name}.definition") not in reader.entries:
         return table
-    _, _, _, *shape = reader.read_into({key: reader.empty(key)})[key].tolist()
-    p, q, ranks = (shape[start : start + NUM_CORES] for start in range(0, 3 * NUM_CORES, NUM_CORES))
-    return TTEmbeddingBagConfig(**stock_fields(table), tt_p_shapes=p, tt_q_shapes=q, tt_ranks=ranks[: NUM_CORES - 1])
+    shape = Definition.decode(key, reader.read_into({key: reader.empty(key)})[key]).shape
+    return tt_config(table, tt_p_shapes=shape.p, tt_q_shapes=shape.q, tt_ranks=shape.ranks)
 
 
 def _find_log(step: Path, cache: Path, fingerprint: str) -> Prepared:

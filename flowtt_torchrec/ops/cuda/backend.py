@@ -80,8 +80,12 @@ class Addresses:
                 raise ValueError(f"table {name!r}: an order must be {shape.rows} contiguous int32 on {tables.device}")
 
 
+def _hashes(layout: Layout, tables: list[int]) -> int:
+    return int(any(layout.features[index].hashed for table in tables for index in layout.features_of[table]))
+
+
 class CudaBackend:
-    """Serves the tables that are present in `tables`, and leaves the other output columns unwritten.
+    """Serves the tables that are present in `tables`, and leaves the rest of the output unwritten.
 
     Without `checks_offsets`, a batch may have ids to spare, as that of a CUDA graph does.
     """
@@ -104,6 +108,7 @@ class CudaBackend:
             variant = {
                 "TF32_PRODUCTS": int(allow_tf32),
                 "CACHED": int(any(tables.each[place].cells is not None for place in members)),
+                "HASHED": _hashes(layout, members),
                 "CORE_FORMAT": CORE_FORMATS[tables.each[members[0]].cores[0].dtype] if tables.frozen else 0,
             }
             self.families.append(Family(gpu, layout, members, workspace_bytes, variant))
@@ -112,10 +117,11 @@ class CudaBackend:
 
         dense = [place for place, table in enumerate(tables.each) if table.is_present and not table.cores]
         dense = [place for place in dense if layout.features_of[place]]
-        self._dense = Wave(gpu, layout, dense) if dense else None
+        self._dense, self.has_dense = Wave(gpu, layout, dense) if dense else None, bool(dense)
         if dense:
             vector = vector_of(layout, dense)
-            self._gather = gpu.kernel("gather.cu", "gather", {"THREADS": THREADS, "VECTOR": vector})
+            constants = {"THREADS": THREADS, "VECTOR": vector, "HASHED": _hashes(layout, dense)}
+            self._gather = gpu.kernel("gather.cu", "gather_rows" if layout.sequences else "gather", constants)
             lanes = max(layout.shapes[place].dim for place in dense) // vector
             self._bags_per_block = THREADS // min(1 << (lanes - 1).bit_length(), WARP)
 
@@ -135,7 +141,8 @@ class CudaBackend:
     ) -> tuple[Tensor, list[Grouping]]:
         if not tables.frozen:  # A frozen model polls for its requests, and not for its own timings.
             self._reports.poll()
-        out = torch.empty(batch.size, self._layout.width, dtype=torch.float32, device=tables.device)
+        shape = self._layout.output_shape(batch.ids.numel(), batch.size)
+        out = torch.empty(shape, dtype=torch.float32, device=tables.device)
         return out, self.pool_into(out, tables, batch, trains, grouping)
 
     def pool_into(
@@ -188,7 +195,7 @@ class CudaBackend:
     def launches(self, batch: Batch) -> int:
         """About as many as a call without gradients makes."""
         direct = sum(family.direct_kernel(batch) is not None for family in self.families)
-        return direct + (len(self.families) - direct) * GROUPED_LAUNCHES + (self._dense is not None)
+        return direct + (len(self.families) - direct) * GROUPED_LAUNCHES + self.has_dense
 
     def sorts(self, batch: Batch) -> bool:
         """Whether a call without gradients uses PyTorch's sort."""
@@ -212,7 +219,8 @@ class CudaBackend:
             self._launch("forward", call, batch, addresses, groupings, stream, trains)
             if self._dense:
                 self._dense.describe(call, batch, addresses)
-                blocks = call.num_features * -(-batch.size // self._bags_per_block)
+                bags = -(-batch.ids.numel() // call.num_features) if self._layout.sequences else batch.size
+                blocks = call.num_features * -(-bags // self._bags_per_block)
                 self._gpu.launch(self._gather, blocks, THREADS, call, stream)
 
     def _gradient(

@@ -21,7 +21,7 @@ MAX_SORT_KEYS = 2**30
 # A sparse grouping takes about as long as a bitmap of this many cells, plus this many for each lookup.
 SPARSE_FIXED_CELLS, SPARSE_CELLS_PER_LOOKUP = 2_000_000, 2
 # For each id it takes a fine cell with its key and running totals, beside what it keeps.
-SPARSE_BYTES_PER_KEY, KEPT_BYTES_PER_KEY = 20, 18
+SPARSE_BYTES_PER_KEY, KEPT_BYTES_PER_KEY = 20, 22
 # Keeps the number of a fine cell and its bit within 32 bits, and the blocks of a prefix sum few.
 MAX_SPARSE_BYTES = 2**28
 # A sort takes about as long as a bitmap of this many cells for each lookup.
@@ -76,14 +76,18 @@ class Kernels(dict[str, Any]):
         self._gpu, self._sizes = gpu, sizes
         self._variant = {name: value for name, value in (variant or {}).items() if value}
 
+    @property
+    def constants(self) -> dict[str, int]:
+        return self._sizes.constants | self._variant
+
     def __missing__(self, name: str) -> Any:
         source = next(source for source, names in _SOURCES.items() if name in names)
         if source.startswith("group"):
-            cached = {"CACHED": 1} if "CACHED" in self._variant else {}
-            self[name] = self._gpu.kernel(source, name, self._sizes.schedule_constants | cached)
+            of_ids = {macro: 1 for macro in ("CACHED", "HASHED") if macro in self._variant}
+            self[name] = self._gpu.kernel(source, name, self._sizes.schedule_constants | of_ids)
         else:
             shared_bytes = 0 if source == "one_hot.cu" else self._sizes.shared_bytes[name == "backward"]
-            self[name] = self._gpu.kernel(source, name, self._sizes.constants | self._variant, shared_bytes)
+            self[name] = self._gpu.kernel(source, name, self.constants, shared_bytes)
         return self[name]
 
 
@@ -98,8 +102,8 @@ class Family:
     ) -> None:
         self.gpu, self._layout, self._tables = gpu, layout, tables
         self._num_features = sum(len(layout.features_of[table]) for table in tables)
-        shape = layout.tt_shapes[tables[0]]
-        self.tiling = tiling.choose(shape.q, shape.ranks, vector_of(layout, tables), gpu.shared_bytes)
+        shape, vector = layout.tt_shapes[tables[0]], 4 if layout.sequences else vector_of(layout, tables)
+        self.tiling = tiling.choose(shape.q, shape.ranks, vector, gpu.shared_bytes, layout.sequences)
         self.kernels = Kernels(gpu, self.tiling, variant)
         self.grouping_bytes = int(workspace_bytes * GROUPING_SHARE)
         self.row_bytes = 4 * tiling.row_stride(shape.q)
@@ -115,7 +119,8 @@ class Family:
         (q1, q2, q3), (r1, r2) = shape.q, shape.ranks
         self.slice_bytes = 4 * r1 * q2 * r2
         # The most lookups that are faster without grouping.
-        self._max_direct = ONE_HOT_FLOATS // (r1 * q2 * r2) if q1 * q3 <= ONE_HOT_MAX_SUMS else 0
+        has_direct = q1 * q3 <= ONE_HOT_MAX_SUMS and not layout.sequences
+        self._max_direct = ONE_HOT_FLOATS // (r1 * q2 * r2) if has_direct else 0
 
     def direct_kernel(self, batch: Batch) -> str | None:
         """The kernel that serves `batch` without grouping, if one pays. It gives no gradients."""
@@ -165,13 +170,15 @@ class Family:
 
     @functools.cached_property
     def _bitmap_waves(self) -> list[Wave]:
-        """Empty if some table's bitmap does not fit."""
+        """Empty if some table's bitmap does not fit, and for sequences, which need each lookup's slot listed."""
+        if self._layout.sequences:
+            return []
         runs: list[list[int]] = []
         used = budget = min(self.grouping_bytes, MAX_WAVE_CELLS * structs.CELL)
         for table in self._tables:
             shape = self._layout.tt_shapes[table]
             prefixes, rows = shape.p[0] * shape.p[1], math.prod(shape.p)
-            size = bitmap_cells(shape) * structs.CELL + prefixes * structs.GROUP + shape.p[1] * structs.COUNTS
+            size = bitmap_cells(shape) * structs.CELL + prefixes * structs.GROUP + shape.p[1] * (structs.COUNTS + 8)
             size += self.max_chunks(shape.p[1], prefixes, rows) * structs.CHUNK
             if size > budget:
                 return []

@@ -83,7 +83,9 @@ class Graph:
             cast(Gpu, recorder), layout, tables, reports, workspace_bytes, allow_tf32, checks_offsets=False
         )
         self._backend.pool_into(self._out, tables, batch)
-        self._replay = gpu.graph(recorder.steps)
+        # The last launch pools the dense tables, into columns of their own.
+        of_cores = len(recorder.steps) - self._backend.has_dense
+        self._replay = gpu.graph(recorder.steps[:of_cores], recorder.steps[of_cores:])
         self._restage = gpu.kernel("restage.cu", "restage", {})
         self._bags = len(batch.offsets)
         self._to = structs.Restage(ids=batch.ids.data_ptr(), offsets=batch.offsets.data_ptr())

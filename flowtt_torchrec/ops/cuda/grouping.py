@@ -8,10 +8,12 @@ from torch import Tensor
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.family import BITMAP, SPARSE, Family, Span
-from flowtt_torchrec.ops.cuda.tiling import SCAN_ITEMS, THREADS, TILE, round_up
+from flowtt_torchrec.ops.cuda.tiling import SCAN_ITEMS, THREADS, TILE, WARP, round_up
 
 # A block's threads per slice of a bitmap, each taking one prefix: most tables have 50 to 350 prefixes per slice.
 SLICE_THREADS = 128
+# A slice of more cells than this is cut into pieces of about this many, as far as the grid's size allows.
+LONG_SLICE_CELLS, PIECE_CELLS, MAX_PIECES, MAX_PIECE_BLOCKS = 2**14, 2**12, 64, 2**15
 SCHEDULE_THREADS = 1024
 SCAN_BLOCK = THREADS * SCAN_ITEMS
 # The host does not know which features are long, so each gets an equal share of a grid that fills a GPU several
@@ -58,17 +60,21 @@ class Grouping:
         if slices > MANY_SLICES_PER_PROCESSOR * family.gpu.processors:
             self._chunk_tickets = min(-(-keys // (slices * part_groups * PARTS_PER_TICKET)) + 1, self._chunk_tickets)
 
-        # The first kernel clears these: the count of long slices, the tickets of two launches, and the prefix sums.
+        # The first kernel clears these: the count of long slices, the tickets of two launches, the prefix sums, and
+        # after them the homes.
         self._ticket_bytes = rounds * TICKET_BYTES_PER_ROUND + LAST_TICKET_BYTES
         self._schedule_blocks = wave.slices // SCHEDULE_THREADS + 1
         self._scan_blocks = (wave.words // SCAN_BLOCK + 1, keys // SCAN_BLOCK + 1) if span.method == SPARSE else (0, 0)
-        self._counter_bytes = 8 + 2 * self._ticket_bytes + 8 * (2 * self._schedule_blocks + sum(self._scan_blocks))
-        kept = (
-            {"cells": wave.cells * structs.CELL} if span.method == BITMAP else {"slots": 4 * keys, "digits": 2 * rows}
-        )
+        counter_bytes = 8 + 2 * self._ticket_bytes + 8 * (2 * self._schedule_blocks + sum(self._scan_blocks))
+        self._pieces, kept = 1, {"slots": 4 * keys, "digits": 2 * rows}
+        if span.method == BITMAP:
+            if wave.slice_cells > LONG_SLICE_CELLS:
+                self._pieces = min(wave.slice_cells // PIECE_CELLS, MAX_PIECES, -(-MAX_PIECE_BLOCKS // wave.slices))
+            kept = {"cells": wave.cells * structs.CELL, "heads": 8 * wave.slices * self._pieces}
         self._sizes = _aligned(
             {
-                "counters": self._counter_bytes,
+                "counters": counter_bytes,
+                "homes": 4 * rows * sizes.sequences,
                 "long_slices": 4 * self._long_slices,
                 "counts": (wave.slices + 1) * structs.COUNTS,
                 "groups": groups * structs.GROUP,
@@ -105,7 +111,7 @@ class Grouping:
         blocks = gpu.processors * (
             family.tiling.backward_blocks if kernel == "backward" else family.tiling.forward_blocks
         )
-        row_bytes = size = self.round_rows * family.row_bytes
+        row_bytes = size = 0 if family.tiling.sequences and kernel == "forward" else self.round_rows * family.row_bytes
         if call.rates:
             size += round_up(
                 (self._long_slices + round_up(blocks, 4) * (self._run_chunks > 1)) * family.slice_bytes, 16
@@ -117,7 +123,7 @@ class Grouping:
 
     def _visit_ids(self, kernel: str, call: structs.Call, stream: Any, clears: bool = True) -> None:
         features, blocks = self.span.wave.num_features, -(-self._keys // IDS_PER_BLOCK)
-        call.num_counters = self._counter_bytes // 4 if clears else 0
+        call.num_counters = (self._sizes["counters"] + self._sizes["homes"]) // 4 if clears else 0
         blocks = features * min(blocks, -(-ID_BLOCKS // features))
         self.family.gpu.launch(self.family.kernels[kernel], blocks, THREADS, call, stream)
         call.num_counters = call.checked_bags = 0
@@ -129,9 +135,12 @@ class Grouping:
         gpu, kernels, slices = self.family.gpu, self.family.kernels, self.span.wave.slices
         gpu.clear(call.cells, self._sizes["cells"], stream)
         self._visit_ids("mark_rows", call, stream)
-        gpu.launch(kernels["count_slices"], slices, SLICE_THREADS, call, stream)
+        call.pieces = self._pieces
+        gpu.launch(kernels["count_slices"], slices * self._pieces, SLICE_THREADS, call, stream)
         self._schedule(call, stream)
-        gpu.launch(kernels["rank_slices"], slices, SLICE_THREADS, call, stream)
+        gpu.launch(kernels["rank_slices"], slices * self._pieces, SLICE_THREADS, call, stream)
+        if self._pieces > 1:
+            gpu.launch(kernels["cut_slices"], -(-slices * WARP // THREADS), THREADS, call, stream)
 
     def _mark_sparsely(self, call: structs.Call, stream: Any) -> None:
         gpu, kernels, slices = self.family.gpu, self.family.kernels, self.span.wave.slices
@@ -164,4 +173,4 @@ class Grouping:
         heads.cumsum_(0)
         gpu.launch(kernels["number_rows"], -(-max(self._keys, slices) // THREADS), THREADS, call, stream)
         self._schedule(call, stream)
-        gpu.launch(kernels["cut_slices"], -(-slices // THREADS), THREADS, call, stream)
+        gpu.launch(kernels["cut_slices"], -(-slices * WARP // THREADS), THREADS, call, stream)

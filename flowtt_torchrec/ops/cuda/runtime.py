@@ -81,14 +81,15 @@ class Gpu:
     def clear(self, address: int, size: int, stream: Any) -> None:
         checked(self._driver.cuMemsetD32Async(address, 0, size // 4, stream))
 
-    def graph(self, steps: Sequence[Launch | Clear]) -> Callable[[Any], None]:
-        """A function that runs `steps`, one after another, on the stream that it is given."""
+    def graph(self, *chains: Sequence[Launch | Clear]) -> Callable[[Any], None]:
+        """A function that runs `chains` side by side, the steps of each in order, on the stream that it is given."""
         driver = self._driver
         with self.current_stream():
             graph = checked(driver.cuGraphCreate(0))
-            last: list[Any] = []
-            for step in steps:
-                last = [self._add_node(graph, last, step)]
+            for steps in chains:
+                last: list[Any] = []
+                for step in steps:
+                    last = [self._add_node(graph, last, step)]
             executable = checked(driver.cuGraphInstantiate(graph, 0))
             checked(driver.cuGraphDestroy(graph))
 

@@ -1,7 +1,7 @@
 """The records that kernels take. csrc/call.cuh, restage.cu and optimizer.cu explain the fields."""
 
 import ctypes
-from ctypes import c_double, c_int, c_int64, c_uint, c_uint64
+from ctypes import c_double, c_int, c_int64, c_short, c_uint, c_uint64
 from typing import Any
 
 import torch
@@ -29,21 +29,21 @@ class TableRecord(ctypes.Structure):
 class FeatureRecord(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "first_row rows order last_row"),
-        *_fields(c_int, "table key layer mean first_column width output report"),
+        *_fields(c_int, "table key layer"),
+        *_fields(c_short, "mean hashed"),
+        *_fields(c_int, "first_column width output report"),
     )
 
 
 class Call(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint64, "tables features table_of_slice reports ids offsets weights pooled gradient"),
-        *_fields(c_uint64, "rates slice_gradients cells slots digits coarse fine keys order heads block_sums"),
+        *_fields(c_uint64, "rates slice_gradients cells slots digits homes coarse fine keys order heads block_sums"),
         *_fields(c_uint64, "counters long_slices counts groups chunks tasks rounds rows tickets"),
         ("pooled_stride", c_int64),
         *_fields(c_int, "num_tables num_features num_slices wide_ids wide_offsets batch_size num_lookups"),
-        *_fields(
-            c_int,
-            "first_lookup end_lookup num_keys round_rows num_counters run_chunks chunk_tickets unused checked_bags",
-        ),
+        *_fields(c_int, "first_lookup end_lookup num_keys round_rows num_counters run_chunks chunk_tickets"),
+        *_fields(c_int, "pieces checked_bags"),
         ("caches", c_uint64),
     )
 

@@ -20,6 +20,8 @@ PIECE_FLOATS = 128 * 1024
 WINDOW = 2048
 # The digits of a chunk's rows take two bytes each, three times over.
 MAX_CHUNK_ROWS = 1024
+# Their homes, in a sequence, take four more.
+MAX_SEQUENCE_CHUNK_ROWS = 256
 # The floats of the output buffer, which holds the gradients of a task's bags.
 OUTPUT_BUFFER_FLOATS = 8 * 1024
 # The entries that a thread takes in a prefix sum over a grid.
@@ -34,7 +36,7 @@ TILE, DEPTH, DIGIT_ROWS = 16, 8, 256
 BANK_SHIFT = 8
 CHUNKS_UNDER_WAY = 3
 POINTER, FLOAT, INT, SHORT, ALIGNMENT = 8, 4, 4, 2, 16
-# `Part` of csrc/part.cuh, and `Header` of csrc/chunk.cuh without its digits.
+# `Part` of csrc/part.cuh, and `Header` of csrc/chunk.cuh without its homes and digits.
 PART_BYTES = 3 * POINTER + 6 * INT + TILE * structs.GROUP
 HEADER_BYTES = structs.CHUNK + ctypes.sizeof(structs.TableRecord) + structs.RATE + WARP * structs.GROUP + 3 * INT
 
@@ -64,6 +66,7 @@ class Tiling:
     teams: int
     task_bags: int
     task_lookups: int
+    sequences: int = 0
     window: int = WINDOW
     forward_blocks: int = 2
     backward_blocks: int = 2
@@ -88,7 +91,9 @@ class Tiling:
         r2 = round_up(self.r2, DEPTH)
         products = TILE * self.pass_q2 * (r2 + BANK_SHIFT // 2) + TILE // 2 * BANK_SHIFT
         row_builder = PART_BYTES + FLOAT * products + SHORT * DIGIT_ROWS
-        header = round_up(HEADER_BYTES + SHORT * self.chunk_rows, ALIGNMENT)
+        header = round_up(
+            HEADER_BYTES + INT * (self.chunk_rows if self.sequences else 1) + SHORT * self.chunk_rows, ALIGNMENT
+        )
         prefixes = FLOAT * self.height * (-(-self.width // r2) * (r2 + BANK_SHIFT) | BANK_SHIFT)
         core_gradients = CHUNKS_UNDER_WAY * header + self.slices_bytes + prefixes
         output_buffer = FLOAT * (self.task_bags + 1 + self.teams) * THREADS // self.teams * self.vector
@@ -105,11 +110,13 @@ class Tiling:
     @property
     def schedule_constants(self) -> dict[str, int]:
         """What grouping depends on, so that shapes share its compiled kernels."""
-        names = ("CHUNK_GROUPS", "CHUNK_ROWS", "TASK_BAGS", "TASK_LOOKUPS")
+        names = ("CHUNK_GROUPS", "CHUNK_ROWS", "TASK_BAGS", "TASK_LOOKUPS", "SEQUENCES")
         return {name: self.constants[name] for name in names} | {"SCAN_THREADS": THREADS, "SCAN_ITEMS": SCAN_ITEMS}
 
 
-def choose(q: tuple[int, ...], ranks: tuple[int, ...], vector: int, shared_bytes: int) -> Tiling:
+def choose(
+    q: tuple[int, ...], ranks: tuple[int, ...], vector: int, shared_bytes: int, sequences: bool = False
+) -> Tiling:
     """The widest pass and then the tallest chunk with which two blocks, or else one, fit in `shared_bytes`."""
     (q1, q2, q3), (r1, r2) = q, ranks
     row = row_stride(q)
@@ -118,10 +125,11 @@ def choose(q: tuple[int, ...], ranks: tuple[int, ...], vector: int, shared_bytes
         Tiling(
             *(q1, q2, q3, r1, r2, vector, pass_q2),
             chunk_groups=min(WARP, height // q1),
-            chunk_rows=min(MAX_CHUNK_ROWS, PIECE_FLOATS // row),
+            chunk_rows=min(MAX_SEQUENCE_CHUNK_ROWS if sequences else MAX_CHUNK_ROWS, PIECE_FLOATS // row),
             teams=THREADS // lanes,
             task_bags=min(THREADS, OUTPUT_BUFFER_FLOATS // (lanes * vector)),
             task_lookups=min(WINDOW * 7 // 8, PIECE_FLOATS // row),
+            sequences=int(sequences),
         )
         for heights in (HEIGHTS[:-1], HEIGHTS[-1:])
         for pass_q2 in range(min(q2, MAX_PAIRS // q1), 0, -1)

@@ -36,7 +36,7 @@ class Wave:
         self.num_features = len(self._features)
         records = self._records = np.zeros(len(tables) + 1, np.dtype(structs.TableRecord))
         records["first_feature"][1:] = np.cumsum([len(layout.features_of[table]) for table in tables])
-        self.slices = self.prefixes = self.rows = self.cells = self.words = 0
+        self.slices = self.prefixes = self.rows = self.cells = self.words = self.slice_cells = 0
         slices = np.ones(len(tables), np.int64)
         if all(table in layout.tt_shapes for table in tables):
             shapes = [layout.tt_shapes[table] for table in tables]
@@ -48,6 +48,7 @@ class Wave:
             records["p1"][:-1], records["p2"][:-1], records["p3"][:-1] = p.T
             records["words"][:-1] = -(-p[:, 2] // CELL_BITS)
             records["first_cell"][1:] = np.cumsum(list(map(bitmap_cells, shapes)))  # unused where it overflows
+            self.slice_cells = max(bitmap_cells(shape) // shape.p[1] for shape in shapes)
             self.words = sum(map(coarse_words, shapes))
             records["first_word"][1:] = np.cumsum(list(map(coarse_words, shapes)))  # likewise
             records["index"][:-1] = tables
@@ -100,7 +101,7 @@ class Wave:
                 record.first_column, record.width = feature.columns.start, len(feature.columns)
                 record.table, record.key, record.mean = place, keys[feature.key], feature.mean
                 record.layer, record.output = readers[record.key], feature.output
-                record.report = Reports.FIRST_FEATURE + index
+                record.report, record.hashed = Reports.FIRST_FEATURE + index, feature.hashed
                 readers[record.key] += 1
             self._by_keys[keys] = np.frombuffer(bytearray(records), np.dtype(structs.FeatureRecord))
         return self._by_keys[keys]

@@ -1,0 +1,92 @@
+"""Gives TT tables more rows. The first digit of a row is its most significant, so only the first core gets longer."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from flowtt_torchrec import internals
+from flowtt_torchrec.modules.collection import TTCollection, configs_of, tables_of
+from flowtt_torchrec.modules.compress import Model, find_collections
+from flowtt_torchrec.modules.config import TTConfig
+from flowtt_torchrec.modules.in_backward import fit_optimizers
+from flowtt_torchrec.modules.table import TTTable
+
+
+@torch.no_grad()
+def grow(model: Model, num_embeddings: Mapping[str, int], optimizer: Optimizer | Sequence[Optimizer] = ()) -> Model:
+    """Give the named TT tables of an unsharded `model` more rows, in place, and return the model.
+
+    Every old row keeps its exact values, and the cores stay the same parameters. The new rows start at random, about as
+    large as the old ones. To grow a sharded job, call this before sharding, and pass `allow_growth` to
+    `load_checkpoint`.
+
+    Args:
+        num_embeddings: the new number of rows, by table.
+        optimizer: your own optimizers that hold the cores, whose state grows too. In-backward ones are found.
+
+    Raises:
+        ValueError: for a name that is no TT table's, a table that hashes its ids, or a size that is too small or too
+            large. The model is then left as it was.
+
+    Example::
+
+        grow(model, {"item": 50_000_000}, optimizer)
+    """
+    advice = "grow it before sharding, and load its checkpoint with allow_growth=True"
+    planned = {
+        collection: [_grown(config, num_embeddings.get(config.name)) for config in configs_of(collection)]
+        for collection in find_collections(model, (TTCollection,), advice)
+    }
+    known = [config.name for configs in planned.values() for config in configs if isinstance(config, TTConfig)]
+    if unknown := sorted(num_embeddings.keys() - set(known)):
+        raise ValueError(f"the model has no TT table {unknown[0]!r}; it has {known}")
+    fit_optimizers(model)
+    for collection, configs in planned.items():
+        for old, new in zip(configs_of(collection), configs, strict=True):
+            if new is not old:
+                _extend(
+                    tables_of(collection)[new.name], new, [optimizer] if isinstance(optimizer, Optimizer) else optimizer
+                )
+        internals.set_configs(collection, configs)
+        collection.derive()
+    return model
+
+
+def extended_order(order: Tensor, rows: int) -> Tensor:
+    """Each new id takes the row of its own number."""
+    return torch.cat([order, torch.arange(len(order), rows, dtype=order.dtype, device=order.device)])
+
+
+def _grown(config: Any, rows: int | None) -> Any:
+    if rows is None or not isinstance(config, TTConfig):
+        return config
+    try:
+        if config.tt_hash_ids:
+            raise ValueError("it hashes its ids by its number of rows, so growing would move every id to another row")
+        shape = config.tt_shape.grown(rows)
+    except ValueError as error:
+        raise ValueError(f"table {config.name!r}: {error}") from None
+    order = None if config.tt_order is None else extended_order(config.tt_order, rows)
+    changes: Any = {"num_embeddings": rows, "tt_p_shapes": shape.p, "tt_order": order}
+    return dataclasses.replace(config, **changes)
+
+
+def _extend(table: TTTable, config: TTConfig, optimizers: Sequence[Optimizer]) -> None:
+    core: nn.Parameter = table.cores[0]
+    old, (new_slices, *_) = core.shape, config.tt_shape.core_shapes[0]
+    added = core.new_empty(new_slices - len(core), *old[1:])
+    for each in (*internals.tagged_optimizers([core])[0], *optimizers):
+        options = next((group for group in each.param_groups if any(core is held for held in group["params"])), {})
+        state = each.state.get(core, {})
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.shape == old:
+                start = options.get("initial_accumulator_value", 0) if name == "sum" else 0
+                state[name] = torch.cat([value, value.new_full(added.shape, start)])
+    gradient = None if core.grad is None else torch.cat([core.grad, torch.zeros_like(added)])
+    internals.resize(core, torch.cat([core, added.normal_() * core.square().mean().sqrt()]))
+    core.grad = gradient
+    table.define(config.tt_shape, None if table.order is None else extended_order(table.order, config.num_embeddings))
