@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.optim.apply_optimizer_in_backward import param_to_optim_hook_handle_map
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 from torchrec.distributed.batched_embedding_kernel import BatchedDenseEmbedding
 from torchrec.distributed.embedding import EmbeddingCollectionSharder, ShardedEmbeddingCollection
 from torchrec.distributed.embedding_sharding import EmbeddingSharding, EmbeddingShardingContext
@@ -66,6 +67,11 @@ def hook_count(tensors: Sequence[Tensor]) -> int:
     """The hooks on the gradients of `tensors`, before and after accumulation."""
     hooks = map(attrgetter("_backward_hooks"), tensors), map(attrgetter("_post_accumulate_grad_hooks"), tensors)
     return sum(map(len, filter(None, chain(*hooks))))
+
+
+def hooks_ever_registered() -> int:
+    """It grows with each hook that is put on any tensor, node or module, and so with each in-backward optimizer."""
+    return RemovableHandle.next_id
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

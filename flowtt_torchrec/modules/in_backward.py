@@ -4,6 +4,7 @@ import inspect
 import weakref
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch.distributed as dist
@@ -135,7 +136,10 @@ class InBackwardUpdate:
 
     def __init__(self, tables: Sequence[str] = ()) -> None:
         self._tables = tables
-        self._key: tuple[Any, ...] = ()
+        self._cores: list[Tensor] = []
+        self._hooks_seen = -1
+        self._setting: tuple[Any, ...] = ()
+        self._optimizers: list[optim.Optimizer] = []
         self._update: CoreUpdate | None = None
         self._untagged: list[Tensor] = []
 
@@ -144,17 +148,19 @@ class InBackwardUpdate:
 
         It must where something else may want it: `DistributedDataParallel`, a hook, or an optimizer outside.
         """
-        tags = internals.tagged_optimizers(cores)
-        if not any(tags):
-            return None
         alone = not (dist.is_initialized() and (dist.get_world_size() > 1 or internals.in_ddp_forward()))
-        # This runs on every step, so only a change in these leads to a closer look.
-        key = (alone, cores[0].device, cores[0].dtype, list(map(id, cores)), list(chain.from_iterable(tags)))
-        if key != self._key:
-            for index, core in enumerate(cores):
-                _fit_optimizers(self._tables[index], core)
-            self._take_over(cores, tags, alone and len(set(key[3])) == len(cores))
-            self._key = (*key[:-1], list(chain.from_iterable(tags)))
+        setting = (alone, cores[0].device, cores[0].dtype, len(cores))
+        # This runs on every step, and the optimizers of hundreds of tables take milliseconds to list.
+        same = setting == self._setting and all(map(is_, cores, self._cores))
+        if not same or self._hooks_seen != internals.hooks_ever_registered():
+            if not any(tags := internals.tagged_optimizers(cores)):
+                return None
+            if not same or list(chain.from_iterable(tags)) != self._optimizers:
+                for index, core in enumerate(cores):
+                    _fit_optimizers(self._tables[index], core)
+                self._take_over(cores, tags, alone and len(set(map(id, cores))) == len(cores))
+            self._cores, self._setting, self._optimizers = cores, setting, list(chain.from_iterable(tags))
+            self._hooks_seen = internals.hooks_ever_registered()
         update = self._update
         if update is None or update.has_other_hooks() or internals.compiles_autograd():
             return None

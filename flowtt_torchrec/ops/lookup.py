@@ -17,7 +17,7 @@ from flowtt_torchrec.ops.layout import Feature, Layout, split_gradient
 from flowtt_torchrec.ops.reduced import ReducedBackend
 from flowtt_torchrec.ops.table import Tables, tt_tables
 from flowtt_torchrec.ops.torch_backend import TorchBackend
-from flowtt_torchrec.ops.update import CoreUpdate, ForwardCall
+from flowtt_torchrec.ops.update import CoreUpdate, ForwardCall, refuse_compiled_autograd
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
 DEFAULT_WORKSPACE_BYTES = 256 * 2**20
@@ -108,7 +108,7 @@ class Lookup:
         if not trains:
             return out
         call, update = ForwardCall(backend, tables, grouping), update_of(tables.cores)
-        leaves = (None, *tables.cores) if update is None else (update.leaf, *update.watch(call))
+        leaves = (None, *tables.cores) if update is None else update.watch(call)
         return _LookupFunction.apply([out], call, update, batch, batch.weights, *leaves)
 
     def traced(self, cores: list[Tensor], orders: Sequence[Tensor | None], batch: Batch) -> Tensor:
@@ -169,7 +169,10 @@ class _LookupFunction(torch.autograd.Function):
         ids, offsets, weights, *cores = ctx.saved_tensors
         batch, tables = Batch(ids, offsets, weights, *ctx.sizes), call.tables
         if update:
-            update.check_backward(call)
+            refuse_compiled_autograd()
+            leaf, *linked = (node for node, _ in ctx.next_functions[-1 - ctx.linked :])
+            if not (updates := internals.backward_reaches(leaf)) or ctx.needs_input_grad[4]:
+                update.check_unchanged(call)
         elif any(core is not held for core, held in zip(cores, tables.cores, strict=True)):
             # A hook on saved tensors, as under checkpointing or offloading, has given back other ones.
             orders, depths = zip(*((table.order, len(table.cores)) for table in tables.each), strict=True)
@@ -179,8 +182,7 @@ class _LookupFunction(torch.autograd.Function):
         d_cores: Sequence[Tensor | None] = [None] * ctx.linked
         wants_cores = any(ctx.needs_input_grad[6:])
         if update:
-            leaf, *linked = (node for node, _ in ctx.next_functions[-1 - ctx.linked :])
-            if internals.backward_reaches(leaf):
+            if updates:
                 update.receive(call, batch, grad)
                 return None, None, None, None, d_weights, None, *d_cores
             if wants_cores := any(map(internals.backward_reaches, linked)):

@@ -79,7 +79,8 @@ class _Chunk:
 
     def rows(self, cores: Sequence[Tensor]) -> Tensor:
         *_, c, d = self.factors(cores)
-        return (c @ d).flatten(1)
+        # Batches of tiny products run up to three times faster when the result's rows are the longer side.
+        return (d.mT @ c.mT).mT.flatten(1)
 
     def add_gradients(self, cores: Sequence[Tensor], d_rows: Tensor, into: Sequence[Tensor]) -> None:
         a, b, c, d = self.factors(cores)
@@ -87,7 +88,7 @@ class _Chunk:
         d_c = d_e.new_zeros(self.places, c[0].numel()).index_add_(0, self.place_of_row, (d_e @ d.mT).flatten(1))
         d_c = d_c.view(len(self.d2), -1, b.shape[2])
         d_a = (d_c @ b.mT).view(self.places, -1).index_select(0, self.place_of_group)
-        for gradient, digits, values in zip(into, self.digits, (d_a, a.mT @ d_c, c.mT @ d_e), strict=True):
+        for gradient, digits, values in zip(into, self.digits, (d_a, a.mT @ d_c, (d_e.mT @ c).mT), strict=True):
             gradient.flatten(1).index_add_(0, digits, values.flatten(1))
 
 

@@ -26,8 +26,12 @@ from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.tt.shape import NUM_CORES
 
 # Cores that are also inputs of the lookup's autograd node let a pass that asks for their gradients by name reach it.
-# Each costs the host a few microseconds a step, so beyond this many only one core of each of the first tables is.
+# On a GPU each costs the host 10 to 30 microseconds a step, so beyond this many only the first tables' middle ones are.
 LINKED_CORES, LINKED_TABLES = 12, 24
+_CHANGED = (
+    "the TT cores were modified by an inplace operation between a forward call and its backward, which needs their "
+    "earlier values. Step the optimizer or load the weights after backward."
+)
 
 
 class Sharing(NamedTuple):
@@ -63,6 +67,7 @@ class _Pass:
     lookups: list[tuple[ForwardCall, Batch, Tensor]] = field(default_factory=list)
     streams: dict[int, torch.cuda.Stream] = field(default_factory=dict)
     others: set[int] = field(default_factory=set)
+    keeps_graph: bool = field(default_factory=internals.backward_keeps_graph)
 
 
 class CoreUpdate:
@@ -74,8 +79,12 @@ class CoreUpdate:
         self.cores, self._optimizers, self._sharing = list(cores), optimizers, sharing
         self._if_unstepped = sharing.if_unstepped if sharing else ""
         self._device = cores[0].device
-        # It always requires a gradient, so that a rank whose cores are frozen still joins the others' collectives.
-        self.leaf = torch.empty(0, device=self._device, requires_grad=True)
+        # Either always requires a gradient, so that a rank whose cores are frozen still joins the others' collectives.
+        self._leaf = torch.empty(0, device=self._device, requires_grad=True)
+        # A pass that ends on the CPU runs its last callbacks on the caller's thread. That has just run the forward
+        # call, so the update takes it half the time that it takes autograd's thread for the GPU.
+        with torch.inference_mode(False), torch.enable_grad():
+            self._from_host = torch.empty(0, device="cpu", requires_grad=True).to(self._device, copy=True)
         self._open: weakref.WeakSet[ForwardCall] = weakref.WeakSet()
         self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
         self._delivering = False
@@ -86,9 +95,14 @@ class CoreUpdate:
             index: _hook(cores[index], functools.partial(_note, weakref.ref(self), index)) for index in watched
         }
         self._step = _Step(self.cores, optimizers, [True] * len(cores), [])
+        self._had_only_own_hooks_at = -1
 
     def has_other_hooks(self) -> bool:
-        return internals.hook_count(self.cores) > len(self.hooks)
+        registered = internals.hooks_ever_registered()
+        if registered != self._had_only_own_hooks_at and internals.hook_count(self.cores) > len(self.hooks):
+            return True
+        self._had_only_own_hooks_at = registered
+        return False
 
     def before_forward(self) -> None:
         """Wait for the stream on which the job's own optimizer may be stepping the cores."""
@@ -96,26 +110,22 @@ class CoreUpdate:
             stream.wait_stream(self._stepped_on)
 
     def watch(self, call: ForwardCall) -> Sequence[Tensor]:
-        """Note a forward call, and return the cores that its autograd node is to take as inputs."""
+        """Note a forward call, and return its autograd node's inputs: one that stands for this update, then cores."""
         call.trained = list(map(attrgetter("requires_grad"), self.cores))
         call.version = internals.version_sum(self.cores)
         self._open.add(call)
         # A user's hook would be called with None; a captured pass must not touch the stream that a leaf was made on.
-        captures = self.leaf.is_cuda and torch.cuda.is_current_stream_capturing()
+        captures = self._leaf.is_cuda and torch.cuda.is_current_stream_capturing()
         if captures or (self._sharing and self.has_other_hooks()):
-            return ()
-        if len(self.cores) <= LINKED_CORES or not (self.leaf.is_cuda or self._sharing):
-            return self.cores
-        return self.cores[1 : NUM_CORES * LINKED_TABLES : NUM_CORES]
+            return [self._leaf]
+        if len(self.cores) <= LINKED_CORES or not self._leaf.is_cuda:
+            return [self._from_host, *self.cores]
+        return [self._from_host, *self.cores[1 : NUM_CORES * LINKED_TABLES : NUM_CORES]]
 
-    def check_backward(self, call: ForwardCall) -> None:
-        """Raise if the backward of `call` cannot give the right update."""
-        refuse_compiled_autograd()
+    def check_unchanged(self, call: ForwardCall) -> None:
+        """Raise if the cores are no longer those that `call` used."""
         if call.version is not None and call.version != internals.version_sum(self.cores):
-            raise RuntimeError(
-                "the TT cores were modified by an inplace operation between a forward call and its backward, which "
-                "needs their earlier values. Step the optimizer or load the weights after backward."
-            )
+            raise RuntimeError(_CHANGED)
 
     def check_named_gradients(self, linked: int) -> None:
         """Raise unless a pass that names the cores as its inputs can be served."""
@@ -133,8 +143,6 @@ class CoreUpdate:
             if (handle := internals.raw_stream(self._device)) not in self._streams:
                 self._streams[handle] = torch.cuda.current_stream(self._device)
             found.streams[handle] = self._streams[handle]
-        if not internals.backward_keeps_graph():
-            self._open.discard(call)
 
     def note_other_gradient(self, index: int) -> None:
         if not self._delivering and self.cores[index].grad is not None:
@@ -148,6 +156,8 @@ class CoreUpdate:
         return found
 
     def _finish(self, found: _Pass) -> None:
+        for call, *_ in () if found.keeps_graph else found.lookups:
+            self._open.discard(call)
         # A pipeline may look up on a side stream. This work follows what that has queued, and precedes its next.
         if found.streams:
             found.streams.pop(internals.raw_stream(self._device), None)
@@ -180,19 +190,34 @@ class CoreUpdate:
         if not isinstance(backend, CudaBackend) or call.version is None or not backend.can_step(call.grouping):
             return False
         step = self._step_for(call.trained)
-        if step.fused is None or step.has_plain:
+        if step.middle is None or step.has_plain:
             return False
-        step.fused.begin(addresses := backend.locate(call.tables))
-        if step.fused.follows_gradient:
-            step.fused.apply(backend.step_middle_cores(addresses, batch, grad, call.grouping, step.fused.rates), True)
+        # Going over hundreds of tables would leave the GPU idle, so they are checked while the kernel runs.
+        if (addresses := backend.likely_for(call.tables)) is None:
+            self.check_unchanged(call)
+        step.middle.begin(used := backend.locate(call.tables) if addresses is None else addresses)
+        if step.middle.follows_gradient:
+            gradient = backend.step_middle_cores(used, batch, grad, call.grouping, step.middle.rates)
         else:
-            step.fused.apply(backend.core_gradient(call.tables, batch, grad, call.grouping))
+            gradient = backend.core_gradient(call.tables, batch, grad, call.grouping)
+        if addresses is not None:
+            self.check_unchanged(call)
+            if backend.locate(call.tables) is not addresses:
+                raise RuntimeError(_CHANGED)
+        if step.middle.follows_gradient:
+            step.middle.mark_changed()
+        else:
+            step.middle.apply(gradient)
+        if step.outer:
+            step.outer.begin(used)
+            step.outer.apply(gradient)
         return True
 
     def _gradient(self, found: _Pass) -> tuple[Tensor, list[bool]]:
         """The flat gradient of this pass, and which cores have one."""
         total, trained = None, [False] * len(self.cores)
         for call, batch, grad in found.lookups:
+            self.check_unchanged(call)
             flat = call.backend.core_gradient(call.tables, batch, grad, call.grouping)
             if not all(call.trained):
                 for part, trains in zip(split_gradient(flat, self.cores), call.trained, strict=True):
@@ -212,7 +237,7 @@ class CoreUpdate:
 
     def _keep_cores_for_open_calls(self) -> None:
         """A forward call whose backward is still to come gets a copy of the cores that it used."""
-        calls = [call for call in self._open if call.version is not None]
+        calls = [call for call in self._open if call.version is not None] if self._open else []
         if not calls or not (calls := [call for call in calls if call.version == internals.version_sum(self.cores)]):
             return
         size = gradient_offsets(core.numel() for core in self.cores)[-1]
@@ -267,8 +292,9 @@ def _note(update: "weakref.ref[CoreUpdate]", index: int, _core: Tensor) -> None:
 class _Step:
     """Applies a flat gradient to the `trained` cores.
 
-    On a GPU one launch serves SGD, Adagrad, Adam and AdamW; their state exists from the start, so that a checkpoint can
-    load into it. Other optimizers take their own `step`, and `hooked` cores get their gradient through autograd.
+    On a GPU, SGD, Adagrad, Adam and AdamW take one launch for the `middle` cores and one for the `outer`. Their state
+    exists from the start, so that a checkpoint can load into it. Other optimizers take their own `step`, and `hooked`
+    cores get their gradient through autograd.
     """
 
     def __init__(
@@ -299,15 +325,18 @@ class _Step:
             self._plain.append((core, offset, has_hooks))
             self._stepped |= dict.fromkeys(own)
             self.unstepped |= not own
-        self.fused = FusedOptimizerStep(gpu, members, -(-len(cores) // NUM_CORES)) if gpu and members else None
+        self.middle, self.outer = (
+            FusedOptimizerStep(gpu, own, -(-len(cores) // NUM_CORES)) if gpu and own else None
+            for own in ([each for each in members if each.table >= 0], [each for each in members if each.table < 0])
+        )
         self.has_plain, self._cores, self._addresses = bool(self._plain), cores, [0]
 
     def __call__(self, flat_gradient: Tensor) -> None:
-        if self.fused:
-            if (addresses := list(map(Tensor.data_ptr, self._cores))) != self._addresses:
-                self._addresses = addresses
-            self.fused.begin(self._addresses)
-            self.fused.apply(flat_gradient)
+        if (addresses := list(map(Tensor.data_ptr, self._cores))) != self._addresses:
+            self._addresses = addresses
+        for fused in filter(None, (self.middle, self.outer)):
+            fused.begin(self._addresses)
+            fused.apply(flat_gradient)
         for core, offset, has_hooks in self._plain:
             gradient = flat_gradient[offset : offset + core.numel()].view(core.shape)
             if has_hooks:

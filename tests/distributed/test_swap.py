@@ -101,12 +101,13 @@ def test_a_forgotten_sharder_stops_the_job_with_the_fix(gloo_ranks, way):
 
 def train_under_plain_ddp(device):
     model = models.tag(Model(tables()).to(device))
+    # Once any parameter has an in-backward optimizer, DDP no longer averages the gradients of those without one.
+    models.apply_in_backward(torch.optim.SGD, model.head.parameters(), {"lr": LR})
     model(models.make_batch(model, 0, [4]).to(device))
-    replicated, head = nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.head.parameters(), LR)
+    replicated = nn.parallel.DistributedDataParallel(model)
     for batch in models.local_batches(model):
         model.zero_grad()
         replicated(batch.to(device))[0].backward()
-        head.step()
     models.assert_same_weights(model, models.train_unsharded(Model(tables())))
 
 

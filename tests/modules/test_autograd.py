@@ -13,6 +13,7 @@ from torchrec import KeyedJaggedTensor
 
 from flowtt_torchrec import TTEmbeddingBagCollection, decompress
 from flowtt_torchrec.ops import update
+from flowtt_torchrec.ops.cuda import backend
 from tests.modules.helpers import random_features, tt
 from tests.reference import assert_close
 
@@ -151,6 +152,52 @@ def test_changing_the_cores_by_hand_before_backward_is_an_error(device):
     fused.load_state_dict(plain.state_dict())
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         value.backward()
+
+
+def warmed_up_as_if_many(device, monkeypatch):
+    """Twins after two steps. A collection of many tables checks itself less on the way to its kernels."""
+    monkeypatch.setattr(backend, "MANY_TENSORS", 1)
+    (fused, plain, step), features = twins(device, torch.optim.SGD, {"lr": 0.5}), random_features(device)
+    for _ in range(2):
+        loss(fused, features).backward()
+        loss(plain, features).backward()
+        step()
+    return fused, plain, step, features
+
+
+@pytest.mark.parametrize("change", ["values", "memory"])
+def test_many_tables_notice_a_change_before_backward_too(kernel_device, monkeypatch, change):
+    fused, _, _, features = warmed_up_as_if_many(kernel_device, monkeypatch)
+    value, core = loss(fused, features), item_cores(fused)[1]
+    kept = core.data
+    if change == "values":
+        core.detach().mul_(2)
+    else:
+        core.data = kept.clone()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        value.backward()
+
+
+@pytest.mark.parametrize("change", ["memory", "hook", "frozen", "rate"])
+def test_a_change_between_steps_is_followed(device, monkeypatch, change):
+    fused, plain, step, features = warmed_up_as_if_many(device, monkeypatch)
+    kept = []
+    for bags in fused, plain:
+        for core in item_cores(bags):
+            kept.append(core.data)
+            if change == "memory":
+                core.data = 2 * core.data
+            elif change == "frozen":
+                core.requires_grad_(False)
+            elif change == "hook" or bags is plain:
+                core.register_hook(lambda grad: 3 * grad)
+    value = loss(fused, features)
+    for core in item_cores(fused) if change == "rate" else ():
+        core._in_backward_optimizers[0].param_groups[0]["lr"] *= 3
+    value.backward()
+    loss(plain, features).backward()
+    step()
+    assert_same_cores(fused, plain)
 
 
 def test_a_failed_pass_leaves_nothing_for_the_next(device):

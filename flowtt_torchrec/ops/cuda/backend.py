@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ class Addresses:
         self._listed: list[int] = []
         self._by_table = np.zeros(len(layout.shapes), ADDRESSES)
         self._frozen: Tables | None = None
+        self._last: Callable[[], Tables | None] = lambda: None
         self._storages: list[weakref.ref[object]] = []
         self._freed: list[object] = []
         self._stayed = False
@@ -44,11 +46,15 @@ class Addresses:
         """Addresses that a kernel may read before `locate` has confirmed them: the last ones, if still allocated."""
         return self._by_table if self._stayed and not self._freed and len(self._listed) >= MANY_TENSORS else None
 
+    def likely_for(self, tables: Tables) -> np.ndarray | None:
+        """The same, if `tables` were the last to be located."""
+        return self.likely if self._last() is tables else None
+
     def locate(self, tables: Tables) -> np.ndarray:
         """The `ADDRESSES` of each table; the same array for as long as they stay."""
         if tables is self._frozen:
             return self._by_table
-        listed = list(map(Tensor.data_ptr, tables.tensors))
+        listed, self._last = list(map(Tensor.data_ptr, tables.tensors)), weakref.ref(tables)
         self._stayed = listed == self._listed and not self._freed
         if not self._stayed:
             self._check(tables)
@@ -102,7 +108,7 @@ class CudaBackend:
     ) -> None:
         self._gpu, self._layout, self._reports, self._workspace_bytes = gpu, layout, reports, workspace_bytes
         self._addresses, self._checks_offsets = Addresses(gpu, layout), checks_offsets
-        self.locate = self._addresses.locate
+        self.locate, self.likely_for = self._addresses.locate, self._addresses.likely_for
         self.families = []
         for members in by_family(layout, [place for place, table in enumerate(tables.each) if table.cores]):
             variant = {

@@ -62,15 +62,15 @@ class Member(NamedTuple):
 class FusedOptimizerStep:
     """Does what `step()` of the members' optimizers would: `begin`, and then `apply` with their flat gradient.
 
-    If `follows_gradient` after `begin`, the backward kernel may step the middle cores by `rates` in between.
+    If `follows_gradient` after `begin`, the backward kernel may step middle cores by `rates` in place of `apply`.
     """
 
     def __init__(self, gpu: Gpu, members: Sequence[Member], tables: int) -> None:
-        self._gpu, self._members = gpu, sorted(members, key=lambda member: member.table >= 0)
+        self._gpu, self._members = gpu, members
         blocks = np.array([-(-member.core.numel() // BLOCK_FLOATS) for member in self._members])
         self._first_blocks = (blocks.cumsum() - blocks).tolist()
         self._segment_of_block = gpu.upload(np.arange(len(members), dtype=np.int32).repeat(blocks))
-        self._blocks, self._outer_blocks = int(blocks.sum()), int(blocks[: sum(m.table < 0 for m in members)].sum())
+        self._blocks = int(blocks.sum())
         self._kernels = [gpu.kernel("optimizer.cu", name, CONSTANTS) for name in ("count_steps", "update_cores")]
         self._cores = [member.core for member in members]
         self._optimizers = list(dict.fromkeys(member.optimizer for member in members))
@@ -93,10 +93,13 @@ class FusedOptimizerStep:
         if changed or self._counts_steps:
             self._launch(0, -(-len(self._members) // THREADS))
 
-    def apply(self, flat_gradient: Tensor, only_outer: bool = False) -> None:
+    def apply(self, flat_gradient: Tensor) -> None:
         self._update.gradient = flat_gradient.data_ptr()
-        if blocks := self._outer_blocks if only_outer else self._blocks:
-            self._launch(1, blocks)
+        self._launch(1, self._blocks)
+        self.mark_changed()
+
+    def mark_changed(self) -> None:
+        """Tell autograd that the cores have been stepped."""
         torch.autograd.graph.increment_version(self._cores)
 
     def _launch(self, kernel: int, blocks: int) -> None:
@@ -111,7 +114,7 @@ class FusedOptimizerStep:
 
     def _describe(self) -> Any:
         records = (structs.Segment * len(self._members))()
-        self.follows_gradient = all(member.follows_gradient for member in self._members if member.table >= 0)
+        self.follows_gradient = all(member.follows_gradient for member in self._members)
         for record, member, first_block in zip(records, self._members, self._first_blocks, strict=True):
             core, options = member.core, member.options
             if not member.has_kernel:
