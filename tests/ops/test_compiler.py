@@ -1,6 +1,8 @@
 """The sources compile with NVRTC for every supported GPU, within its shared memory."""
 
 import itertools
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -68,6 +70,36 @@ def test_cache_is_keyed_on_constants_and_architecture_and_spares_the_compiler(ca
     assert len(set(cubins)) == len(list(cache.iterdir())) == 3
     monkeypatch.delattr(compiler, "_run_nvrtc")
     assert [compiler.compile_cubin(source, *call) for call in calls] == cubins
+
+
+@pytest.mark.parametrize("damage", [lambda entry: entry[:500], lambda entry: b"", lambda entry: b"\0" + entry[1:]])
+def test_a_damaged_cache_entry_is_compiled_again_and_all_may_read_it(cache, damage):
+    call = compiler.SOURCES / "optimizer.cu", optimizer.CONSTANTS, 90
+    cubin = compiler.compile_cubin(*call)
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage(whole := entry.read_bytes()))
+    entry.chmod(0o600)
+    assert compiler.compile_cubin(*call) == cubin
+    assert (entry.read_bytes(), entry.stat().st_mode & 0o777) == (whole, 0o644)
+
+
+def test_another_users_private_cache_entry_is_compiled_again(cache):
+    call = compiler.SOURCES / "optimizer.cu", optimizer.CONSTANTS, 90
+    cubin, read = compiler.compile_cubin(*call), Path.read_bytes
+
+    def refuse(path):
+        if path.parent == cache:
+            raise PermissionError(path)
+        return read(path)
+
+    with mock.patch.object(Path, "read_bytes", refuse):
+        assert compiler.compile_cubin(*call) == cubin
+
+
+def test_a_gpu_newer_than_nvrtc_gets_the_nearest_code_that_runs_on_it(cache, monkeypatch):
+    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcGetSupportedArchs", lambda: (0, [80, 86, 90, 100, 120]))
+    assert list(map(compiler.nearest_target, (90, 103, 121, 110))) == ["sm_90", "sm_100", "sm_120", "compute_100"]
+    assert b".target sm_100" in compiler.compile_cubin(compiler.SOURCES / "optimizer.cu", optimizer.CONSTANTS, 110)
 
 
 def test_cache_that_cannot_be_written_is_a_warning(cache):

@@ -1,8 +1,9 @@
 """Compiles the sources in csrc/ with NVRTC, through a disk cache."""
 
+import contextlib
 import hashlib
 import os
-import tempfile
+import uuid
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 _PACKAGE = Path(__file__).parents[2]
 # A wheel holds the sources inside the package; a checkout, beside it.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+# A cache entry is the compiled code, then its SHA-256.
+_CHECKSUM_BYTES = 32
 
 
 def cache_directory() -> Path:
@@ -33,25 +36,52 @@ def nvrtc_version() -> str:
     return "{}.{}".format(*checked(nvrtc.nvrtcVersion()))
 
 
+def nearest_target(architecture: int) -> str:
+    """What to compile for, so that the result runs on a GPU of `architecture`, even one newer than NVRTC.
+
+    Machine code runs on later GPUs of its major version. PTX runs on any later one, after the driver has compiled it.
+    """
+    from cuda.bindings import nvrtc
+
+    known = max(
+        (each for each in checked(nvrtc.nvrtcGetSupportedArchs()) if each <= architecture), default=architecture
+    )
+    return f"sm_{known}" if known // 10 == architecture // 10 else f"compute_{known}"
+
+
 def compile_cubin(source: Path, constants: Mapping[str, int], architecture: int) -> bytes:
     """Machine code for `source`, in which each of `constants` is a macro."""
     headers = {path.name: path.read_bytes() for path in sorted([*SOURCES.glob("*.cu*"), *source.parent.glob("*.cu*")])}
-    options = ["-std=c++17", "-default-device", "-lineinfo", f"-arch=sm_{architecture}"]
+    options = ["-std=c++17", "-default-device", "-lineinfo", f"-arch={nearest_target(architecture)}"]
     options += [f"-D{name}={value}" for name, value in constants.items()]
     key = hashlib.sha256(repr((source.name, headers, options, nvrtc_version())).encode()).hexdigest()
     cached = cache_directory() / f"{source.stem}-{key[:32]}.cubin"
-    if cached.is_file():
-        return cached.read_bytes()
+    with contextlib.suppress(OSError):
+        entry = cached.read_bytes()
+        if entry == _with_checksum(cubin := entry[:-_CHECKSUM_BYTES]):
+            return cubin
     cubin = _run_nvrtc(source.name, headers, options)
     try:
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        # All ranks compile at once, so a file appears only when it is whole.
-        with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as file:
-            file.write(cubin)
-        os.replace(file.name, cached)
+        _store(cached, _with_checksum(cubin))
     except OSError as error:
         warnings.warn(f"compiled kernels are not cached ({error}); set FLOWTT_CACHE_DIR", RuntimeWarning, stacklevel=2)
     return cubin
+
+
+def _with_checksum(cubin: bytes) -> bytes:
+    return cubin + hashlib.sha256(cubin).digest()
+
+
+def _store(path: Path, entry: bytes) -> None:
+    """All ranks compile at once, so a file appears only when it is whole. Users may share a cache, so all may read."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        partial.write_bytes(entry)
+        partial.chmod(0o644)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _run_nvrtc(name: str, files: dict[str, bytes], options: list[str]) -> bytes:
@@ -67,8 +97,12 @@ def _run_nvrtc(name: str, files: dict[str, bytes], options: list[str]) -> bytes:
             log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
             checked(nvrtc.nvrtcGetProgramLog(program, log))
             raise RuntimeError(f"NVRTC could not compile {name} with {' '.join(options)}:\n{log.decode()}")
-        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
-        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return bytes(cubin)
+        is_ptx = any(option.startswith("-arch=compute_") for option in options)
+        size, get = (
+            (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) if is_ptx else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        )
+        code = bytearray(checked(size(program)))
+        checked(get(program, code))
+        return bytes(code)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
