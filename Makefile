@@ -19,7 +19,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+# `make setup FBGEMM=cuda` prepares for GPU jobs on a host without a GPU, such as a cluster's login node.
 setup: $(VENV)/.has-launch
+	$(if $(FBGEMM),$(VENV)/bin/python scripts/setup_env.py --stack $(STACK) --fbgemm $(FBGEMM))
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,24 +1,26 @@
 """Drop-in TorchRec embedding collections whose large tables are Tensor-Train cores."""
 
-from flowtt_torchrec.environment import check_environment as _check_environment
+from flowtt_torchrec import environment as _environment
 
-# A mismatched FBGEMM fails inside TorchRec's import with a linker error, so this comes first.
-_check_environment()
+# The `flowtt` command imports what each subcommand needs, so that `--help` does not wait for TorchRec.
+if not _environment.started_as_command():
+    # A mismatched FBGEMM fails inside TorchRec's import with a linker error, so this comes first.
+    _environment.check_environment()
 
-from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
-from flowtt_torchrec.distributed.planner.planner import make_planner  # noqa: E402
-from flowtt_torchrec.distributed.sharder import (  # noqa: E402
-    TTEmbeddingBagCollectionSharder,
-    TTEmbeddingCollectionSharder,
-    get_default_sharders,
-)
-from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection, TTEmbeddingCollection  # noqa: E402
-from flowtt_torchrec.modules.compress import compress, decompress  # noqa: E402
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, TTEmbeddingConfig, grouped_config  # noqa: E402
-from flowtt_torchrec.modules.fbtt import load_fbtt  # noqa: E402
-from flowtt_torchrec.modules.growth import grow  # noqa: E402
-from flowtt_torchrec.serving.model import prepare_for_inference  # noqa: E402
-from flowtt_torchrec.tt.ordering import order_from_interactions, order_from_table  # noqa: E402
+    from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint
+    from flowtt_torchrec.distributed.planner.planner import make_planner
+    from flowtt_torchrec.distributed.sharder import (
+        TTEmbeddingBagCollectionSharder,
+        TTEmbeddingCollectionSharder,
+        get_default_sharders,
+    )
+    from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection, TTEmbeddingCollection
+    from flowtt_torchrec.modules.compress import compress, decompress
+    from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, TTEmbeddingConfig, grouped_config
+    from flowtt_torchrec.modules.fbtt import load_fbtt
+    from flowtt_torchrec.modules.growth import grow
+    from flowtt_torchrec.serving.model import prepare_for_inference
+    from flowtt_torchrec.tt.ordering import order_from_interactions, order_from_table
 
 __all__ = [
     "TTEmbeddingBagCollection",

@@ -1,37 +1,48 @@
-"""The `flowtt` command: registers the subcommands in `commands/`."""
+"""The `flowtt` command: finds the subcommand in `commands/`, and turns errors and signals into messages."""
 
+import importlib
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
-from flowtt_torchrec.commands.bench import bench
-from flowtt_torchrec.commands.calibrate import calibrate
-from flowtt_torchrec.commands.doctor import doctor
-from flowtt_torchrec.commands.plan import plan
-from flowtt_torchrec.commands.predict import predict
-from flowtt_torchrec.commands.prepare import prepare
-from flowtt_torchrec.commands.train import train
+from flowtt_torchrec.environment import InstallationError, check_environment
 from flowtt_torchrec.errors import InputError
 
+# Each is the function of that name in the module of that name, which is imported only when it is asked for.
+COMMANDS = {
+    "train": "Train and test TorchRec's DLRM on your data.",
+    "predict": "Score a file with a checkpoint of flowtt train.",
+    "prepare": "Convert a click log into memory-mapped rows.",
+    "bench": "Check and time TT tables beside dense FBGEMM.",
+    "plan": "Print where the planner puts each table.",
+    "calibrate": "Fit the planner's cost model to this machine.",
+    "doctor": "Check the installation.",
+}
+# Even the help of these needs a working installation.
+IMPORT_TORCH = ("bench", "plan", "calibrate", "doctor")
+_STYLE: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
 _UNDERSCORES_TOO = {"token_normalize_func": lambda token: token.replace("_", "-")}
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(context_settings=_UNDERSCORES_TOO)(train)
-app.command(context_settings=_UNDERSCORES_TOO)(predict)
-app.command()(prepare)
-app.command()(bench)
-app.command()(plan)
-app.command()(calibrate)
-app.command()(doctor)
+
+class _Commands(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        if name in IMPORT_TORCH or (name != "prepare" and "--help" not in rest):
+            check_environment(may_use_gpu=name != "plan" and "--cpu" not in rest)
+        module, own = importlib.import_module(f"flowtt_torchrec.commands.{name}"), typer.Typer(**_STYLE)
+        own.command(name, context_settings=_UNDERSCORES_TOO)(getattr(module, str(name)))
+        return name, typer.main.get_command(own), rest
 
 
-@app.callback()
-def flowtt() -> None:
-    """Tensor-Train embedding tables for TorchRec."""
+app = typer.Typer(cls=_Commands, no_args_is_help=True, help="Tensor-Train embedding tables for TorchRec.", **_STYLE)
+for _name, _summary in COMMANDS.items():
+    app.command(_name, help=_summary)(lambda: None)
 
 
 def main() -> None:
     try:
         app(prog_name="flowtt")
-    except InputError as error:
+    except (InputError, InstallationError, OSError) as error:
         sys.exit(f"Error: {error}")

@@ -39,6 +39,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stack", choices=environment["STACKS"], required=True, help="the torch release")
     parser.add_argument("--extras", nargs="*", default=[], help="optional dependency groups of pyproject.toml")
+    parser.add_argument(
+        "--fbgemm", choices=["cpu", "cuda"], help="FBGEMM's build; by default, CUDA if this host has an NVIDIA driver"
+    )
     arguments = parser.parse_args()
     stack = environment["STACKS"][arguments.stack]
 
@@ -48,10 +51,12 @@ def main() -> None:
         f"torch=={stack.torch}", *requirements("torchrec", []), *requirements("flowtt-torchrec", arguments.extras)
     )
     found = environment["Installation"].find()
-    wanted = (stack.fbgemm, "cuda" if found.can_load_cuda else "cpu")
-    if (found.fbgemm, found.fbgemm_variant) != wanted:
-        package = environment["fbgemm_package"](found.can_load_cuda)
-        pip_install("--force-reinstall", "--no-deps", f"{package}=={stack.fbgemm}")
+    variant = arguments.fbgemm or ("cuda" if found.can_load_cuda else "cpu")
+    if variant == "cuda" and found.cuda is None:
+        sys.exit(f"Set-up stopped: FBGEMM's CUDA build needs a CUDA build of torch, and {found.torch} is none.")
+    if ((found.fbgemm or "").partition("+")[0], found.fbgemm_variant) != (stack.fbgemm, variant):
+        package = environment["fbgemm_arguments"](stack.fbgemm, found.cuda, variant == "cuda")
+        pip_install("--force-reinstall", "--no-deps", *package)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,15 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from flowtt_torchrec.environment import STACKS, Installation
+from flowtt_torchrec import cli
+from flowtt_torchrec.commands.doctor import doctor
+from flowtt_torchrec.environment import STACKS, Installation, InstallationError
 
 
 def installation(torch="2.13.0", fbgemm="1.8.0", variant="cpu", cuda=False):
-    return Installation(torch, fbgemm, variant, torchrec="1.8.0", can_load_cuda=cuda)
+    return Installation(torch, fbgemm, variant, torchrec="1.8.0", can_load_cuda=cuda, cuda="13.0")
 
 
 @pytest.mark.parametrize("stack", STACKS.values())
@@ -41,16 +44,60 @@ def test_nightly_builds_are_left_alone(torch, fbgemm):
     assert installation(torch, fbgemm).problem() is None
 
 
-def test_import_reports_a_wrong_fbgemm_before_loading_it(tmp_path, pytestconfig):
-    (tmp_path / "fbgemm_gpu" / "docs").mkdir(parents=True)
-    (tmp_path / "fbgemm_gpu" / "__init__.py").write_text("raise OSError('undefined symbol')")
-    (tmp_path / "fbgemm_gpu/docs/target.default.json.py").write_text(json.dumps({"version": "1.2.0", "variant": "cpu"}))
-    result = subprocess.run(
-        [sys.executable, "-c", "import flowtt_torchrec"],
-        env={**os.environ, "PYTHONPATH": str(tmp_path)},
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    )
+def test_a_cpu_build_beside_a_gpu_is_told_to_take_the_cuda_build():
+    problem = installation(cuda=True)._replace(sees_gpu=True).problem()
+    assert "is a CPU build" in problem and "--no-deps fbgemm-gpu==1.8.0 torchrec==1.8.0" in problem
+
+
+@pytest.mark.parametrize("release", ["12.6", "12.8"])
+def test_torch_for_cuda_12_takes_fbgemm_from_the_matching_index(release):
+    fbgemm, torchrec = installation(fbgemm=None, cuda=True)._replace(cuda=release).problem().splitlines()[-2:]
+    assert fbgemm.endswith(f"fbgemm-gpu==1.8.0 --index-url https://download.pytorch.org/whl/cu12{release[-1]}")
+    assert torchrec.endswith("--no-deps torchrec==1.8.0")
+
+
+@pytest.fixture
+def beside_fbgemm(tmp_path, pytestconfig):
+    """Runs Python with an FBGEMM of the given version that does not load."""
+
+    def run(version, *arguments):
+        (tmp_path / "fbgemm_gpu" / "docs").mkdir(parents=True)
+        (tmp_path / "fbgemm_gpu" / "__init__.py").write_text("raise OSError('libcudart.so.13 is missing')")
+        (tmp_path / "fbgemm_gpu/docs/target.default.json.py").write_text(json.dumps({"version": version}))
+        environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+        command = [sys.executable, *arguments]
+        return subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+
+    return run
+
+
+def test_import_reports_a_wrong_fbgemm_before_loading_it(beside_fbgemm):
+    result = beside_fbgemm("1.2.0", "-c", "import flowtt_torchrec")
     assert "FBGEMM 1.2.0 was built for another torch" in result.stderr
-    assert "undefined symbol" not in result.stderr
+    assert "libcudart" not in result.stderr
+
+
+def test_doctor_gives_the_message_alone_when_fbgemm_does_not_load(beside_fbgemm):
+    result = beside_fbgemm(Installation.find().fbgemm, "-m", "flowtt_torchrec", "doctor")
+    assert result.returncode == 1 and result.stderr.startswith("Error: FBGEMM")
+    assert "libcudart.so.13 is missing" in result.stderr and "pip install" in result.stderr
+
+
+def test_doctor_runs_an_fbgemm_operator(monkeypatch, capsys):
+    doctor()
+    assert "runs on the CPU" in capsys.readouterr().out
+
+    def fail(_):
+        raise RuntimeError("no kernel image is available\nand much advice")
+
+    monkeypatch.setattr(torch.ops.fbgemm, "asynchronous_complete_cumsum", fail)
+    with pytest.raises(InstallationError, match=r"does not run on cpu .*: no kernel image is available\. TorchRec"):
+        doctor()
+
+
+@pytest.mark.parametrize("command", ["", *(name for name in cli.COMMANDS if name not in cli.IMPORT_TORCH)])
+def test_help_does_not_wait_for_torch(pytestconfig, command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "flowtt_torchrec", *command.split(), "--help"]
+    result = subprocess.run(arguments, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert result.stdout.startswith(f"Usage: flowtt {command}")
+    assert "torch" not in {line.split()[-1] for line in result.stderr.splitlines()}

@@ -4,18 +4,16 @@ import inspect
 import logging
 from typing import Any
 
-from flowtt_torchrec.dlrm.predict.run import PredictOptions, run
-from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.dlrm.predict.options import PredictOptions
 
 
 def predict(**flags: Any) -> None:
     """Score a file, labelled or not, with a checkpoint of flowtt train from any number of ranks."""
+    from flowtt_torchrec.dlrm.predict.run import run
+
     # A note on TorchRec's use of PyTorch, which a user of this command cannot act on.
     logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
-    try:
-        run(PredictOptions(**flags))
-    except OSError as error:
-        raise InputError(str(error)) from error
+    run(PredictOptions(**flags))
 
 
 # Typer reads the flags from these, so each is declared only once, in `PredictOptions`.

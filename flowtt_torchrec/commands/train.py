@@ -6,7 +6,6 @@ import warnings
 from typing import Any
 
 from flowtt_torchrec.dlrm.options import Options
-from flowtt_torchrec.dlrm.trainer import run
 
 
 def train(**flags: Any) -> None:
@@ -14,6 +13,8 @@ def train(**flags: Any) -> None:
 
     Every flag may also be spelled with underscores, as in dlrm_main.py.
     """
+    from flowtt_torchrec.dlrm.trainer import run
+
     # TorchRec's notes on its own future are nothing that a user of this command can act on.
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
     for name in ("torchrec.distributed.planner", "torch.fx._symbolic_trace"):

@@ -3,21 +3,19 @@
 import itertools
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 import pyarrow as pa
 import torch
 from rich.console import Console
 from torch import nn
-from typer import Option
 
 from flowtt_torchrec.data.sources import list_files, parts_of
 from flowtt_torchrec.dlrm.checkpoints import LATEST, find_step
 from flowtt_torchrec.dlrm.options import Dataset
 from flowtt_torchrec.dlrm.predict.clicks import click_work
+from flowtt_torchrec.dlrm.predict.options import PredictOptions
 from flowtt_torchrec.dlrm.predict.output import check_output, table_writer
 from flowtt_torchrec.dlrm.predict.pairs import file_work, held_out_work
 from flowtt_torchrec.dlrm.predict.trained import Trained, load_trained
@@ -29,23 +27,6 @@ from flowtt_torchrec.serving.model import prepare_for_inference
 # With --gpu-bytes, the tables are placed for this many of the first batches.
 SAMPLE_BATCHES = 8
 _CPU = torch.device("cpu")
-
-
-@dataclass(frozen=True)
-class PredictOptions:
-    """The flags of `flowtt predict`."""
-
-    checkpoint: Annotated[Path, Option(help="A run's --output, its checkpoints folder, or one step folder.")]
-    output: Annotated[Path, Option(help="File for the scores: CSV, or by its name .tsv, .gz or .parquet.")]
-    data: Annotated[Path | None, Option(help="The rows to score, in any form that flowtt train reads.")] = None
-    test_rows: Annotated[bool, Option("--test-rows", help="Score only the rows that the run tested on.")] = False
-    columns: Annotated[str | None, Option(help="Amazon, MovieLens: the columns, as in user,item.")] = None
-    cache: Annotated[Path | None, Option(help="The run's --cache, if its checkpoint lacks the names.")] = None
-    batch_size: Annotated[int, Option(min=1, help="Most rows scored at once.")] = 4096
-    cpu: Annotated[bool, Option("--cpu", help="Score on the CPU even if there is a GPU.")] = False
-    gpu_bytes: Annotated[
-        int | None, Option(min=0, help="Most GPU memory; tables that do not fit stay on the host.")
-    ] = None
 
 
 def run(request: PredictOptions) -> Scores | None:

@@ -1,0 +1,22 @@
+"""The flags of `flowtt predict`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+
+@dataclass(frozen=True)
+class PredictOptions:
+    checkpoint: Annotated[Path, Option(help="A run's --output, its checkpoints folder, or one step folder.")]
+    output: Annotated[Path, Option(help="File for the scores: CSV, or by its name .tsv, .gz or .parquet.")]
+    data: Annotated[Path | None, Option(help="The rows to score, in any form that flowtt train reads.")] = None
+    test_rows: Annotated[bool, Option("--test-rows", help="Score only the rows that the run tested on.")] = False
+    columns: Annotated[str | None, Option(help="Amazon, MovieLens: the columns, as in user,item.")] = None
+    cache: Annotated[Path | None, Option(help="The run's --cache, if its checkpoint lacks the names.")] = None
+    batch_size: Annotated[int, Option(min=1, help="Most rows scored at once.")] = 4096
+    cpu: Annotated[bool, Option("--cpu", help="Score on the CPU even if there is a GPU.")] = False
+    gpu_bytes: Annotated[
+        int | None, Option(min=0, help="Most GPU memory; tables that do not fit stay on the host.")
+    ] = None
