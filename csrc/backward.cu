@@ -2,7 +2,9 @@
 // summing each unique row's gradient into it (scatter.cuh), and adding the cores' gradients to Call::gradient
 // (gradients.cuh). The phases share their shared memory. Given Call::rates, the kernel also steps the middle cores
 // (step.cuh); else the cores are only read. In a sequence, the first two phases take only the repeated rows.
+// Hot rows take their gradients in a phase before the cores do (hot_rows.cuh).
 #include "gradients.cuh"
+#include "hot_rows.cuh"
 #include "repeats.cuh"
 #include "scatter.cuh"
 
@@ -50,6 +52,7 @@ __device__ __forceinline__ void backward_with(const Call& call, Gradients& gradi
   for (int round = 0; round <= last; ++round) {
     clear_rows(call, round, phases);
     sum_row_gradients(call, round, phases);
+    if constexpr (HOT) differentiate_hot_rows(call, {call, round}, phases);
     gradients.run_phase(call, round, phases, round == last && !long_slices(call));
   }
   if (long_slices(call)) step_long_slices(call, phases);

@@ -27,7 +27,7 @@ struct alignas(16) Table {
   int unused[3];
 };
 
-// How the backward kernel steps a table's middle core: by SGD, or with a `sum` by Adagrad. All 0 for a frozen one.
+// How the backward kernel steps a middle core or hot rows: by SGD, or with a `sum` by Adagrad. All 0 for a frozen one.
 struct alignas(16) Rate {
   float* sum;
   float lr, eps;
@@ -56,6 +56,17 @@ struct alignas(8) Cell {
 struct alignas(16) Cache {
   const Cell* index;  // null if the table has no cache
   const float* rows;
+};
+
+// The hot rows of one table; hot.cuh reads the index.
+struct alignas(16) Hot {
+  float* weight;
+  i64* index;
+  i64 gradient;  // where the weight's gradient starts in Call::gradient
+  int slots;     // 0 if the table has no hot rows
+  int buckets, width;
+  int rate;          // its entry in Call::hot_rates
+  i64 first_ballot;  // in Call::ballots
 };
 
 // The counts of one slice; after the scan, those of all slices before it.
@@ -142,7 +153,10 @@ struct Call {
   int pieces;         // the blocks that share a slice of a bitmap
   int checked_bags;   // all bags of the batch, if this launch is the one that checks its offsets; else 0
 
-  const Cache* caches;  // one for each table
+  const Cache* caches;    // one for each table
+  const Hot* hots;        // likewise
+  const Rate* hot_rates;  // as `rates`, for the hot rows; null if all are frozen
+  void* ballots;          // for upkeep.cu
 };
 
 __device__ __forceinline__ i64 load_index(const void* values, bool wide, i64 at) {

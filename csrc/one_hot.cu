@@ -3,6 +3,7 @@
 // A lane owns one index s of the second rank. In `one_hot`, for about one id per bag, a warp owns one middle column
 // digit j of one bag, and rows go from registers straight to the output. In `few_bags` a block does: its warps take
 // turns over the bag's ids, and shared memory holds the Q1 * Q3 sums of each.
+#include "hot.cuh"
 #include "lookups.cuh"
 #include "shape.cuh"
 
@@ -59,9 +60,10 @@ class BagColumns {
       }
       const float weight = call_.weights ? __ldg(call_.weights + position) : 1.f;
       if (slot >= 0) {
-        add_cached(call_.caches[feature_.table].rows + i64(slot) * ROW_STRIDE, weight, sums);
+        add_dense(call_.caches[feature_.table].rows + i64(slot) * ROW_STRIDE, ROW_STRIDE, weight, sums);
         continue;
       }
+      if constexpr (HOT) add_hot(call_.hots[feature_.table], row, weight, sums);
       const RowDigits place = digits_of(table, row);
       const Core* b = table.core[1] + i64(place.d2) * B_FLOATS + j_ * R2;
       add_row(table.core[0] + place.d1 * A_FLOATS, b, table.core[2] + place.d3 * D_FLOATS, weight, sums);
@@ -83,11 +85,16 @@ class BagColumns {
  private:
   __device__ __forceinline__ int column_at(int i) const { return (i / Q3 * Q2 + j_) * Q3 + i % Q3; }
 
-  // Each column goes to the sum of one lane.
-  __device__ __forceinline__ void add_cached(const float* row, float weight, float (&sums)[Q1 * Q3]) const {
+  __device__ __forceinline__ void add_hot(const Hot& hot, i64 row, float weight, float (&sums)[Q1 * Q3]) const {
+    const int slot = hot.slots ? HotIndex(hot).find(row) : -1;
+    if (slot >= 0) add_dense(hot.weight + i64(slot) * hot.width, hot.width, weight, sums);
+  }
+
+  // Each column goes to the sum of one lane. The columns beyond `width` are padding.
+  __device__ __forceinline__ void add_dense(const float* row, int width, float weight, float (&sums)[Q1 * Q3]) const {
 #pragma unroll
     for (int base = 0; base < Q1 * Q3; base += WARP) {
-      const float value = weight * __ldg(row + column_at(least(base + lane_id(), Q1 * Q3 - 1)));
+      const float value = weight * __ldg(row + least(column_at(base + lane_id()), width - 1));
 #pragma unroll
       for (int i = base; i < least(base + WARP, Q1 * Q3); ++i) sums[i] += lane_id() == i - base ? value : 0.f;
     }

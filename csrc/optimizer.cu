@@ -1,7 +1,7 @@
 // Updates every core from the flat gradient in one launch, as torch.optim does.
 //
 // A block owns BLOCK_FLOATS of one core. There is no shared memory. ops/cuda/structs.py mirrors the records.
-#include "call.cuh"
+#include "hot.cuh"
 
 enum Rule { SGD, ADAGRAD, ADAM };
 
@@ -14,7 +14,10 @@ struct Segment {
   double lr, weight_decay, eps;
   double beta1, beta2;  // beta1 is also SGD's momentum and Adagrad's lr_decay
   int first_block, rule, maximize, nesterov, decoupled;
-  int table;  // for a middle core, its entry in Update::rates; else -1
+  int table;             // for a middle core or hot rows, the entry in Update::rates; else -1
+  unsigned char* flags;  // for hot rows, those of their slots; else null
+  int width;
+  float first_start;  // the value at which `first` starts
 };
 
 struct Update {
@@ -37,6 +40,21 @@ extern "C" __global__ void count_steps(const __grid_constant__ Update update) {
   if (segment.table < 0) return;
   const float lr = segment.rule == ADAGRAD ? adagrad_rate(segment) : float(segment.lr);
   update.rates[segment.table] = {segment.first, segment.maximize ? -lr : lr, float(segment.eps)};
+}
+
+// Starts the state of each hot row afresh that has taken another's slot. The grid has as many blocks for each segment.
+extern "C" __global__ void restart_state(const __grid_constant__ Update update) {
+  const int blocks = gridDim.x / update.num_segments;
+  const Segment segment = update.segments[blockIdx.x / blocks];
+  const i64 slots = segment.flags ? segment.size / segment.width : 0;
+  for (i64 slot = blockIdx.x % blocks * blockDim.x + threadIdx.x; slot < slots; slot += blocks * blockDim.x) {
+    if (!(segment.flags[slot] & STALE)) continue;
+    segment.flags[slot] &= NEW;
+    for (i64 at = slot * segment.width; at < (slot + 1) * segment.width; ++at) {
+      if (segment.first) segment.first[at] = segment.first_start;
+      if (segment.second) segment.second[at] = 0.f;
+    }
+  }
 }
 
 // Applies rule(weight, gradient, first, second) to this block's floats, N at a time.

@@ -6,9 +6,9 @@
 
 #include "chunk.cuh"
 
-// Steps the N floats at `at` in the middle core, whose values are `weights`.
+// Steps the N floats at `at` in `parameter`, whose values are `weights`.
 template <int N>
-__device__ __forceinline__ void step_floats(const Table& table, const Rate& rate, i64 at, Floats<N> weights,
+__device__ __forceinline__ void step_floats(const float* parameter, const Rate& rate, i64 at, Floats<N> weights,
                                             Floats<N> gradient) {
   if (rate.sum) {
     Floats<N> sums = floats<N>(rate.sum + at);
@@ -20,7 +20,7 @@ __device__ __forceinline__ void step_floats(const Table& table, const Rate& rate
     floats<N>(rate.sum + at) = sums;
   }
   add_scaled(weights, -rate.lr, gradient);
-  if (rate.lr != 0) floats<N>(const_cast<float*>(table.core[1]) + at) = weights;
+  if (rate.lr != 0) floats<N>(const_cast<float*>(parameter) + at) = weights;
 }
 
 __device__ __forceinline__ float* long_slice_gradients(const Call& call) {
@@ -48,7 +48,7 @@ class SliceGradient {
       floats<N>(sums_ + at) = gradient;
     } else {
       if (flags_ == Chunk::FOLLOWS) add_scaled(gradient, 1.f, load_coherent<N>(sums_ + at));
-      step_floats(header_.table, header_.rate, slice_start(header_) + at, floats<N>(staged), gradient);
+      step_floats(header_.table.core[1], header_.rate, slice_start(header_) + at, floats<N>(staged), gradient);
     }
   }
 
@@ -83,7 +83,7 @@ __device__ __forceinline__ void step_long_slices(const Call& call, Phases& phase
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
         const int at = base + i * THREADS * N;
-        if (at < B_FLOATS) step_floats(table, rate, start + at, weights[i], gradients[i]);
+        if (at < B_FLOATS) step_floats(table.core[1], rate, start + at, weights[i], gradients[i]);
       }
     }
   });

@@ -127,6 +127,12 @@ def in_ddp_forward() -> bool:
     return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
 
 
+def ddp_world_size() -> int:
+    """The ranks of the `DistributedDataParallel` whose forward call is running, or 1."""
+    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return 1 if ddp is None else int(ddp.process_group.size())
+
+
 def listed_parameters(modules: nn.ModuleDict, names: Iterable[str], attribute: str) -> list[Tensor]:
     """The entries of the `ParameterList` at `attribute` of each named module, without `nn.Module`'s slow getters."""
     lists = map(itemgetter(attribute), map(attrgetter("_modules"), map(modules._modules.__getitem__, names)))

@@ -4,10 +4,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 kernels='^(mark_rows|count_slices|rank_slices|write_keys|flag_heads|number_rows|cut_slices|schedule'
-kernels+='|mark_cells|number_cells|mark_digits|number_digits|finish_slots|check_batch'
+kernels+='|mark_cells|number_cells|mark_digits|number_digits|finish_slots|check_batch|count_hits|count_votes|admit_rows|restart_state'
 kernels+='|forward|weight_gradient|one_hot|few_bags|gather|gather_rows|restage|backward|count_steps|update_cores)$'
 cases='paths or bad_ids or awkward or different_shapes or optimizer or test_forms or test_update or malformed'
-cases+=' or test_sequences'
+cases+=' or test_sequences or test_hot_rows'
 
 # Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
 # cuda.bindings probes for driver functions, and each one that is missing would count as an API error.

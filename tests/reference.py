@@ -23,6 +23,11 @@ def hashed(ids, rows):
     return torch.tensor([splitmix(value) // 2 % rows for value in ids.tolist()], dtype=torch.int64, device=ids.device)
 
 
+def addends_of(weight, index, rows):
+    """The hot weight of each of `rows`, or zeros, by comparing it with every key."""
+    return (rows[:, None] + 1 == index[1 : 1 + len(weight)]).to(weight.dtype) @ weight
+
+
 def pool(rows, lengths, weights=None, mean=False):
     if weights is not None:
         rows = rows * weights[:, None]

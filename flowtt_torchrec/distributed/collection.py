@@ -10,7 +10,7 @@ import torch.distributed as dist
 from fbgemm_gpu.permute_pooled_embedding_modules import PermutePooledEmbeddings
 from torch import Tensor, nn
 from torchrec.distributed.embedding_sharding import EmbeddingSharding, EmbeddingShardingInfo
-from torchrec.distributed.types import ParameterSharding, QuantizedCommCodecs, ShardingEnv, ShardingType
+from torchrec.distributed.types import ParameterSharding, QuantizedCommCodecs, ShardingEnv, ShardingEnv2D, ShardingType
 from torchrec.modules.embedding_configs import PoolingType
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
@@ -18,7 +18,13 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.lookup import PART, CoreGroup, PooledShardLookup, SequenceShardLookup, ShardLookup
-from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING, is_replicated, logical_sharding
+from flowtt_torchrec.distributed.placement import (
+    DATA_PARALLEL,
+    ROW_SPLITTING,
+    TABLE_WISE,
+    is_replicated,
+    logical_sharding,
+)
 from flowtt_torchrec.distributed.sharding import MeanDivision, PaddedReduceScatter, TTSharding
 from flowtt_torchrec.distributed.table import Replicas
 from flowtt_torchrec.modules.collection import (
@@ -30,7 +36,7 @@ from flowtt_torchrec.modules.collection import (
     tables_of,
 )
 from flowtt_torchrec.modules.config import TTConfig
-from flowtt_torchrec.modules.in_backward import choose_optimizer
+from flowtt_torchrec.modules.in_backward import Choice, choose_optimizer
 
 
 class ShardedTTCollection(internals.StockSharded):
@@ -56,12 +62,14 @@ class ShardedTTCollection(internals.StockSharded):
         self.tt_configs = {config.name: config for config in configs if isinstance(config, TTConfig)}
         self._dense_configs = [config for config in configs if config.name not in self.tt_configs]
         self._choices = {
-            name: [choose_optimizer(name, core, fused_params) for core in tables_of(module)[name].cores]
+            name: [choose_optimizer(name, core, fused_params) for core in tables_of(module)[name].parameters()]
             for name in self.tt_configs
         }
         self._core_groups: list[CoreGroup] = []
         self._make_group = functools.partial(CoreGroup, module, choices=self._choices, env=env, device=device)
         for name, config in self.tt_configs.items():
+            if config.hot_rows:
+                _check_hot_rows(name, tables_of(module)[name], plan[name], self._choices[name], env)
             plan[name] = logical_sharding(name, config.tt_shape, plan[name])
         super().__init__(self._stand_in(module), plan, env, fused_params, device, *args, **kwargs)
         del self._make_group  # It holds the unsharded weights.
@@ -83,6 +91,7 @@ class ShardedTTCollection(internals.StockSharded):
         names = {name for name, parameter in module.named_parameters() if not parameter.is_meta}
         if not names:
             return
+        names |= {key.removesuffix("weight") + "index" for key in names if key.endswith(".hot.weight")}
         given = {key: value for key, value in module.state_dict().items() if key in names}
         self.load_state_dict({**self.state_dict(), **given}, strict=False)
         for group in self._core_groups:
@@ -99,7 +108,8 @@ class ShardedTTCollection(internals.StockSharded):
             for info in infos:
                 if choices := self._choices.get(info.embedding_config.name):
                     # All ranks need the gradient of a core that the job's own optimizer steps, to clip it alike.
-                    replicated = is_replicated(kind, info.param_sharding.ranks) or not all(choices)
+                    shadowed = not all(choices) and not self.tt_configs[info.embedding_config.name].hot_rows
+                    replicated = is_replicated(kind, info.param_sharding.ranks) or shadowed
                     info.fused_params = {**info.fused_params, PART: "replicated" if replicated else "owned"}
             for part, run in _runs(infos).items():
                 # Data-parallel tables have no distributions, and TorchRec wraps the lookup of dense ones in DDP.
@@ -122,7 +132,7 @@ class ShardedTTCollection(internals.StockSharded):
         for group in self._core_groups:
             for name, table in group.tables.items():
                 if table.has_cores and not table.cores[0].is_meta:
-                    self.tt_configs[name].init_cores(list(table.cores))
+                    table.initialize(self.tt_configs[name])
             group.replicas.broadcast(group.cores)
 
     def check_ids(self) -> None:
@@ -260,6 +270,22 @@ class ShardedTTEmbeddingCollection(ShardedTTCollection, internals.StockShardedSe
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
         return TTEmbeddingCollection
+
+
+def _check_hot_rows(
+    name: str, table: nn.Module, sharding: ParameterSharding, choices: list[Choice | None], env: ShardingEnv
+) -> None:
+    """Hot rows need one owner, which sees all of the table's ids and steps them itself."""
+    if (kind := "2D" if isinstance(env, ShardingEnv2D) else sharding.sharding_type) != TABLE_WISE:
+        raise ValueError(
+            f"table {name!r} has hot_rows, so it takes only {TABLE_WISE} sharding, but it is given {kind} sharding. "
+            "Plan with flowtt_torchrec.make_planner, or constrain its sharding_types."
+        )
+    if any(each.requires_grad and not choice for each, choice in zip(table.parameters(), choices, strict=True)):
+        raise ValueError(
+            f"table {name!r} has hot_rows, so like a table-wise dense one it is updated in backward. Give all its "
+            "parameters an optimizer by apply_optimizer_in_backward, or pass fused_params to get_default_sharders."
+        )
 
 
 def _follow_reader(lookup_stream: torch.cuda.Stream, output: Any) -> Any:

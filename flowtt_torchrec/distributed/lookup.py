@@ -29,12 +29,12 @@ from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING, 
 from flowtt_torchrec.distributed.table import FusedCoreOptimizer, Replicas, ShardedTTTable
 from flowtt_torchrec.modules.adapter import cut_columns, flatten_by_rank, to_batch
 from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
+from flowtt_torchrec.modules.hot_rows import UpkeepRule
 from flowtt_torchrec.modules.in_backward import Choice
 from flowtt_torchrec.modules.table import ModuleTables
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
-from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.ops.update import CoreUpdate, Sharing, refuse_compiled_autograd
 
 # This entry of a TT table's `fused_params` is "owned" or "replicated". TorchRec keeps tables apart that differ in it.
@@ -48,7 +48,7 @@ class GroupedAhead(NamedTuple):
     done: torch.cuda.Event | None
     order_version: int
 
-    def take(self, tables: Tables, features: KeyedJaggedTensor) -> Any:
+    def take(self, tables: ModuleTables, features: KeyedJaggedTensor) -> Any:
         """The grouping, ready for the current stream; None if a checkpoint has changed an order since."""
         if self.done is not None:
             stream = torch.cuda.current_stream(tables.device)
@@ -58,8 +58,8 @@ class GroupedAhead(NamedTuple):
         return self.grouping if self.order_version == _order_version(tables) else None
 
 
-def _order_version(tables: Tables) -> int:
-    return internals.version_sum(tables.tensors[len(tables.cores) :])
+def _order_version(tables: ModuleTables) -> int:
+    return internals.version_sum(tables.orders)
 
 
 class CoreGroup(nn.Module, FusedOptimizerModule):
@@ -69,7 +69,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         source: the unsharded collection.
         infos: the group's tables.
         local: this rank's shards of the whole sharding type.
-        choices: the in-backward optimizer of each core, by table.
+        choices: the in-backward optimizer of each parameter, by table.
     """
 
     tables: Any
@@ -97,19 +97,22 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         self._names = [name for name, table in self.tables.items() if table.has_cores]
         self._has_orders = any(self.tables[name].order is not None for name in self._names)
 
-        cores = {f"{name}.cores.{k}": core for name in self._names for k, core in enumerate(self.tables[name].cores)}
-        chosen = {f"{name}.cores.{k}": choice for name in plan for k, choice in enumerate(choices[name])}
+        named = {name: dict(table.named_parameters(name)) for name, table in self.tables.items()}
+        # In the order of `Tables.parameters`.
+        cores = dict(sorted((pair for name in self._names for pair in named[name].items()), key=_is_hot_weight))
+        chosen = {key: choice for name in plan for key, choice in zip(named[name], choices[name], strict=True)}
         self.cores, self.replicas = list(cores.values()), Replicas.of(env, kind, replicated)
         self._optimizer = FusedCoreOptimizer(cores, chosen)
         for name, table in self.tables.items():
-            for core, choice in zip(table.cores, choices[name], strict=True):
+            for core, choice in zip(table.parameters(), choices[name], strict=True):
                 if choice:
                     internals.tag(core, self._optimizer if table.has_cores else EmptyFusedOptimizer())
         self._update = self._create_update([name for name in plan if not all(choices[name])]) if cores else None
 
         features = _features(self._names, self.tables, shards, splits_rows=kind in ROW_SPLITTING)
         shapes, sequences = [self.tables[name].shape for name in self._names], isinstance(source, TTEmbeddingCollection)
-        self.lookup = Lookup(self._names, shapes, features, **source.options, sequences=sequences)
+        hot_rows, self._upkeep = [self.tables[name].hot_rows for name in self._names], UpkeepRule()
+        self.lookup = Lookup(self._names, shapes, features, **source.options, sequences=sequences, hot_rows=hot_rows)
         self._columns = [feature.columns for feature in self.lookup.layout.features]
         self._keys, self._is_weighted = tuple(range(len(features))), not sequences and source.is_weighted()
         # Weights come from replicated modules, whose gradients DDP averages after TorchRec has already divided them.
@@ -134,8 +137,10 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         weights = features.weights().float() if self._is_weighted else None
         if weights is not None and weights.requires_grad:
             weights = CommOpGradientScaling.apply(weights, self._weight_scale)
-        grouping = ahead.take(tables, features) if ahead else None
-        out = self.lookup(tables, to_batch(features, self._keys, weights), self._update_of, grouping)
+        grouping, batch = ahead.take(tables, features) if ahead else None, to_batch(features, self._keys, weights)
+        if self.lookup.layout.hot_place:
+            self.lookup.upkeep(tables, batch, self._upkeep.choose(tables.hots))
+        out = self.lookup(tables, batch, self._update_of, grouping)
         if sequences:
             return cut_columns(out, self._columns, features)
         return flatten_by_rank(out, list(map(len, self._columns)), features) if variable else out
@@ -148,7 +153,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         return GroupedAhead(grouping, done, _order_version(tables))
 
     def _tables(self) -> ModuleTables:
-        return ModuleTables(self.tables, self._names, self._has_orders, self.lookup.layout.depths)
+        return ModuleTables(self.tables, self.lookup.layout, self._has_orders)
 
     def _create_update(self, without_optimizer: list[str]) -> CoreUpdate:
         holders = self._optimizer.holders
@@ -158,6 +163,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         )
         optimizers = [[holders[core]] if core in holders else [] for core in self.cores]
         shares = [self.replicas.share(self.tables[name]) for name in self._names for _ in self.tables[name].cores]
+        shares += [1] * (len(self.cores) - len(shares))  # Hot rows have one owner.
         return CoreUpdate(
             self.cores, optimizers, Sharing(self.replicas.reduce if self.replicas.group else None, shares, warning)
         )
@@ -232,6 +238,10 @@ class PooledShardLookup(ShardLookup, GroupedPooledEmbeddingsLookup):
 
 class SequenceShardLookup(ShardLookup, GroupedEmbeddingsLookup):
     """Its output is flat. TorchRec has filled variable batches up before."""
+
+
+def _is_hot_weight(named: tuple[str, Tensor]) -> bool:
+    return named[0].endswith(".hot.weight")
 
 
 def _part_of(group: GroupedEmbeddingConfig) -> str | None:

@@ -16,7 +16,7 @@ from flowtt_torchrec import internals
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.tt.shape import TTShape
 
-DATA_PARALLEL = ShardingType.DATA_PARALLEL.value
+DATA_PARALLEL, TABLE_WISE = ShardingType.DATA_PARALLEL.value, ShardingType.TABLE_WISE.value
 ROW_SPLITTING = frozenset(
     kind.value for kind in (ShardingType.ROW_WISE, ShardingType.TABLE_ROW_WISE, ShardingType.GRID_SHARD)
 )
@@ -25,9 +25,9 @@ DEVICE_KERNELS = frozenset(kernel.value for kernel in (EmbeddingComputeKernel.FU
 
 
 def proxy_parameter(table: TTTable) -> nn.Parameter:
-    """A meta matrix as wide as the table and as large as its cores and order, with the cores' optimizer tags."""
+    """A meta matrix as wide as the table and as large as all that it holds, with the cores' optimizer tags."""
     shape = table.shape
-    floats = shape.numel + table.order_bytes // torch.float32.itemsize
+    floats = shape.numel + (table.order_bytes + table.hot_bytes) // torch.float32.itemsize
     proxy = nn.Parameter(torch.empty(-(-floats // shape.dim), shape.dim, dtype=torch.float32, device="meta"))
     internals.copy_tags(table.cores[0], proxy)
     return proxy

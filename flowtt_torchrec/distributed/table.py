@@ -1,7 +1,7 @@
 """The TT tables that a rank holds: their parameters and state dict, their replicas, and their optimizer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +21,10 @@ from torchrec.optim.fused import FusedOptimizer
 
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL
 from flowtt_torchrec.internals import sharded_tensor
+from flowtt_torchrec.modules.hot_rows import HotRows
 from flowtt_torchrec.modules.in_backward import Choice
 from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.ops.hot import index_words
 
 
 class ShardedTTTable(TTTable):
@@ -45,13 +47,24 @@ class ShardedTTTable(TTTable):
         is_local: bool,
         shadowed: bool,
     ) -> None:
-        super().__init__(source.shape, torch.device("meta"), source.order, source.hashed)
+        super().__init__(source.shape, torch.device("meta"), source.order, source.hashed, source.hot_rows)
         self.is_local, self.owner, self.group = is_local, owner, group
         self.has_cores = is_local or shadowed
         for k, core in enumerate(source.cores):
             values = torch.empty(core.shape if self.has_cores else 0, dtype=torch.float32, device=device)
             self.cores[k] = nn.Parameter(values, core.requires_grad)
-        self.register_state_dict_post_hook(_wrap_owned_cores)
+        if self.hot_rows:
+            self.hot = HotRows(self.hot_rows if is_local else 0, self.shape.dim, self.shape.rows, device)
+            self.hot.requires_grad_(source.hot.weight.requires_grad)
+        self.register_state_dict_post_hook(_wrap_owned)
+
+    def owned_tensors(self) -> Iterator[tuple[str, Tensor, tuple[int, ...]]]:
+        """The key, this rank's tensor and the owner's size of each entry that only the owner may hold."""
+        for k, (core, size) in enumerate(zip(self.cores, self.shape.core_shapes, strict=True)):
+            yield f"cores.{k}", core.detach(), size
+        if self.hot_rows:
+            yield "hot.weight", self.hot.weight.detach(), (self.hot_rows, self.shape.dim)
+            yield "hot.index", self.hot.index, (index_words(self.hot_rows),)
 
     def agree_on_order(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
         """Take the first rank's order, as each may have learned its own. It stays on `device` only beside the cores."""
@@ -63,27 +76,24 @@ class ShardedTTTable(TTTable):
 
     def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
         super().load_state(state, prefix, missing)
-        _unwrap_cores(self, state, prefix)
+        _unwrap_owned(self, state, prefix)
 
 
-def _wrap_owned_cores(table: ShardedTTTable, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
-    if table.owner is None:
-        return
-    for k, (core, size) in enumerate(zip(table.cores, table.shape.core_shapes, strict=True)):
+def _wrap_owned(table: ShardedTTTable, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    for name, tensor, size in table.owned_tensors() if table.owner is not None else ():
         whole = ShardMetadata([0] * len(size), list(size), table.owner)
-        metadata = ShardedTensorMetadata([whole], torch.Size(size), TensorProperties(dtype=core.dtype))
-        shards = [Shard(core.detach(), whole)] if table.is_local else []
-        state[f"{prefix}cores.{k}"] = sharded_tensor(shards, metadata, table.group)
+        metadata = ShardedTensorMetadata([whole], torch.Size(size), TensorProperties(dtype=tensor.dtype))
+        state[prefix + name] = sharded_tensor([Shard(tensor, whole)] if table.is_local else [], metadata, table.group)
 
 
-def _unwrap_cores(table: ShardedTTTable, state: dict[str, Any], prefix: str) -> None:
-    for k, (core, size) in enumerate(zip(table.cores, table.shape.core_shapes, strict=True)):
-        if (value := state.get(key := f"{prefix}cores.{k}")) is None:
+def _unwrap_owned(table: ShardedTTTable, state: dict[str, Any], prefix: str) -> None:
+    for name, tensor, size in table.owned_tensors():
+        if (value := state.get(key := prefix + name)) is None:
             continue
         if tuple(value.size()) != size:
             raise ValueError(f"{key} has shape {tuple(value.size())} in the state dict, but {size} in the model")
         if not table.has_cores or (not table.is_local and isinstance(value, ShardedTensor)):
-            state[key] = core.detach()
+            state[key] = tensor
         elif isinstance(value, ShardedTensor):
             state[key] = _whole(key, value)
 

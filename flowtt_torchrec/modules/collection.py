@@ -14,6 +14,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.adapter import Adapter, PooledAdapter, SequenceAdapter
 from flowtt_torchrec.modules.config import TTConfig
+from flowtt_torchrec.modules.hot_rows import UpkeepRule
 from flowtt_torchrec.modules.in_backward import InBackwardUpdate, fit_optimizers
 from flowtt_torchrec.modules.table import USE_OUR_SHARDERS, ModuleTables, TTTable
 from flowtt_torchrec.ops.batch import Batch
@@ -73,8 +74,10 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
         self._tt_names = [table.name for table in tables]
         self._has_orders = any(table.tt_order is not None for table in tables)
         shapes = [table.tt_shape for table in tables]
-        self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, **self.options, sequences=sequences)
-        self._update = InBackwardUpdate([table.name for table in tables for _ in table.tt_shape.p])
+        kinds: dict[str, Any] = {"sequences": sequences, "hot_rows": [table.hot_rows for table in tables]}
+        self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, **self.options, **kinds)
+        self._hot_names, self._upkeep = [table.name for table in tables if table.hot_rows], UpkeepRule()
+        self._update = InBackwardUpdate([table.name for table in tables for _ in table.tt_shape.p] + self._hot_names)
         _COLLECTIONS.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,7 +102,7 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
         for config in configs_of(self):
             table = tables_of(self)[config.name]
             if isinstance(config, TTConfig):
-                config.init_cores(list(table.cores))
+                table.initialize(config)
             else:
                 with torch.no_grad():
                     config.init_fn(table.weight)
@@ -109,16 +112,33 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
         self.lookup.check_ids()
 
     def tt_tables(self) -> ModuleTables:
-        return ModuleTables(tables_of(self), self._tt_names, self._has_orders, self.lookup.layout.depths)
+        return ModuleTables(tables_of(self), self.lookup.layout, self._has_orders)
 
     def _look_up(self, batch: Batch) -> Tensor:
         if not torch.compiler.is_compiling():
-            return self.lookup(self.tt_tables(), batch, self._update.of).float()
+            tables = self.tt_tables()
+            if self._hot_names:
+                self._keep_up(batch, tables)
+            return self.lookup(tables, batch, self._update.of).float()
         _fit_optimizers_while_tracing()
-        tables = [tables_of(self)[name] for name in self._tt_names]
-        cores = [core for table in tables for core in table.cores]
-        orders = [table.order_on(cores[0].device) for table in tables] if self._has_orders else []
-        return self.lookup.traced(cores, orders, batch).float()
+        bags = [tables_of(self)[name] for name in self._tt_names]
+        cores, hots = [core for bag in bags for core in bag.cores], [bag.hot for bag in bags if bag.hot_rows]
+        if torch.is_grad_enabled() and any(rows.training for rows in hots) and not torch.compiler.is_exporting():
+            self._keep_up(batch)
+        orders = [bag.order_on(cores[0].device) for bag in bags] if self._has_orders else []
+        parameters = cores + [rows.weight for rows in hots]
+        return self.lookup.traced(parameters, orders, [rows.index for rows in hots], batch).float()
+
+    @torch.compiler.disable(reason="hot rows are admitted outside the graph; pass fullgraph=False to train them")
+    def _keep_up(self, batch: Batch, tables: ModuleTables | None = None) -> None:
+        tables = tables or self.tt_tables()
+        if chosen := self._upkeep.choose(tables.hots):
+            if internals.ddp_world_size() > 1:
+                raise RuntimeError(
+                    f"the hot rows of the tables {self._hot_names} would hold other ids on each rank, so "
+                    "DistributedDataParallel cannot average their gradients. Use DistributedModelParallel."
+                )
+            self.lookup.upkeep(tables, batch, chosen)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         if not torch.compiler.is_compiling() and self._tt_names and internals.called_by_sharding_walk():
@@ -253,7 +273,7 @@ def meta_twin(collection: Any, configs: list[Any], tt: bool, **options: Any) -> 
 
 # With the names that the first release's pickles hold.
 _DERIVED = {
-    *("_adapter", "_tt_names", "_has_orders", "lookup", "_update"),
+    *("_adapter", "_tt_names", "_has_orders", "lookup", "_update", "_hot_names", "_upkeep"),
     *("_tt_features", "_lookup", "_last_keys", "_output_keys", "_output_widths"),
 }
 

@@ -1,6 +1,5 @@
 """Swaps the large tables of a model for TT tables, and back."""
 
-import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,10 +21,10 @@ from flowtt_torchrec.modules.collection import (
     meta_twin,
     tables_of,
 )
-from flowtt_torchrec.modules.config import TTConfig, dense_bytes, stock_config, table_bytes, tt_config
+from flowtt_torchrec.modules.config import TTConfig, stock_config
+from flowtt_torchrec.modules.sizing import choose_sizing, require_memory
 from flowtt_torchrec.modules.table import TTTable
-from flowtt_torchrec.tt.rebuild import rebuild, relative_error
-from flowtt_torchrec.tt.shape import highest_rank
+from flowtt_torchrec.tt.rebuild import relative_error
 from flowtt_torchrec.tt.svd import tt_svd
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -47,6 +46,8 @@ def compress(
     orders: Mapping[str, Tensor] | None = None,
     allow_tf32: bool = False,
     sequences: bool = False,
+    hot_share: float = 0.0,
+    id_counts: Mapping[str, Tensor] | None = None,
 ) -> Model:
     """Replace the large tables of every `EmbeddingBagCollection` in `model` with TT tables, and return the model.
 
@@ -63,6 +64,9 @@ def compress(
         orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`.
         allow_tf32: trades accuracy for speed on a GPU, as in `TTEmbeddingBagCollection`.
         sequences: swaps the tables of every `EmbeddingCollection` too. Without it, a warning names the large ones.
+        hot_share: the new tables spend this share of the bytes that `ratio` or `max_bytes` gives them on hot rows.
+        id_counts: how often each id of some of the new tables is used, by name. With `hot_share`, the most used rows
+            of those tables start out hot, and keep their weights exactly.
 
     Raises:
         ValueError: if the model is sharded or holds no collection, a size cannot be met, or a table cannot be swapped.
@@ -76,22 +80,26 @@ def compress(
     collections = [each for each in collections if sequences or isinstance(each, EmbeddingBagCollection)]
     tables = [table for collection in collections for table in configs_of(collection)]
     _refuse_misplaced_configs(collections)
-    orders = orders or {}
-    ranks = _choose_ranks(tables, min_rows, orders, tt_ranks, ratio, max_bytes)
+    orders, id_counts = orders or {}, id_counts or {}
+    sizing = choose_sizing(tables, min_rows, orders, tt_ranks, ratio, max_bytes, hot_share)
     planned = {}
     for collection in collections:
-        configs = [_compressed(table, min_rows, ranks, orders) for table in configs_of(collection)]
+        configs = list(map(sizing.config_for, configs_of(collection)))
         if configs != configs_of(collection):
             _check_swappable(model, collection, configs)
             planned[collection] = configs
-    made = {new.name for old in planned for new in planned[old] if all(new is not table for table in tables)}
-    if unused := sorted(orders.keys() - made):
-        raise ValueError(f"orders has {unused}, but no dense table of that name has min_rows rows and would shrink")
+    made = {new.name: new for old in planned for new in planned[old] if all(new is not table for table in tables)}
+    for argument, given in ("orders", orders), ("id_counts", id_counts):
+        if unused := sorted(given.keys() - made.keys()):
+            raise ValueError(
+                f"{argument} has {unused}, but no dense table of that name has min_rows rows and would shrink"
+            )
+    kept = {name: _most_used(made[name], counts, from_weights) for name, counts in id_counts.items()}
     if not planned:
         warnings.warn(f"compress changed nothing: no dense table of {min_rows} rows or more would shrink", stacklevel=2)
     _warn_of_other_tables(model, collections, min_rows)
     errors: list[tuple[str, float]] = []
-    swapped = {old: _rebuild(old, configs, from_weights, allow_tf32, errors) for old, configs in planned.items()}
+    swapped = {old: _rebuild(old, new, from_weights, allow_tf32, kept, errors) for old, new in planned.items()}
     for name, error in errors:
         if report is None:
             warnings.warn(f"table {name!r}: its cores fit its weights with relative error {error:.3g}", stacklevel=2)
@@ -170,44 +178,17 @@ def _warn_of_other_tables(model: nn.Module, collections: list[nn.Module], min_ro
                 )
 
 
-def _choose_ranks(
-    tables: list[BaseEmbeddingConfig],
-    min_rows: int,
-    orders: Mapping[str, Tensor],
-    tt_ranks: int | Sequence[int] | None,
-    ratio: float | None,
-    max_bytes: int | None,
-) -> int | Sequence[int]:
-    if sum(size is not None for size in (tt_ranks, ratio, max_bytes)) > 1:
-        raise ValueError("give only one of tt_ranks, ratio and max_bytes")
-    dense = sum(map(dense_bytes, tables))
-    if ratio is not None:
-        if not 1 <= ratio < math.inf:
-            raise ValueError(f"ratio says how many times smaller the tables get, so it is 1 or more; got {ratio}")
-        max_bytes = int(dense / ratio)
-    if max_bytes is None:
-        return 32 if tt_ranks is None else tt_ranks
-
-    def size_at(rank: int) -> int:
-        return sum(table_bytes(_compressed(table, min_rows, rank, orders)) for table in tables)
-
-    if rank := highest_rank(lambda rank: size_at(rank) <= max_bytes):
-        return rank
-    size = size_at(1)
-    raise ValueError(
-        f"the tables cannot fit in {max_bytes} bytes: with min_rows={min_rows}, the least is {size} bytes, "
-        f"a ratio of {dense / size:.1f}"
-    )
-
-
-def _compressed(
-    table: BaseEmbeddingConfig, min_rows: int, ranks: int | Sequence[int], orders: Mapping[str, Tensor]
-) -> BaseEmbeddingConfig:
-    """The TT config that replaces `table`, or `table` itself if it stays."""
-    if isinstance(table, TTConfig) or table.num_embeddings < min_rows:
-        return table
-    config = tt_config(table, tt_ranks=ranks, tt_order=orders.get(table.name))
-    return config if table_bytes(config) < table_bytes(table) else table
+def _most_used(config: Any, counts: Tensor, from_weights: bool) -> Tensor:
+    """As many of the ids that are used at all as `config` has hot rows."""
+    what, counts = f"id_counts[{config.name!r}]", torch.as_tensor(counts, device="cpu")
+    if not config.hot_rows or not from_weights:
+        raise ValueError(f"{what} chooses the trained rows that stay hot, so it needs hot_share and from_weights")
+    if counts.shape != (config.num_embeddings,):
+        raise ValueError(f"{what} must have {config.num_embeddings} counts, got the shape {tuple(counts.shape)}")
+    if not (counts >= 0).all():
+        raise ValueError(f"{what} has a count that is negative or not a number")
+    most, ids = counts.topk(config.hot_rows)
+    return ids[most > 0]
 
 
 def _check_swappable(model: nn.Module, collection: nn.Module, configs: list[BaseEmbeddingConfig]) -> None:
@@ -229,9 +210,13 @@ def _rebuild(
     configs: list[BaseEmbeddingConfig],
     from_weights: bool,
     allow_tf32: bool,
+    kept: Mapping[str, Tensor],
     errors: list[tuple[str, float]],
 ) -> Any:
-    """The collection with the tables of `configs`. Adds each converted table's error to `errors`."""
+    """The collection with the tables of `configs`. It adds each converted one's error to `errors`.
+
+    `kept` has the ids that are to be hot, by table.
+    """
     options = collection.options if isinstance(collection, TTCollection) else {}
     options |= {"allow_tf32": True} if allow_tf32 else {}
     rebuilt = meta_twin(collection, configs, tt=True, **options)
@@ -241,9 +226,9 @@ def _rebuild(
             weight = bag.weight
             bag = _new_table(new, weight)
             if from_weights and not weight.is_meta:
-                errors.append((new.name, _fit(new.name, bag, weight)))
+                errors.append((new.name, _fit(new.name, bag, weight, kept.get(new.name))))
             elif not weight.is_meta:
-                new.init_cores(list(bag.cores))
+                bag.initialize(new)
         tables_of(rebuilt)[old.name] = bag
     return rebuilt.train(collection.training)
 
@@ -259,15 +244,16 @@ def _new_table(config: TTConfig, weight: nn.Parameter) -> TTTable:
 
 
 @torch.no_grad()
-def _fit(name: str, table: TTTable, weight: nn.Parameter) -> float:
-    """Set the cores by TT-SVD, and return their relative error."""
+def _fit(name: str, table: TTTable, weight: nn.Parameter, kept: Tensor | None) -> float:
+    """Set the cores by TT-SVD, make the ids `kept` hot, and return the table's relative error."""
     try:
         cores = tt_svd(weight, table.shape, table.order)
     except ValueError as error:
         raise ValueError(f"table {name!r}: {error}") from None
     for core, values in zip(table.cores, cores, strict=True):
         core.copy_(values)
-    return relative_error(cores, table.shape, weight, table.order)
+    corrected = 0.0 if kept is None else float(table.keep_rows(kept, weight[kept]).square().sum())
+    return relative_error(cores, table.shape, weight, table.order, corrected)
 
 
 def _stock(collection: TTCollection) -> Any:
@@ -276,8 +262,10 @@ def _stock(collection: TTCollection) -> Any:
         if isinstance(table, TTTable):
             if table.hashed:
                 raise ValueError(f"table {name!r} has tt_hash_ids, which a stock table cannot do")
-            trains = any(core.requires_grad for core in table.cores)
-            rows = rebuild(list(table.cores), table.shape, table.order)
+            trains = any(core.requires_grad for core in table.parameters())
+            size = 4 * table.shape.rows * table.shape.dim
+            require_memory(f"table {name!r}, decompressed,", size, table.cores[0].device)
+            rows = table.rebuild()
             tables_of(stock)[name].weight = nn.Parameter(rows.to(tables_of(stock)[name].weight.dtype), trains)
         else:
             tables_of(stock)[name] = table

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from torchrec.modules.embedding_configs import (
     PoolingType,
 )
 
+from flowtt_torchrec.ops.hot import MAX_HOT_ROWS, hot_bytes
 from flowtt_torchrec.tt.init import INITS, init_cores
 from flowtt_torchrec.tt.ordering import MAX_ORDERED_ROWS
 from flowtt_torchrec.tt.shape import MAX_COLUMN_FACTOR, MAX_RANK, MAX_ROW_FACTOR, TTShape, highest_rank
@@ -42,6 +44,7 @@ class TTConfig(BaseEmbeddingConfig):
             neighbouring groups also start alike and learn together.
         tt_order: a permutation of the ids, kept with the table at 4 bytes a row: id `i` names row `tt_order[i]`.
         tt_hash_ids: takes any int64 as an id, and hashes it to one below `num_embeddings`.
+        hot_rows: this many trainable dense rows are added to those of the ids that were most frequent of late.
     """
 
     tt_ranks: int | Sequence[int] = 32
@@ -50,12 +53,17 @@ class TTConfig(BaseEmbeddingConfig):
     tt_init: str = "gaussian"
     tt_order: Tensor | None = field(default=None, repr=False, compare=False)
     tt_hash_ids: bool = False
+    hot_rows: int = 0
 
     def __post_init__(self) -> None:
         _ = self.tt_shape
         super().__post_init__()
         if self.tt_order is not None:
             self.tt_order = checked_order(f"table {self.name!r}: tt_order", self.tt_order, self.num_embeddings)
+        most = min(self.num_embeddings, MAX_HOT_ROWS)
+        if not isinstance(self.hot_rows, numbers.Integral) or not 0 <= self.hot_rows <= most:
+            raise ValueError(f"table {self.name!r}: hot_rows must be an integer from 0 to {most}, got {self.hot_rows}")
+        self.hot_rows = int(self.hot_rows)
         if self.tt_init not in INITS:
             raise ValueError(f"table {self.name!r}: tt_init must be one of {INITS}, got {self.tt_init!r}")
         if self.data_type not in (DataType.FP32, DataType.FP16, DataType.BF16):
@@ -155,7 +163,8 @@ def tt_config(table: BaseEmbeddingConfig, **fields: Any) -> Any:
 def table_bytes(table: BaseEmbeddingConfig) -> int:
     if not isinstance(table, TTConfig):
         return dense_bytes(table)
-    return 4 * table.tt_shape.numel + (0 if table.tt_order is None else table.tt_order.nbytes)
+    order_bytes = 0 if table.tt_order is None else table.tt_order.nbytes
+    return 4 * table.tt_shape.numel + order_bytes + hot_bytes(table.hot_rows, table.embedding_dim)
 
 
 def dense_bytes(table: BaseEmbeddingConfig) -> int:

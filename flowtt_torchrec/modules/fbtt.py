@@ -45,6 +45,7 @@ def load_fbtt(
             of names if the module is table-batched.
         cached_rows: what to do about rows that were trained in FBTT's cache, apart from the cores. "refuse" raises,
             "skip" loads the cores alone, and "refit" fits the cores by TT-SVD to the table with those rows in it.
+            A table with `hot_rows` needs neither: by default it keeps those rows exactly, as its hot ones.
     """
     if cached_rows not in ("refuse", "skip", "refit"):
         raise ValueError(f"cached_rows must be 'refuse', 'skip' or 'refit', got {cached_rows!r}")
@@ -67,17 +68,23 @@ def load_fbtt(
             loaded[name] = _shaped(saved, shape, name)
             if (cache := _cache(state, prefix, shape, len(names))) is None:
                 continue
-            if cached_rows == "refuse":
+            if cached_rows == "refuse" and len(cache.ids) > _target(collection, name).hot_rows:
                 raise ValueError(
                     f"table {name!r}: {len(cache.ids)} rows were trained in FBTT's cache, and its cores lack that "
-                    "training. Pass cached_rows='refit' to fit them in, or 'skip' to load the cores alone"
+                    f"training. Give its config hot_rows={len(cache.ids)} or more to keep them exactly, or pass "
+                    "cached_rows='refit' to fit them in, or 'skip' to load the cores alone"
                 )
             caches[name] = cache
             if cached_rows == "refit":
                 loaded[name] = _refit(loaded[name], shape, cache)
     for name, cores in loaded.items():
-        for core, values in zip(tables_of(collection)[name].cores, cores, strict=True):
+        table = _target(collection, name)
+        for core, values in zip(table.cores, cores, strict=True):
             core.copy_(values)
+        if table.hot_rows and name in caches and cached_rows == "refuse":
+            table.keep_rows(*caches[name])
+        elif table.hot_rows:
+            table.hot.reset_parameters()
     return caches
 
 
@@ -143,6 +150,8 @@ def _cache(state: Mapping[str, Any], prefix: str, shape: TTShape, tables: int) -
     ids, rows = keys[used].long(), weights.detach()[places[used].long()]
     if ids.min() < 0 or ids.max() >= shape.rows or rows.shape[1:] != (shape.dim,):
         raise ValueError(f"{problem} they do not fit a table of {shape.rows} rows by {shape.dim}")
+    if len(ids.unique()) < len(ids):
+        raise ValueError(f"{problem} hashtbl holds some of their ids twice")
     return CachedRows(ids, rows)
 
 

@@ -57,7 +57,7 @@ def names_optimizer(fused_params: Mapping[str, Any]) -> bool:
 def fit_optimizers(model: nn.Module) -> None:
     """Replace each in-backward optimizer of the model's unsharded cores that cannot step a core."""
     for path, table in model.named_modules():
-        for core in table.cores if isinstance(table, TTTable) else ():
+        for core in table.parameters() if isinstance(table, TTTable) else ():
             _fit_optimizers(path.rpartition(".")[2], core)
 
 

@@ -4,9 +4,9 @@ Cores of equal shapes can still belong to different tables, since their padding 
 state dict also has a table's definition, as an int64 tensor that is saved without pickling:
 
     version 1:  1, rows, dim, p, q, ranks, and with an order its version
-    version 2:  2, rows, dim, p, q, ranks, the order's version or 0, the hash's version or 0
+    version 2:  2, rows, dim, p, q, ranks, the order's version or 0, the hash's or 0, the hot index's or 0, hot rows
 
-Version 1 has three cores and no hash. It is still written for such tables.
+Version 1 has three cores, no hash and no hot rows. It is still written for such tables.
 """
 
 import functools
@@ -17,7 +17,11 @@ from torch import Tensor, nn
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.config import TTConfig, checked_order
+from flowtt_torchrec.modules.hot_rows import HotRows
+from flowtt_torchrec.ops import hot
+from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.table import Table, Tables, tt_tables
+from flowtt_torchrec.tt.rebuild import chosen_rows, ids_by_row, rebuild
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
 FORMAT_VERSION = 2
@@ -25,6 +29,8 @@ FORMAT_VERSION = 2
 ORDER_VERSION = 1
 # Ids go through `hashed_ids`.
 HASH_VERSION = 1
+# The state dict's `hot.index` is laid out as `hot.Index` says.
+HOT_VERSION = 1
 USE_OUR_SHARDERS = "sharders=flowtt_torchrec.get_default_sharders()"
 
 
@@ -32,11 +38,13 @@ class Definition(NamedTuple):
     shape: TTShape
     order_version: int
     hash_version: int
+    hot_version: int
+    hot_rows: int
 
     def encode(self) -> Tensor:
         shape = self.shape
         record = [shape.rows, shape.dim, *shape.p, *shape.q, *shape.ranks]
-        if len(shape.p) == NUM_CORES and not self.hash_version:
+        if len(shape.p) == NUM_CORES and not self.hash_version and not self.hot_rows:
             return torch.tensor([1, *record, *filter(None, [self.order_version])], device="cpu")
         return torch.tensor([FORMAT_VERSION, *record, *self[1:]], device="cpu")
 
@@ -49,9 +57,9 @@ class Definition(NamedTuple):
                 f"table {table_name(key)!r} was saved in format version {version}, "
                 f"but this release reads versions 1 to {FORMAT_VERSION}"
             )
-        depth = NUM_CORES if version == 1 else len(rest) // 3
+        depth = NUM_CORES if version == 1 else len(rest) // 3 - 1
         p, q, ranks = rest[:depth], rest[depth : 2 * depth], rest[2 * depth : 3 * depth - 1]
-        return cls(TTShape(rows, dim, p, q, ranks), *[*rest[3 * depth - 1 :], 0, 0][:2])  # type: ignore[arg-type]
+        return cls(TTShape(rows, dim, p, q, ranks), *[*rest[3 * depth - 1 :], 0, 0, 0, 0][:4])  # type: ignore[arg-type]
 
     def has_grown_from(self, saved: "Definition") -> bool:
         """Whether it is another table that has the rows of `saved` in their places."""
@@ -64,6 +72,7 @@ class Definition(NamedTuple):
         text = f"num_embeddings={shape.rows}, embedding_dim={shape.dim}, "
         text += f"tt_p_shapes={shape.p}, tt_q_shapes={shape.q}, tt_ranks={shape.ranks}"
         text += f" and a tt_order (format version {self.order_version})" if self.order_version else ""
+        text += f" and hot_rows={self.hot_rows} (format version {self.hot_version})" if self.hot_rows else ""
         return text + (f" and tt_hash_ids (format version {self.hash_version})" if self.hash_version else "")
 
 
@@ -80,29 +89,67 @@ def check_definition(key: str, saved: Tensor, current: Tensor) -> None:
 
 
 class TTTable(internals.ModuleWithState):
-    """Holds `cores.<k>`, uninitialized. Its collection fills them and looks up all tables in one call."""
+    """Holds `cores.<k>`, uninitialized, and with `hot_rows` also `hot`. Its collection looks up all at once."""
 
-    # For a table that was pickled before there was a hash.
-    hashed = False
+    # For a table that was pickled before there were these.
+    hashed, hot_rows = False, 0
 
     def __init__(
-        self, shape: TTShape, device: torch.device | None = None, order: Tensor | None = None, hashed: bool = False
+        self,
+        shape: TTShape,
+        device: torch.device | None = None,
+        order: Tensor | None = None,
+        hashed: bool = False,
+        hot_rows: int = 0,
     ) -> None:
         super().__init__()
-        self.hashed = hashed
-        self.define(shape, None if order is None else order.clone())
+        self.hashed, self.hot_rows = hashed, hot_rows
         self.cores = nn.ParameterList(
             torch.empty(core, dtype=torch.float32, device=device) for core in shape.core_shapes
         )
+        if hot_rows:
+            self.hot = HotRows(hot_rows, shape.dim, shape.rows, device)
+        self.define(shape, None if order is None else order.clone())
 
     @classmethod
     def of(cls, config: TTConfig, device: torch.device) -> "TTTable":
-        return cls(config.tt_shape, device, config.tt_order, config.tt_hash_ids)
+        return cls(config.tt_shape, device, config.tt_order, config.tt_hash_ids, config.hot_rows)
 
     def define(self, shape: TTShape, order: Tensor | None) -> None:
         # Not buffers: materializing a meta model would zero them.
         self.shape, self.order = shape, order
-        self.definition = Definition(shape, ORDER_VERSION * (order is not None), HASH_VERSION * self.hashed).encode()
+        versions = ORDER_VERSION * (order is not None), HASH_VERSION * self.hashed, HOT_VERSION * bool(self.hot_rows)
+        self.definition = Definition(shape, *versions, self.hot_rows).encode()
+        if self.hot_rows:
+            self.hot.table_rows = shape.rows
+
+    def initialize(self, config: TTConfig) -> None:
+        """Draw the cores, and empty the hot rows."""
+        config.init_cores(list(self.cores))
+        if self.hot_rows:
+            self.hot.reset_parameters()
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        """The cores' row for each of the valid `ids`, which are hashed already if the table hashes."""
+        return ids.long() if self.order is None else self.order.to(ids.device)[ids].long()
+
+    @torch.no_grad()
+    def keep_rows(self, ids: Tensor, values: Tensor) -> Tensor:
+        """Make the distinct `ids` the only hot ones, with these values. Returns their addends."""
+        rows = self.rows_of(ids.to(self.hot.weight.device))
+        addends = values.to(rows.device, torch.float64) - chosen_rows(list(self.cores), self.shape, rows)
+        hot.fill(self.hot.weight, self.hot.parts, rows, addends)
+        return addends
+
+    @torch.no_grad()
+    def rebuild(self) -> Tensor:
+        """The whole table, on the device of the cores."""
+        table = rebuild(list(self.cores), self.shape, self.order)
+        if self.hot_rows and not table.is_meta:
+            rows, slots = self.hot.parts.held()
+            ids = ids_by_row(self.shape, self.order, rows.device)
+            table.index_add_(0, rows if ids is None else ids[rows], self.hot.weight[slots].float())
+        return table
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and internals.listed_by_stock_sharder():
@@ -112,6 +159,10 @@ class TTTable(internals.ModuleWithState):
     @property
     def order_bytes(self) -> int:
         return 0 if self.order is None else self.order.nbytes
+
+    @property
+    def hot_bytes(self) -> int:
+        return hot.hot_bytes(self.hot_rows, self.shape.dim)
 
     def order_on(self, device: torch.device) -> Tensor | None:
         """The order, which follows the cores to `device` when they are first used there."""
@@ -150,26 +201,45 @@ class TTTable(internals.ModuleWithState):
 
 
 class ModuleTables(Tables):
-    """The named `TTTable`s of `bags`, as they are during one step.
+    """The `TTTable`s of `bags` that `layout` names, as they are during one step.
 
     Listing the cores of 788 tables takes as long as grouping their ids, so that is put off until they are asked for.
     """
 
-    def __init__(self, bags: nn.ModuleDict, names: list[str], has_orders: bool, depths: list[int]) -> None:
-        self._bags, self._names, self._has_orders, self._depths = bags, names, has_orders, depths
-        self.device, self.frozen = internals.listed_parameters(bags, names[:1], "cores")[0].device, False
+    def __init__(self, bags: nn.ModuleDict, layout: Layout, has_orders: bool) -> None:
+        self._bags, self._layout, self._names, self._has_orders = bags, layout, layout.names, has_orders
+        self.device, self.frozen = internals.listed_parameters(bags, layout.names[:1], "cores")[0].device, False
 
     @functools.cached_property
     def cores(self) -> list[Tensor]:
         return internals.listed_parameters(self._bags, self._names, "cores")
 
     @functools.cached_property
+    def parameters(self) -> list[Tensor]:
+        return self.cores + [weight for _, weight, _ in self._hot_tensors] if self._layout.hot_place else self.cores
+
+    @functools.cached_property
     def tensors(self) -> list[Tensor]:
-        return self.cores + [order for order in self._orders if order is not None]
+        indexes = [index for *_, index in self._hot_tensors] if self._layout.hot_place else []
+        return self.parameters + self.orders + indexes
+
+    @property
+    def orders(self) -> list[Tensor]:
+        return [order for order in self._orders if order is not None]
 
     @functools.cached_property
     def each(self) -> list[Table]:  # type: ignore[override]
-        return tt_tables(self.cores, self._orders, self._depths)
+        return tt_tables(self.cores, self._orders, self._layout.depths, self._hot_tensors)
+
+    @functools.cached_property
+    def hots(self) -> list[tuple[int, HotRows]]:
+        """The hot rows of each table that has any, with its place."""
+        bags: Any = self._bags
+        return [(place, bags[self._names[place]].hot) for place in self._layout.hot_place]
+
+    @functools.cached_property
+    def _hot_tensors(self) -> list[tuple[int, Tensor, Tensor]]:
+        return [(place, rows.weight, rows.index) for place, rows in self.hots]
 
     @functools.cached_property
     def _orders(self) -> list[Tensor | None]:

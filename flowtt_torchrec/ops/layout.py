@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -51,7 +51,7 @@ class PlacedFeature:
 
 
 class Layout:
-    """The tables' names and shapes, their features in output order, and each core's place in the flat gradient.
+    """The tables' names and shapes, their features in output order, and each parameter's place in the flat gradient.
 
     A pooled output has a row for each sample, with the features side by side. That of `sequences` has a row for each
     id, at the id's position, so each key must have exactly one feature. Its rows are whole, with the padding of `q`,
@@ -64,7 +64,11 @@ class Layout:
         shapes: Sequence[TTShape | DenseShape],
         features: Sequence[Feature],
         sequences: bool = False,
+        hot_rows: Sequence[int] = (),
     ) -> None:
+        self.hot_rows = tuple(hot_rows) or (0,) * len(shapes)
+        # The place of each table that has hot rows among those that do.
+        self.hot_place = dict(zip(itertools.compress(itertools.count(), self.hot_rows), itertools.count()))
         self.sequences, self._given = sequences, features
         self.names = tuple(names)
         self.shapes = tuple(shapes)
@@ -87,7 +91,8 @@ class Layout:
             widest = max((math.prod(each.q) if isinstance(each, TTShape) else each.dim for each in shapes), default=0)
             self.width = widest + -widest % ALIGNMENT
         self.core_shapes = [core for shape in self.tt_shapes.values() for core in shape.core_shapes]
-        *self.gradient_offsets, self.gradient_size = gradient_offsets(map(math.prod, self.core_shapes))
+        hot_shapes = [(self.hot_rows[table], shapes[table].dim) for table in self.hot_place]
+        *self.gradient_offsets, self.gradient_size = gradient_offsets([*self.core_shapes, *hot_shapes])
         self.outer_gradient_size = self.gradient_offsets[1] if self.core_shapes else 0
 
     def output_shape(self, lookups: int, batch_size: int) -> tuple[int, int]:
@@ -96,7 +101,7 @@ class Layout:
     def reduced(self) -> "Layout":
         """The same lookup from three cores for each table."""
         shapes = [shape.reduced if isinstance(shape, TTShape) else shape for shape in self.shapes]
-        return Layout(self.names, shapes, self._given, self.sequences)
+        return Layout(self.names, shapes, self._given, self.sequences, self.hot_rows)
 
 
 def _part(table: str, part: range | None, size: int) -> range:
@@ -107,20 +112,25 @@ def _part(table: str, part: range | None, size: int) -> range:
     return part
 
 
-def gradient_offsets(sizes: Iterable[int]) -> list[int]:
-    """Where each core starts in the flat gradient, followed by that gradient's size. The middle cores come last."""
-    padded = [size + -size % ALIGNMENT for size in sizes]
-    offsets, end = [0] * len(padded), 0
-    for index in sorted(range(len(padded)), key=is_middle_core):
-        offsets[index], end = end, end + padded[index]
+# The kinds of parameter, in the order that they have in the flat gradient.
+OUTER, MIDDLE, HOT = range(3)
+
+
+def kind_of(index: int, shape: Sequence[int]) -> int:
+    """Of the parameter at `index` in `Tables.parameters`."""
+    return HOT if len(shape) == 2 else MIDDLE if index % NUM_CORES == 1 else OUTER
+
+
+def gradient_offsets(shapes: Sequence[Sequence[int]]) -> list[int]:
+    """Where each parameter starts in the flat gradient, followed by that gradient's size."""
+    offsets, end = [0] * len(shapes), 0
+    for _, index in sorted((kind_of(index, shape), index) for index, shape in enumerate(shapes)):
+        size = math.prod(shapes[index])
+        offsets[index], end = end, end + size + -size % ALIGNMENT
     return [*offsets, end]
 
 
-def is_middle_core(index: int) -> bool:
-    return index % NUM_CORES == 1
-
-
-def split_gradient(flat: Tensor, cores: Sequence[Tensor]) -> list[Tensor]:
-    """Views of a flat gradient, one per core."""
-    offsets = gradient_offsets(core.numel() for core in cores)
-    return [flat[at : at + core.numel()].view(core.shape) for at, core in zip(offsets, cores, strict=False)]
+def split_gradient(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Views of a flat gradient, one per parameter."""
+    offsets = gradient_offsets([each.shape for each in parameters])
+    return [flat[at : at + each.numel()].view(each.shape) for at, each in zip(offsets, parameters, strict=False)]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flowtt_torchrec import internals
+from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import ON_BAD_ID, Batch, Reports, check_batch
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
@@ -30,11 +31,14 @@ class Backend(Protocol):
     def group(self, tables: Tables, batch: Batch) -> Any:
         """Start grouping the ids for a later `forward`, and return that; or None, where it would gain nothing."""
 
+    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...]) -> None:
+        """Count the batch for the hot rows of the `chosen` tables, and admit and evict rows."""
+
     def forward(self, tables: Tables, batch: Batch, trains: bool, grouping: Any = None) -> tuple[Tensor, Any]:
         """The output, and if it `trains`, the grouping of the ids for the gradients to reuse."""
 
     def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:
-        """The flat gradient of all cores. `grouping` comes from `forward`, or is None."""
+        """The flat gradient of all parameters. `grouping` comes from `forward`, or is None."""
 
     def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:
         """The gradient of the per-sample weights."""
@@ -73,18 +77,19 @@ class Lookup:
         workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
         allow_tf32: bool = False,
         sequences: bool = False,
+        hot_rows: Sequence[int] = (),
     ) -> None:
         if on_bad_id not in ON_BAD_ID:
             raise ValueError(f"on_bad_id must be one of {ON_BAD_ID}, got {on_bad_id!r}")
         if workspace_bytes < MIN_WORKSPACE_BYTES:
             raise ValueError(f"workspace_bytes must be at least {MIN_WORKSPACE_BYTES}, got {workspace_bytes}")
-        self.layout = Layout(names, shapes, features, sequences)
+        self.layout = Layout(names, shapes, features, sequences, hot_rows)
         self.options = (on_bad_id, int(workspace_bytes), bool(allow_tf32))
         self.backends: dict[torch.device, Backend] = {}
         # Everything above as text, because an operator cannot take Python objects.
         listed = ([dataclasses.astuple(item) for item in items] for items in (shapes, features))
         self.spec = json.dumps(
-            [names, *listed, (*self.options, sequences)], default=lambda part: [part.start, part.stop]
+            [names, *listed, (*self.options, sequences, hot_rows)], default=lambda part: [part.start, part.stop]
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,22 +104,34 @@ class Lookup:
     ) -> Tensor:
         """The output for `batch`.
 
-        `update_of(cores)` gives the update that takes their gradient, or None to send it through autograd. It is asked
-        once the device has work, since going over hundreds of tables takes the host a while. `grouping` comes
+        `update_of(parameters)` gives the update that takes their gradient, or None to send it through autograd. It is
+        asked once the device has work, since going over hundreds of tables takes the host a while. `grouping` comes
         from the backend's `group`, or is None.
         """
         trains, backend = torch.is_grad_enabled(), self.backend_for(tables, batch)
         out, grouping = backend.forward(tables, batch, trains, grouping)
         if not trains:
             return out
-        call, update = ForwardCall(backend, tables, grouping), update_of(tables.cores)
-        leaves = (None, *tables.cores) if update is None else update.watch(call)
+        for place in self.layout.hot_place:
+            hot.watch(*tables.each[place][-2:])  # type: ignore[arg-type]
+        call, update = ForwardCall(backend, tables, grouping), update_of(tables.parameters)
+        leaves = (None, *tables.parameters) if update is None else update.watch(call)
         return _LookupFunction.apply([out], call, update, batch, batch.weights, *leaves)
 
-    def traced(self, cores: list[Tensor], orders: Sequence[Tensor | None], batch: Batch) -> Tensor:
+    def upkeep(self, tables: Tables, batch: Batch, chosen: Sequence[int]) -> None:
+        """Before a call that trains them: let `batch` decide which rows of the `chosen` tables are hot."""
+        if chosen := tuple(filter(self.layout.features_of.__getitem__, chosen)):
+            self.backend_for(tables, batch).upkeep(tables, batch, chosen)
+            for place in chosen:
+                hot.after_upkeep(*tables.each[place][-2:])  # type: ignore[arg-type]
+
+    def traced(
+        self, parameters: list[Tensor], orders: Sequence[Tensor | None], hot_indexes: list[Tensor], batch: Batch
+    ) -> Tensor:
         """The same output through an operator that `torch.compile` can hold in a graph."""
         listed = [batch.ids.new_empty(0, dtype=torch.int32) if order is None else order for order in orders]
-        return _lookup(cores, batch.ids, batch.offsets, batch.weights, batch.size, list(batch.keys), listed, self.spec)
+        arguments = batch.ids, batch.offsets, batch.weights, batch.size, list(batch.keys)
+        return _lookup(parameters, *arguments, listed + hot_indexes, self.spec)
 
     def backend_for(self, tables: Tables, batch: Batch) -> Backend:
         """Check `batch`, and return the backend for the device of `tables`."""
@@ -173,10 +190,9 @@ class _LookupFunction(torch.autograd.Function):
             leaf, *linked = (node for node, _ in ctx.next_functions[-1 - ctx.linked :])
             if not (updates := internals.backward_reaches(leaf)) or ctx.needs_input_grad[4]:
                 update.check_unchanged(call)
-        elif any(core is not held for core, held in zip(cores, tables.cores, strict=True)):
+        elif any(core is not held for core, held in zip(cores, tables.parameters, strict=True)):
             # A hook on saved tensors, as under checkpointing or offloading, has given back other ones.
-            orders, depths = zip(*((table.order, len(table.cores)) for table in tables.each), strict=True)
-            tables = Tables(tt_tables(cores, orders, depths), tables.device)
+            tables = tables.with_parameters(cores)
         arguments = (tables, batch, grad, call.grouping)
         d_weights = call.backend.weight_gradient(*arguments) if ctx.needs_input_grad[4] else None
         d_cores: Sequence[Tensor | None] = [None] * ctx.linked
@@ -188,29 +204,32 @@ class _LookupFunction(torch.autograd.Function):
             if wants_cores := any(map(internals.backward_reaches, linked)):
                 update.check_named_gradients(ctx.linked)
         if wants_cores:
-            d_cores = split_gradient(call.backend.core_gradient(*arguments), tables.cores)
+            d_cores = split_gradient(call.backend.core_gradient(*arguments), tables.parameters)
         call.grouping = None
         return None, None, None, None, d_weights, None, *d_cores
 
 
-def _tables(cores: list[Tensor], orders: list[Tensor], spec: str) -> Tables:
-    """An operator cannot take None in a list, so an empty order stands for it."""
-    listed = [order if len(order) else None for order in orders]
-    return Tables(tt_tables(cores, listed, _shared(spec).layout.depths), cores[0].device)
+def _tables(parameters: list[Tensor], indexes: list[Tensor], spec: str) -> Tables:
+    """`indexes` has no order or one for each table, empty in place of None, and then those of the hot rows."""
+    layout = _shared(spec).layout
+    cores, orders = len(layout.core_shapes), len(indexes) - len(layout.hot_place)
+    listed = [order if len(order) else None for order in indexes[:orders]]
+    hots = zip(layout.hot_place, parameters[cores:], indexes[orders:], strict=True)
+    return Tables(tt_tables(parameters[:cores], listed, layout.depths, hots), parameters[0].device)
 
 
 @torch.library.custom_op("flowtt::lookup", mutates_args=())
 def _lookup(
-    cores: list[Tensor],
+    parameters: list[Tensor],
     ids: Tensor,
     offsets: Tensor,
     weights: Tensor | None,
     size: int,
     keys: list[int],
-    orders: list[Tensor],
+    indexes: list[Tensor],
     spec: str,
 ) -> Tensor:
-    tables, batch = _tables(cores, orders, spec), Batch(ids, offsets, weights, size, tuple(keys))
+    tables, batch = _tables(parameters, indexes, spec), Batch(ids, offsets, weights, size, tuple(keys))
     return _shared(spec).backend_for(tables, batch).forward(tables, batch, False)[0]
 
 
@@ -218,55 +237,55 @@ def _lookup(
 def _lookup_backward(
     grad: Tensor,
     of_weights: bool,
-    cores: list[Tensor],
+    parameters: list[Tensor],
     ids: Tensor,
     offsets: Tensor,
     weights: Tensor | None,
     size: int,
     keys: list[int],
-    orders: list[Tensor],
+    indexes: list[Tensor],
     spec: str,
 ) -> Tensor:
-    """The gradient of the weights, or else the flat gradient of the cores."""
-    tables, batch = _tables(cores, orders, spec), Batch(ids, offsets, weights, size, tuple(keys))
+    """The gradient of the weights, or else the flat gradient of the parameters."""
+    tables, batch = _tables(parameters, indexes, spec), Batch(ids, offsets, weights, size, tuple(keys))
     backend = _shared(spec).backend_for(tables, batch)
     return (backend.weight_gradient if of_weights else backend.core_gradient)(tables, batch, grad, None)
 
 
 @_lookup.register_fake
 def _(
-    cores: list[Tensor], ids: Tensor, offsets: Tensor, weights: Any, size: int, keys: Any, orders: Any, spec: str
+    parameters: list[Tensor], ids: Tensor, offsets: Tensor, weights: Any, size: int, keys: Any, indexes: Any, spec: str
 ) -> Tensor:
-    return cores[0].new_empty(_shared(spec).layout.output_shape(ids.shape[0], size))
+    return parameters[0].new_empty(_shared(spec).layout.output_shape(ids.shape[0], size))
 
 
 @_lookup_backward.register_fake
 def _(
     grad: Tensor,
     of_weights: bool,
-    cores: Any,
+    parameters: Any,
     ids: Tensor,
     offsets: Tensor,
     weights: Any,
     size: int,
     keys: Any,
-    orders: Any,
+    indexes: Any,
     spec: str,
 ) -> Tensor:
     return grad.new_empty(ids.shape if of_weights else (_shared(spec).layout.gradient_size,))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    cores, ids, offsets, weights, ctx.size, ctx.keys, ctx.orders, ctx.spec = inputs
-    ctx.save_for_backward(ids, offsets, weights, *cores)
+    parameters, ids, offsets, weights, ctx.size, ctx.keys, ctx.indexes, ctx.spec = inputs
+    ctx.save_for_backward(ids, offsets, weights, *parameters)
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    ids, offsets, weights, *cores = ctx.saved_tensors
-    arguments = (cores, ids, offsets, weights, ctx.size, ctx.keys, ctx.orders, ctx.spec)
+    ids, offsets, weights, *parameters = ctx.saved_tensors
+    arguments = (parameters, ids, offsets, weights, ctx.size, ctx.keys, ctx.indexes, ctx.spec)
     d_weights = _lookup_backward(grad, True, *arguments) if ctx.needs_input_grad[3] else None
-    d_cores = split_gradient(_lookup_backward(grad, False, *arguments), cores)
-    return d_cores, None, None, d_weights, None, None, [None] * len(ctx.orders), None
+    d_parameters = split_gradient(_lookup_backward(grad, False, *arguments), parameters)
+    return d_parameters, None, None, d_weights, None, None, [None] * len(ctx.indexes), None
 
 
 _lookup.register_autograd(_differentiate, setup_context=_save)

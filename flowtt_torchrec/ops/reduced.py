@@ -26,17 +26,20 @@ class ReducedBackend:
     def group(self, tables: Tables, batch: Batch) -> None:
         """Grouping ahead would write the derived cores on another stream."""
 
+    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...]) -> None:
+        self._inner.upkeep(self._reduce(tables), batch, chosen)
+
     def forward(self, tables: Tables, batch: Batch, trains: bool, grouping: None = None) -> tuple[Tensor, Any]:
         return self._inner.forward(self._reduce(tables), batch, trains)  # type: ignore[no-any-return]
 
     def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:
         reduced = self._reduce(tables)
-        found = split_gradient(self._inner.core_gradient(reduced, batch, grad, grouping), reduced.cores)
+        found = split_gradient(self._inner.core_gradient(reduced, batch, grad, grouping), reduced.parameters)
         parts = []
         for place, table in enumerate(tables.each):
             parts += gradients_from_three(table.cores, found[NUM_CORES * place : NUM_CORES * (place + 1)])
         flat = grad.new_zeros(self._gradient_size)
-        internals.copy_all(split_gradient(flat, tables.cores), parts)
+        internals.copy_all(split_gradient(flat, tables.parameters), parts + found[len(reduced.cores) :])
         return flat
 
     def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +23,15 @@ class Table(NamedTuple):
         order: int32, the cores' row for each id.
         rows: uncompressed rows: those that `cells` lists, or without cores the whole table.
         cells: the index that says which ids have one of `rows`, from `build_index`.
+        hot_weight, hot_index: addends to some rows of the cores, and the `hot.Index` that says which.
     """
 
     cores: Sequence[Tensor] = ()
     order: Tensor | None = None
     rows: Tensor | None = None
     cells: Tensor | None = None
+    hot_weight: Tensor | None = None
+    hot_index: Tensor | None = None
 
     @property
     def is_present(self) -> bool:
@@ -46,16 +49,39 @@ class Tables:
         return [core for table in self.each for core in table.cores]
 
     @functools.cached_property
+    def parameters(self) -> list[Tensor]:
+        """What has a gradient: the cores of all tables, and then their hot weights."""
+        return self.cores + [table.hot_weight for table in self.each if table.hot_weight is not None]
+
+    @functools.cached_property
     def tensors(self) -> list[Tensor]:
         """Every tensor that a backend may read."""
         return self.cores + [part for table in self.each for part in table[1:] if part is not None]
 
+    def with_parameters(self, parameters: Sequence[Tensor]) -> "Tables":
+        """The same tables with others in place of `self.parameters`."""
+        given = iter(parameters)
+        each = [table._replace(cores=[next(given) for _ in table.cores]) for table in self.each]
+        each = [table if table.hot_weight is None else table._replace(hot_weight=next(given)) for table in each]
+        return Tables(each, self.device)
 
-def tt_tables(cores: Sequence[Tensor], orders: Sequence[Tensor | None] = (), depths: Sequence[int] = ()) -> list[Table]:
-    """The tables that have `depths` of `cores` each, or three. `orders` is empty, or has an entry for each."""
+
+def tt_tables(
+    cores: Sequence[Tensor],
+    orders: Sequence[Tensor | None] = (),
+    depths: Sequence[int] = (),
+    hots: Iterable[tuple[int, Tensor, Tensor]] = (),
+) -> list[Table]:
+    """The tables that have `depths` of `cores` each, or three.
+
+    `orders` is empty, or has an entry for each. `hots` has the place, weight and index of those with hot rows.
+    """
     ends = itertools.accumulate(depths or [NUM_CORES] * (len(cores) // NUM_CORES), initial=0)
     parts = [cores[start:end] for start, end in itertools.pairwise(ends)]
-    return list(map(Table, parts, orders or itertools.repeat(None)))
+    tables = list(map(Table, parts, orders or itertools.repeat(None)))
+    for place, weight, index in hots:
+        tables[place] = tables[place]._replace(hot_weight=weight, hot_index=index)
+    return tables
 
 
 def index_cells(rows: int) -> int:

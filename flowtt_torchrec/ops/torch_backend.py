@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import (
     BAD_OFFSETS,
     Batch,
@@ -114,12 +115,24 @@ class _UniqueRows:
             yield slice(first, first + size), _Chunk(self._keys[first : first + size], self._shape)
             first += size
 
-    def rebuild(self, cores: Sequence[Tensor]) -> Tensor:
+    def find_hot(self, table: Table, slots: slice) -> tuple[Tensor, Tensor]:
+        """The places among `slots` of the rows that are hot at present, and their hot slots."""
+        assert table.hot_weight is not None
+        assert table.hot_index is not None
+        (p1, p2, p3), keys = self._shape.p, self._keys[slots]
+        rows = (keys // p3 % p1 * p2 + keys // (p1 * p3)) * p3 + keys % p3
+        return hot.Index.of(table.hot_index, len(table.hot_weight)).find(rows)
+
+    def rebuild(self, table: Table) -> Tensor:
         """The row of each slot, with the padding of `q`."""
+        cores = table.cores
         dtype = torch.promote_types(cores[0].dtype, torch.float32)
         rows = cores[0].new_empty(len(self._keys), math.prod(self._shape.q), dtype=dtype)
         for slots, chunk in self.chunks():
             rows[slots] = chunk.rows(cores)
+            if table.hot_weight is not None:
+                places, found = self.find_hot(table, slots)
+                rows[slots, : self._shape.dim].index_add_(0, places, table.hot_weight[found].to(dtype))
         return rows
 
 
@@ -178,6 +191,23 @@ class TorchBackend:
     def group(self, tables: Tables, batch: Batch) -> None:
         """A CPU has nothing to overlap grouping with."""
 
+    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...]) -> None:
+        if not has_sound_offsets(batch):
+            raise ValueError(BAD_OFFSETS)
+        for table in chosen:
+            _, order, _, _, weight, stored = tables.each[table]
+            assert weight is not None
+            assert stored is not None
+            index, rows, draws = hot.Index.of(stored, len(weight)), [], []
+            for feature in (self._layout.features[place] for place in self._layout.features_of[table]):
+                ids = batch.ids[bags_of(batch, feature.key)[0]]
+                ids = ids[hot.sample(len(ids), int(index.clock), ids.device)].long()
+                ids = hashed_ids(ids, len(feature.rows)) if feature.hashed else ids
+                draws.append(((ids >= 0) & (ids < len(feature.rows))).nonzero()[:, 0])
+                ids = ids[draws[-1]] + feature.rows.start
+                rows.append(ids if order is None else order[ids].long())
+            hot.upkeep(weight, index, torch.cat(rows), torch.cat(draws))
+
     def forward(
         self, tables: Tables, batch: Batch, trains: bool, grouping: None = None
     ) -> tuple[Tensor, list[_Span] | None]:
@@ -196,7 +226,7 @@ class TorchBackend:
                 target += _pool(span.dense_slots, table.rows, span.offsets, weights, span.dense)[:, span.columns]
             if span.unique:
                 among = None if span.dense is None else ~span.dense
-                rows = span.unique.rebuild(table.cores)
+                rows = span.unique.rebuild(table)
                 target += _pool(span.unique.slots, rows, span.offsets, weights, among)[:, span.columns]
                 del rows
             kept += [span] * keeps
@@ -205,7 +235,7 @@ class TorchBackend:
     @_full_precision
     def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[_Span] | None) -> Tensor:
         flat = grad.new_zeros(self._layout.gradient_size)
-        gradients = split_gradient(flat, tables.cores)
+        gradients = split_gradient(flat, tables.parameters)
         for span in grouping or self._spans(tables, batch):
             table, unique, weights = span.feature.table, span.unique, span.weights(batch)
             assert unique is not None
@@ -224,6 +254,10 @@ class TorchBackend:
                     bags[own], d_bags, offsets - own.start, None if weights is None else weights[own]
                 )
                 chunk.add_gradients(tables.each[table].cores, d_rows, gradients[first : first + NUM_CORES])
+                if (place := self._layout.hot_place.get(table)) is not None:
+                    d_hot = gradients[len(tables.cores) + place]
+                    places, found = unique.find_hot(tables.each[table], slots)
+                    d_hot.index_add_(0, found, d_rows[places, : d_hot.shape[1]])
         return flat
 
     @_full_precision
@@ -231,7 +265,7 @@ class TorchBackend:
         d_weights = grad.new_zeros(len(batch.ids))
         for span in grouping or self._spans(tables, batch):
             assert span.unique is not None
-            rows = span.unique.rebuild(tables.each[span.feature.table].cores)[span.unique.slots, span.columns]
+            rows = span.unique.rebuild(tables.each[span.feature.table])[span.unique.slots, span.columns]
             dots = rows.mul_(span.output_of(grad)[span.bag_of_lookup()]).sum(1)
             d_weights[span.positions] += dots if span.factors is None else dots * span.factors
         return d_weights

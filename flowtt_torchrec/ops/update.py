@@ -21,7 +21,7 @@ from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.cuda.optimizer import FusedOptimizerStep, Member
-from flowtt_torchrec.ops.layout import gradient_offsets, is_middle_core, split_gradient
+from flowtt_torchrec.ops.layout import HOT, MIDDLE, OUTER, gradient_offsets, kind_of, split_gradient
 from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.tt.shape import NUM_CORES
 
@@ -71,7 +71,10 @@ class _Pass:
 
 
 class CoreUpdate:
-    """Updates `cores[i]` by `optimizers[i]` in backward. A core that has none gets its gradient in `.grad`."""
+    """Updates `cores[i]` by `optimizers[i]` in backward. A core that has none gets its gradient in `.grad`.
+
+    `cores` are the tables' `parameters`: a hot weight counts as one here.
+    """
 
     def __init__(
         self, cores: Sequence[Tensor], optimizers: Sequence[Sequence[Optimizer]], sharing: Sharing | None = None
@@ -195,19 +198,20 @@ class CoreUpdate:
         # Going over hundreds of tables would leave the GPU idle, so they are checked while the kernel runs.
         if (addresses := backend.likely_for(call.tables)) is None:
             self.check_unchanged(call)
-        step.middle.begin(used := backend.locate(call.tables) if addresses is None else addresses)
-        if step.middle.follows_gradient:
-            gradient = backend.step_middle_cores(used, batch, grad, call.grouping, step.middle.rates)
+        used = backend.locate(call.tables) if addresses is None else addresses
+        for fused in (inner := [step.middle, step.hot] if step.hot else [step.middle]):
+            fused.begin(used)
+        if in_kernel := all(fused.follows_gradient for fused in inner):
+            rates = step.middle.rates.data_ptr(), step.hot.rates.data_ptr() if step.hot else 0
+            gradient = backend.step_used_parts(used, batch, grad, call.grouping, rates)
         else:
             gradient = backend.core_gradient(call.tables, batch, grad, call.grouping)
         if addresses is not None:
             self.check_unchanged(call)
             if backend.locate(call.tables) is not addresses:
                 raise RuntimeError(_CHANGED)
-        if step.middle.follows_gradient:
-            step.middle.mark_changed()
-        else:
-            step.middle.apply(gradient)
+        for fused in inner:
+            fused.mark_changed() if in_kernel else fused.apply(gradient)
         if step.outer:
             step.outer.begin(used)
             step.outer.apply(gradient)
@@ -226,7 +230,7 @@ class CoreUpdate:
             trained = call.trained if total is None else list(map(max, trained, call.trained))
             total = flat if total is None else total.add_(flat)
         if total is None:
-            total = self.cores[0].new_zeros(gradient_offsets(core.numel() for core in self.cores)[-1])
+            total = self.cores[0].new_zeros(gradient_offsets([core.shape for core in self.cores])[-1])
         if found.others:
             parts, trained = split_gradient(total, self.cores), list(trained)
             for index in found.others:
@@ -240,13 +244,11 @@ class CoreUpdate:
         calls = [call for call in self._open if call.version is not None] if self._open else []
         if not calls or not (calls := [call for call in calls if call.version == internals.version_sum(self.cores)]):
             return
-        size = gradient_offsets(core.numel() for core in self.cores)[-1]
+        size = gradient_offsets([core.shape for core in self.cores])[-1]
         copies = split_gradient(self.cores[0].new_empty(size), self.cores)
         internals.copy_all(copies, self.cores)
-        remaining = iter(copies)
-        each = [table._replace(cores=[next(remaining) for _ in table.cores]) for table in calls[0].tables.each]
         for call in calls:
-            call.tables, call.version = Tables(each, self._device), None
+            call.tables, call.version = call.tables.with_parameters(copies), None
 
     def _step_for(self, trained: list[bool]) -> "_Step":
         hooked = []
@@ -292,49 +294,52 @@ def _note(update: "weakref.ref[CoreUpdate]", index: int, _core: Tensor) -> None:
 class _Step:
     """Applies a flat gradient to the `trained` cores.
 
-    On a GPU, SGD, Adagrad, Adam and AdamW take one launch for the `middle` cores and one for the `outer`. Their state
-    exists from the start, so that a checkpoint can load into it. Other optimizers take their own `step`, and `hooked`
-    cores get their gradient through autograd.
+    On a GPU, SGD, Adagrad, Adam and AdamW take one launch each for the `outer` cores, the `middle` ones and the `hot`
+    weights. Their state exists from the start, so that a checkpoint can load into it. Other optimizers take their own
+    `step`, and `hooked` cores get their gradient through autograd.
     """
 
     def __init__(
         self, cores: list[Tensor], optimizers: Sequence[Sequence[Optimizer]], trained: list[bool], hooked: list[int]
     ) -> None:
         self.key = trained, hooked
-        gpu, offsets = runtime.gpu_of(cores[0].device), gradient_offsets(core.numel() for core in cores)
+        gpu, offsets = runtime.gpu_of(cores[0].device), gradient_offsets([core.shape for core in cores])
         groups = {
             id(parameter): place
             for optimizer in {optimizer for own in optimizers for optimizer in own}
             for place, group in enumerate(optimizer.param_groups)
             for parameter in group["params"]
         }
-        members: list[Member] = []
+        kinds = [kind_of(index, core.shape) for index, core in enumerate(cores)]
+        first_hot = len(cores) - kinds.count(HOT)
+        members: dict[int, list[Member]] = {OUTER: [], MIDDLE: [], HOT: []}
         self._plain: list[tuple[Tensor, int, bool]] = []
         self._stepped: dict[Optimizer, None] = {}
         self.unstepped = False
         for index, (core, own, offset) in enumerate(zip(cores, optimizers, offsets, strict=False)):
             if not trained[index]:
                 continue
-            table, has_hooks = index // NUM_CORES if is_middle_core(index) else -1, index in hooked
+            table = {OUTER: -1, MIDDLE: index // NUM_CORES, HOT: index - first_hot}[kinds[index]]
+            has_hooks = index in hooked
             member = Member(core, own[0], groups[id(core)], table, offset) if len(own) == 1 else None
             if member and member.has_kernel:
                 member.state()
                 if gpu and not has_hooks:
-                    members.append(member)
+                    members[kinds[index]].append(member)
                     continue
             self._plain.append((core, offset, has_hooks))
             self._stepped |= dict.fromkeys(own)
             self.unstepped |= not own
-        self.middle, self.outer = (
+        self.outer, self.middle, self.hot = (
             FusedOptimizerStep(gpu, own, -(-len(cores) // NUM_CORES)) if gpu and own else None
-            for own in ([each for each in members if each.table >= 0], [each for each in members if each.table < 0])
+            for own in members.values()
         )
         self.has_plain, self._cores, self._addresses = bool(self._plain), cores, [0]
 
     def __call__(self, flat_gradient: Tensor) -> None:
         if (addresses := list(map(Tensor.data_ptr, self._cores))) != self._addresses:
             self._addresses = addresses
-        for fused in filter(None, (self.middle, self.outer)):
+        for fused in filter(None, (self.middle, self.outer, self.hot)):
             fused.begin(self._addresses)
             fused.apply(flat_gradient)
         for core, offset, has_hooks in self._plain:

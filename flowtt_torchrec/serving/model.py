@@ -19,6 +19,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec.modules.collection import TTEmbeddingCollection
 from flowtt_torchrec.modules.compress import find_collections, refuse_subclasses
+from flowtt_torchrec.modules.sizing import free_bytes
 from flowtt_torchrec.ops.cuda.backend import CORE_FORMATS
 from flowtt_torchrec.serving import traffic
 from flowtt_torchrec.serving.balancer import Balancer
@@ -213,10 +214,7 @@ class FrozenModel(nn.Module):
 
 def _free_bytes(device: torch.device) -> int:
     """The device memory that tables may still take: what is free, less a tenth."""
-    if device.type != "cuda":
-        return 2**62
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(0.9 * (torch.cuda.mem_get_info(device)[0] + idle))
+    return int(0.9 * free_bytes(device))
 
 
 def describe_tables(collections: Mapping[str, FrozenCollection]) -> dict[str, TablePlacement]:
@@ -225,8 +223,9 @@ def describe_tables(collections: Mapping[str, FrozenCollection]) -> dict[str, Ta
     for path, collection in collections.items():
         tables = collection.tables
         for table, (name, form) in enumerate(zip(tables.layout.names, collection.engine.forms, strict=True)):
-            cores, order, *_ = tables.least[table]
-            size = tables.bytes_of(table, form) + sum(part.nbytes for part in (*cores, order) if part is not None)
+            cores, *others = tables.least[table]
+            held = [part for part in (*cores, *others) if part is not None] if cores else []
+            size = tables.bytes_of(table, form) + sum(part.nbytes for part in held)
             described[f"{path}.{name}" if len(collections) > 1 else name] = TablePlacement(
                 form.kind, 0 if form.ids is None else len(form.ids), size, tables.core_errors[table]
             )

@@ -46,7 +46,7 @@ def allocation_bytes(size: int) -> int:
 
 
 class FrozenTables:
-    """Cores and orders stay on the device, and dense tables in host memory. Other forms are built from those."""
+    """TT tables stay on the device, and dense tables in host memory. Other forms are built from those."""
 
     def __init__(self, source: Any, features: list[Feature], device: torch.device, core_dtype: torch.dtype) -> None:
         configs = configs_of(source)
@@ -55,9 +55,8 @@ class FrozenTables:
         self.workspace_bytes = getattr(source, "workspace_bytes", DEFAULT_WORKSPACE_BYTES)
         self.allow_tf32 = getattr(source, "allow_tf32", False)
         shapes = [bag.shape.reduced if isinstance(bag, TTTable) else DenseShape(*bag.weight.shape) for bag in bags]
-        self.layout = Layout(
-            [config.name for config in configs], shapes, features, isinstance(source, EmbeddingCollection)
-        )
+        names, hot_rows = [config.name for config in configs], [getattr(bag, "hot_rows", 0) for bag in bags]
+        self.layout = Layout(names, shapes, features, isinstance(source, EmbeddingCollection), hot_rows)
         on_bad_id = getattr(source, "on_bad_id", "warn")
         self.reports = Reports(self.layout, on_bad_id, self.gpu.pinned) if self.gpu else None
 
@@ -69,12 +68,16 @@ class FrozenTables:
             if isinstance(bag, TTTable):
                 order = None if bag.order is None else bag.order.to(device, copy=True)
                 self.least.append(Table([packed.pop(0) for _ in reduced[bag]], order))
+                if bag.hot_rows:
+                    weight = bag.hot.weight.detach().to(device, torch.float32, copy=True)
+                    index = bag.hot.index.to(device, copy=True)
+                    self.least[-1] = self.least[-1]._replace(hot_weight=weight, hot_index=index)
             else:
                 rows = torch.empty(bag.weight.shape, dtype=torch.float32, device="cpu")
                 self.least.append(Table(rows=rows.copy_(bag.weight.detach())))
         self.least_forms = [Form(TT if table.cores else HOST) for table in self.least]
         sizes = [sum(round_up(core.numel() * core_dtype.itemsize, 16) for core in cores)]
-        sizes += [table.order.nbytes for table in self.least if table.order is not None]
+        sizes += [part.nbytes for table in self.least if table.cores for part in table[1:] if part is not None]
         self.least_bytes = sum(map(allocation_bytes, sizes))
         self.core_errors = [
             _rounding_error(name, reduced[bag], bag.shape.reduced, core_dtype) if bag in reduced else 0.0
@@ -142,7 +145,10 @@ def _row_lookup(
     table: Table, shape: TTShape, device: torch.device, reports: Reports | None, workspace_bytes: int
 ) -> Callable[[Tensor], Tensor]:
     """A function from valid ids to their rows."""
-    lookup = FrozenLookup(Layout([""], [shape], [Feature(0, 0)]), [table], device, reports, workspace_bytes)
+    hot_rows = [0 if table.hot_weight is None else len(table.hot_weight)]
+    lookup = FrozenLookup(
+        Layout([""], [shape], [Feature(0, 0)], hot_rows=hot_rows), [table], device, reports, workspace_bytes
+    )
     return lambda ids: lookup(Batch(ids, torch.arange(len(ids) + 1, device="cpu"), None, len(ids), (0,)))
 
 

@@ -8,6 +8,9 @@ from torch import Tensor
 from flowtt_torchrec.tt.reduction import to_three
 from flowtt_torchrec.tt.shape import TTShape
 
+# The most floats of middle slices that are gathered at a time.
+_PIECE_FLOATS = 2**22
+
 
 def ids_by_row(shape: TTShape, order: Tensor | None, device: torch.device) -> Tensor | None:
     """The table's id for each of the cores' rows, if they differ."""
@@ -41,11 +44,26 @@ def rebuild(cores: Sequence[Tensor], shape: TTShape, order: Tensor | None = None
     return table
 
 
-def relative_error(cores: Sequence[Tensor], shape: TTShape, table: Tensor, order: Tensor | None = None) -> float:
-    """The Frobenius norm of the cores' difference from `table`, over that of `table`."""
-    error = size = 0.0
+def chosen_rows(cores: Sequence[Tensor], shape: TTShape, rows: Tensor) -> Tensor:
+    """Some of the cores' rows, in float64."""
+    (first, middle, last), (_, p2, p3) = to_three([core.detach().double() for core in cores]), shape.reduced.p
+    parts = [
+        torch.einsum("nxa,nayb,nbz->nxyz", first[own // (p2 * p3), 0], middle[own // p3 % p2], last[own % p3, ..., 0])
+        for own in rows.split(max(_PIECE_FLOATS // middle[0].numel(), 1))
+    ]
+    return torch.cat(parts).flatten(1)[:, : shape.dim]
+
+
+def relative_error(
+    cores: Sequence[Tensor], shape: TTShape, table: Tensor, order: Tensor | None = None, corrected: float = 0.0
+) -> float:
+    """The Frobenius norm of the cores' difference from `table`, over that of `table`.
+
+    `corrected` is the part of the squared difference that hot rows make up for.
+    """
+    error, size = -corrected, 0.0
     for place, block in _row_blocks(cores, shape, order):
         rows = table[place].detach().to(block)
         error += (block - rows).square().sum().item()
         size += rows.square().sum().item()
-    return (error / size) ** 0.5 if size else error**0.5
+    return float((max(error, 0) / (size or 1)) ** 0.5)

@@ -234,6 +234,11 @@ T atomicAdd(T* address, T value) {
   return atomicExch(address, *address + value);
 }
 
+template <typename T>
+T atomicMax(T* address, T value) {
+  return atomicExch(address, most(*address, value));
+}
+
 inline u32 atomicCAS(u32* address, u32 expected, u32 value) {
   return atomicExch(address, *address == expected ? value : *address);
 }

@@ -111,3 +111,14 @@ def test_a_file_that_is_cut_short_or_holds_objects_is_refused(tmp_path):
     for name in "cut.pt", "module.pt":
         with pytest.raises(ValueError, match=f"{name}: damaged, or holds more than tensors"):
             load_fbtt(tmp_path / name, collection(), {"": "a"})
+
+
+def test_cached_rows_stay_exact_as_hot_rows():
+    state, target = saved(cache=True), collection(hot_rows=2)
+    assert load_fbtt(state, target, {"": "a"})["a"].ids.tolist() == [54, 7]
+    wanted = expected(state).index_copy(0, torch.tensor([54, 7]), state["cache_weight"][[2, 0]])
+    assert_close(table(target, "a"), wanted, 1e-6)
+    load_fbtt(state, target, {"": "a"}, cached_rows="skip")
+    assert_close(table(target, "a"), expected(state))
+    with pytest.raises(ValueError, match="hot_rows=2 or more"):
+        load_fbtt(state, collection(hot_rows=1), {"": "a"})

@@ -8,7 +8,7 @@ from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
 from flowtt_torchrec.ops.table import Tables, tt_tables
-from tests.reference import assert_close, doubles, hashed, pool, rows_of
+from tests.reference import addends_of, assert_close, doubles, hashed, pool, rows_of
 
 
 def draw_ids(kind, rows, count):
@@ -28,6 +28,7 @@ class Case:
     lengths: torch.Tensor  # [keys, batch]
     weights: torch.Tensor | None
     orders: tuple = ()
+    hots: tuple = ()  # the place, weight and index of each table with hot rows
 
     @classmethod
     def draw(cls, device, shapes, features=None, size=24, longest=5, ids="skewed", weighted=False, **options):
@@ -46,6 +47,10 @@ class Case:
         return cls(lookup, cores, values.to(device), lengths.to(device), weights)
 
     @property
+    def parameters(self):
+        return [*self.cores, *(weight for _, weight, _ in self.hots)]
+
+    @property
     def offsets(self):
         return torch.nn.functional.pad(self.lengths.flatten().cumsum(0), (1, 0)).to(self.lengths.dtype)
 
@@ -53,7 +58,7 @@ class Case:
         keys = tuple(range(1 + max(feature.key for feature in self.lookup.layout.features)))
         batch = Batch(self.ids, self.offsets, self.weights, self.lengths.shape[1], keys)
         out = self.lookup(
-            Tables(tt_tables(self.cores, self.orders, self.lookup.layout.depths), self.cores[0].device),
+            Tables(tt_tables(self.cores, self.orders, self.lookup.layout.depths, self.hots), self.cores[0].device),
             batch,
             *update_of,
         )
@@ -70,13 +75,17 @@ class Case:
             if self.orders and self.orders[feature.table] is not None:
                 ids = self.orders[feature.table][ids]
             rows = rows_of(cores[layout.first_core[feature.table] :][: layout.depths[feature.table]], ids)
+            if feature.table in layout.hot_place:
+                place = layout.hot_place[feature.table]
+                rows = rows[:, : layout.shapes[feature.table].dim]
+                rows = rows + addends_of(cores[len(self.cores) + place], self.hots[place][2], ids)
             rows = rows[:, feature.columns.start : feature.columns.stop] * valid[:, None]
             own = None if weights is None else weights.split(counts)[feature.key]
             blocks.append(rows if layout.sequences else pool(rows, self.lengths[feature.key], own, feature.mean))
         return torch.cat(blocks, dim=0 if layout.sequences else 1)
 
     def check(self):
-        inputs = self.cores if self.weights is None else [*self.cores, self.weights]
+        inputs = self.parameters if self.weights is None else [*self.parameters, self.weights]
         exact = doubles(inputs)
         actual, expected = self.run(), self.expected(exact, None if self.weights is None else exact[-1])
         assert_close(actual, expected)

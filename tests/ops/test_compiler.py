@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.cuda import compiler, optimizer, tiling
 
 # Per multiprocessor. A block may have all but 1 KB of it.
 SHARED_KB = {80: 164, 86: 100, 89: 100, 90: 228, 100: 228}
 SOURCES = ["forward.cu", "backward.cu", "one_hot.cu", "group_bitmap.cu", "group_sort.cu", "optimizer.cu"]
-SOURCES += ["group_sparse.cu", "gather.cu", "restage.cu"]
+SOURCES += ["group_sparse.cu", "gather.cu", "restage.cu", "upkeep.cu"]
 
 
 @pytest.fixture
@@ -26,7 +27,9 @@ def cache(tmp_path, monkeypatch):
 def test_source_compiles(architecture, source):
     sizes = tiling.choose((4, 4, 8), (32, 32), 4, 1024 * SHARED_KB[architecture])
     cubin = compiler.compile_cubin(
-        compiler.SOURCES / source, sizes.constants | sizes.schedule_constants | optimizer.CONSTANTS, architecture
+        compiler.SOURCES / source,
+        sizes.constants | sizes.schedule_constants | optimizer.CONSTANTS | hot.CONSTANTS,
+        architecture,
     )
     assert cubin.startswith(b"\x7fELF")
 
@@ -39,9 +42,9 @@ def test_source_compiles_with_a_cache_and_16_bit_cores(source):
 
 
 @pytest.mark.parametrize("source", sorted(set(SOURCES) - {"optimizer.cu"}))
-def test_source_compiles_for_sequences_and_hashed_ids(source):
+def test_source_compiles_for_sequences_hashed_ids_and_hot_rows(source):
     sizes = tiling.choose((8, 8, 8), (32, 32), 4, 1024 * SHARED_KB[80], sequences=True)
-    constants = sizes.constants | sizes.schedule_constants | {"HASHED": 1, "CACHED": 1}
+    constants = sizes.constants | sizes.schedule_constants | hot.CONSTANTS | {"HASHED": 1, "CACHED": 1, "HOT": 1}
     assert compiler.compile_cubin(compiler.SOURCES / source, constants, 80).startswith(b"\x7fELF")
 
 

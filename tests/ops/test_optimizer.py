@@ -17,7 +17,7 @@ def test_one_step_serves_cores_of_any_size_under_different_optimizers(device, si
     )
     optimizer = _Step(cores, [[each] if each else [] for each in fused], [True] * len(cores), [])
     for _ in range(3):
-        flat = torch.randn(gradient_offsets(map(len, cores))[-1], device=device)
+        flat = torch.randn(gradient_offsets([core.shape for core in cores])[-1], device=device)
         for twin, gradient, own in zip(twins, split_gradient(flat.clone(), twins), plain, strict=True):
             twin.backward(gradient)
             if own:

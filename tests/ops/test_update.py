@@ -21,26 +21,26 @@ P = [(4, 40, 6), (100, 3, 2), (2, 3, 900), (700, 1, 3)]
 @pytest.fixture
 def kernel_steps(monkeypatch):
     """A list with an entry for each backward call that stepped the middle cores itself."""
-    steps, real = [], CudaBackend.step_middle_cores
-    monkeypatch.setattr(CudaBackend, "step_middle_cores", lambda *arguments: steps.append(1) or real(*arguments))
+    steps, real = [], CudaBackend.step_used_parts
+    monkeypatch.setattr(CudaBackend, "step_used_parts", lambda *arguments: steps.append(1) or real(*arguments))
     return steps
 
 
 def check_steps(case, choice, steps=2):
     for core in case.cores:
         core.data /= 4
-    start, exact = doubles(case.cores), doubles(case.cores)
-    for twin, core in zip(exact, case.cores, strict=True):
+    start, exact = doubles(case.parameters), doubles(case.parameters)
+    for twin, core in zip(exact, case.parameters, strict=True):
         twin.requires_grad_(core.requires_grad)
-    optimizer, reference = (choice[0](cores, **choice[1]) for cores in (case.cores, exact))
-    update = CoreUpdate(case.cores, [[optimizer]] * len(case.cores))
+    optimizer, reference = (choice[0](cores, **choice[1]) for cores in (case.parameters, exact))
+    update = CoreUpdate(case.parameters, [[optimizer]] * len(exact))
     for _ in range(steps):
         out = case.run(lambda _: update)
         out.backward(grad := torch.randn_like(out))
         reference.zero_grad()
         case.expected(exact, None).backward(grad.double())
         reference.step()
-    for core, twin, first in zip(case.cores, exact, start, strict=True):
+    for core, twin, first in zip(case.parameters, exact, start, strict=True):
         assert_close(core - first, twin - first, 1e-4)
         assert_close(core, twin)
         for name, value in reference.state[twin].items():

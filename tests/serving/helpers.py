@@ -36,12 +36,12 @@ def requests(count=1, size=6, longest=4, weighted=False, hot=0, dtype=torch.int6
     return batches
 
 
-def in_forms(model, device, kinds, dtype=torch.float32, graph=None, cached=np.r_[0:ROWS:3]):
+def in_forms(model, device, kinds, dtype=torch.float32, graph=None, cached=np.r_[0:ROWS:3], keys=KEYS):
     """`model` with the given form for each table. `graph` is the batch size and the ids of a graph."""
     frozen = FrozenCollection(model, device, dtype)
     forms = [Form(kind, cached if kind == CACHED else None) for kind in kinds]
     stored = [frozen.tables.build(table, form) for table, form in enumerate(forms)]
-    keys = tuple(KEYS.index(name) for table in model.embedding_bag_configs() for name in table.feature_names)
+    keys = tuple(keys.index(name) for table in model.embedding_bag_configs() for name in table.feature_names)
     frozen.engine = Engine(frozen.tables, forms, stored, graph and Capacity(*graph, keys, model.is_weighted()))
     return frozen
 

@@ -13,6 +13,7 @@ from flowtt_torchrec.distributed.planner.cost_model import CostModel, call_terms
 from flowtt_torchrec.distributed.planner.work import Work
 from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
 from flowtt_torchrec.modules.in_backward import Choice, choose_optimizer
+from flowtt_torchrec.ops.cuda.optimizer import follows_gradient
 from flowtt_torchrec.tt.shape import TTShape
 
 FLOAT_BYTES, ID_BYTES = 4, 8
@@ -23,23 +24,33 @@ class TableCost:
     """What a TT table costs each rank that holds its cores, with or without a shard."""
 
     shape: TTShape
-    core_bytes: int  # with their gradient, optimizer state and order
+    core_bytes: int  # with their gradient, optimizer state, order and hot rows
     update_ms: float
     all_reduce_ms: float
     workspace_bytes: int
     sequences: bool
+    hot_rows: int
 
     @classmethod
     def of(
         cls, name: str, collection: TTCollection, fused_params: Any, model: CostModel, topology: Topology
     ) -> "TableCost":
         table = tables_of(collection)[name]
-        copies = 2 + _state_copies(choose_optimizer(name, table.cores[0], fused_params))
+        choice = choose_optimizer(name, table.cores[0], fused_params)
+        copies = 2 + _state_copies(choice)
         size = table.shape.numel * FLOAT_BYTES
         update_ms = model.train_ms(table_terms(table.shape))
-        held = copies * size + table.order_bytes
+        held = copies * size + table.order_bytes + table.hot_bytes
+        if table.hot_rows:
+            choice, hot_size = choose_optimizer(name, table.hot.weight, fused_params), table.hot.weight.nbytes
+            # Only the used hot rows are stepped, with no gradient of their own size, where that gives the same.
+            kind, options = choice or (None, {})
+            is_sparse = topology.compute_device != "cpu" and follows_gradient(kind, options)
+            held += (_state_copies(choice) + (not is_sparse)) * hot_size
+            update_ms += 0 if is_sparse else model.train_ms({"core_elements": hot_size / FLOAT_BYTES})
         sequences = isinstance(collection, TTEmbeddingCollection)
-        return cls(table.shape, held, update_ms, _all_reduce_ms(size, topology), collection.workspace_bytes, sequences)
+        all_reduce_ms = _all_reduce_ms(size, topology)
+        return cls(table.shape, held, update_ms, all_reduce_ms, collection.workspace_bytes, sequences, table.hot_rows)
 
 
 @dataclass

@@ -19,13 +19,12 @@ from torchrec.distributed.planner.types import (
 )
 from torchrec.distributed.types import ModuleSharder, ShardingType
 
-from flowtt_torchrec.distributed.placement import DATA_PARALLEL, DEVICE_KERNELS
+from flowtt_torchrec.distributed.placement import DATA_PARALLEL, DEVICE_KERNELS, TABLE_WISE
 from flowtt_torchrec.distributed.planner.costs import Costs, TableCost
 from flowtt_torchrec.modules.collection import TTCollection, configs_of
 from flowtt_torchrec.modules.config import TTConfig
 
 _STRICT = PlannerErrorType.STRICT_CONSTRAINTS
-_TABLE_WISE = ShardingType.TABLE_WISE.value
 
 
 class TTEnumerator(Enumerator):
@@ -52,13 +51,20 @@ class TTEnumerator(Enumerator):
                     constraints[config.name] = _on_device(config, self._constraints.get(config.name))
         estimators = [_PerfBySize(costs.topology, constraints), EmbeddingStorageEstimator(costs.topology, constraints)]
         self._stock = self._given or EmbeddingEnumerator(costs.topology, self._batch_size, constraints, estimators)
+        hot = {name for name, cost in costs.tables.items() if cost.hot_rows}
         options = [
             option
             for option in self._stock.enumerate(module, sharders)
-            if option.fqn not in costs.tables or option.compute_kernel in DEVICE_KERNELS
+            if option.fqn not in costs.tables
+            or (
+                option.compute_kernel in DEVICE_KERNELS
+                and (option.fqn not in hot or option.sharding_type == TABLE_WISE)
+            )
         ]
         if unplaced := costs.tables.keys() - {option.fqn for option in options}:
-            raise PlannerError(f"no allowed compute kernel suits the TT tables {sorted(unplaced)}", _STRICT)
+            raise PlannerError(
+                f"no allowed compute kernel and sharding type suit the TT tables {sorted(unplaced)}", _STRICT
+            )
         options = _distinct(options, costs.topology.world_size)
         self._correct(options)
         return options
@@ -97,8 +103,8 @@ def _distinct(options: list[ShardingOption], world_size: int) -> list[ShardingOp
 
     def is_alias(option: ShardingOption) -> bool:
         simpler = None
-        if option.num_shards == 1 and option.sharding_type not in (_TABLE_WISE, DATA_PARALLEL):
-            simpler = _TABLE_WISE
+        if option.num_shards == 1 and option.sharding_type not in (TABLE_WISE, DATA_PARALLEL):
+            simpler = TABLE_WISE
         elif option.num_shards == world_size and option.sharding_type == ShardingType.TABLE_ROW_WISE.value:
             simpler = ShardingType.ROW_WISE.value
         return (option.fqn, simpler, option.compute_kernel) in offered
@@ -114,7 +120,14 @@ def _on_device(config: TTConfig, given: ParameterConstraints | None) -> Paramete
             f"but TT cores stay in device memory and take only {sorted(DEVICE_KERNELS)}",
             _STRICT,
         )
-    return dataclasses.replace(given, compute_kernels=kernels)
+    if config.hot_rows and TABLE_WISE not in (given.sharding_types or [TABLE_WISE]):
+        raise PlannerError(
+            f"table {config.name!r} is constrained to the sharding types {given.sharding_types}, "
+            f"but with hot_rows it takes only {TABLE_WISE}",
+            _STRICT,
+        )
+    kinds = [TABLE_WISE] if config.hot_rows else given.sharding_types
+    return dataclasses.replace(given, compute_kernels=kernels, sharding_types=kinds)
 
 
 def _collections(

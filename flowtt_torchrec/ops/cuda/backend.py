@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.family import SORT, Family, by_family, vector_of
 from flowtt_torchrec.ops.cuda.grouping import Grouping
 from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
 from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP
+from flowtt_torchrec.ops.cuda.upkeep import Upkeep
 from flowtt_torchrec.ops.cuda.wave import ADDRESSES, Wave
 from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.table import Tables
@@ -76,7 +78,7 @@ class Addresses:
     def _check(self, tables: Tables) -> None:
         """Kernels take raw addresses. A frozen model has made its own tensors, so only the others are checked."""
         for place, shape in () if tables.frozen else self._layout.tt_shapes.items():
-            name, (cores, order, *_) = self._layout.names[place], tables.each[place]
+            name, (cores, order, *_, weight, index) = self._layout.names[place], tables.each[place]
             for k, (core, size) in enumerate(zip(cores, shape.core_shapes, strict=True)):
                 check_operand(core, self._gpu, what := f"table {name!r}: core {k}")
                 if core.shape != size:
@@ -84,6 +86,11 @@ class Addresses:
             found = order is not None and (order.dtype, order.shape, order.stride(), order.device)
             if found and found != (torch.int32, (shape.rows,), (1,), self._gpu.device):
                 raise ValueError(f"table {name!r}: an order must be {shape.rows} contiguous int32 on {tables.device}")
+            if slots := self._layout.hot_rows[place]:
+                check_operand(weight, self._gpu, what := f"table {name!r}: its hot weight")  # type: ignore[arg-type]
+                expected = (slots, shape.dim), (hot.index_words(slots),), torch.int64, self._gpu.device
+                if (weight.shape, index.shape, index.dtype, index.device) != expected:  # type: ignore[union-attr]
+                    raise RuntimeError(f"{what} must have the shape {expected[0]}, and an index that fits it")
 
 
 def _hashes(layout: Layout, tables: list[int]) -> int:
@@ -109,12 +116,14 @@ class CudaBackend:
         self._gpu, self._layout, self._reports, self._workspace_bytes = gpu, layout, reports, workspace_bytes
         self._addresses, self._checks_offsets = Addresses(gpu, layout), checks_offsets
         self.locate, self.likely_for = self._addresses.locate, self._addresses.likely_for
+        self._upkeeps: dict[tuple[int, ...], Upkeep] = {}
         self.families = []
         for members in by_family(layout, [place for place, table in enumerate(tables.each) if table.cores]):
             variant = {
                 "TF32_PRODUCTS": int(allow_tf32),
                 "CACHED": int(any(tables.each[place].cells is not None for place in members)),
                 "HASHED": _hashes(layout, members),
+                "HOT": int(any(place in layout.hot_place for place in members)),
                 "CORE_FORMAT": CORE_FORMATS[tables.each[members[0]].cores[0].dtype] if tables.frozen else 0,
             }
             self.families.append(Family(gpu, layout, members, workspace_bytes, variant))
@@ -141,6 +150,11 @@ class CudaBackend:
                 grouping.span.wave.describe(call, batch, addresses)
                 grouping.prepare(call, stream)
         return groupings
+
+    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...]) -> None:
+        if chosen not in self._upkeeps:
+            self._upkeeps[chosen] = Upkeep(self._gpu, self._layout, chosen)
+        self._upkeeps[chosen](batch, self.locate(tables))
 
     def forward(
         self, tables: Tables, batch: Batch, trains: bool, grouping: list[Grouping] | None = None
@@ -180,13 +194,16 @@ class CudaBackend:
         return self._gradient("backward", self._layout.gradient_size, self.locate(tables), batch, grad, grouping)
 
     def can_step(self, groupings: list[Grouping]) -> bool:
-        """Whether `step_middle_cores` can take `groupings`: it must meet each slice in one launch."""
+        """Whether `step_used_parts` can take `groupings`: it must meet each slice in one launch."""
         return not torch.are_deterministic_algorithms_enabled() and not any(each.span.first for each in groupings)
 
-    def step_middle_cores(
-        self, addresses: np.ndarray, batch: Batch, grad: Tensor, groupings: list[Grouping], rates: Tensor
+    def step_used_parts(
+        self, addresses: np.ndarray, batch: Batch, grad: Tensor, groupings: list[Grouping], rates: tuple[int, int]
     ) -> Tensor:
-        """Step the used slices as `rates` say, and return the flat gradient's start, which has the outer cores."""
+        """Step the used slices and hot rows, and return the flat gradient's start, which has the outer cores.
+
+        `rates` has the addresses of the middle cores' rates, and of the hot rows' or 0.
+        """
         return self._gradient("backward", self._layout.outer_gradient_size, addresses, batch, grad, groupings, rates)
 
     def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[Grouping] | None) -> Tensor:
@@ -237,14 +254,14 @@ class CudaBackend:
         batch: Batch,
         grad: Tensor,
         groupings: list[Grouping] | None,
-        rates: Tensor | None = None,
+        rates: tuple[int, int] = (0, 0),
     ) -> Tensor:
         gradient = grad.new_zeros(size)
         if not batch.ids.numel() or not batch.size:
             return gradient
         grad = self._aligned(grad)
         call = structs.describe(batch, grad)
-        call.gradient, call.rates = gradient.data_ptr(), 0 if rates is None else rates.data_ptr()
+        call.gradient, (call.rates, call.hot_rates) = gradient.data_ptr(), rates
         with self._gpu.current_stream() as stream:
             self._launch(kernel, call, batch, addresses, groupings or self._plan(batch, self.families), stream, True)
         return gradient

@@ -10,22 +10,30 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
 from flowtt_torchrec.ops.cuda.tiling import THREADS
 
 # Four vectors per thread: enough to hide the loads of a block's descriptor.
 BLOCK_FLOATS = 4096
+# The blocks that look for the stale slots of one table's hot rows.
+RESTART_BLOCKS = 64
 CONSTANTS = {"BLOCK_FLOATS": BLOCK_FLOATS}
 # The kernel's `Rule` for each class. A subclass may have another `step`, so it does not count.
 _RULES: dict[type, int] = {SGD: 0, Adagrad: 1, Adam: 2, AdamW: 2}
 
 
+def follows_gradient(kind: type | None, options: dict[str, Any]) -> bool:
+    """Whether a step of the optimizer class `kind` leaves the elements without a gradient as they are."""
+    return kind in (SGD, Adagrad) and not (options.get("weight_decay") or options.get("momentum"))
+
+
 class Member(NamedTuple):
-    core: Tensor
+    core: Tensor  # or a hot weight
     optimizer: Optimizer
     group: int  # the index of the core's entry in `optimizer.param_groups`
-    table: int  # the place of its table if it is a middle core, else -1
+    table: int  # its entry among the rates, for a middle core or a hot weight; else -1
     gradient: int  # where the core starts in the flat gradient
 
     @property
@@ -38,12 +46,6 @@ class Member(NamedTuple):
         numbers = [options["lr"], *options.get("betas", ())]
         unusual = options.get("dampening") or options.get("amsgrad") or any(map(torch.is_tensor, numbers))
         return type(self.optimizer) in _RULES and not unusual
-
-    @property
-    def follows_gradient(self) -> bool:
-        """Whether a step leaves the elements without a gradient as they are."""
-        options = self.options
-        return type(self.optimizer) in (SGD, Adagrad) and not (options["weight_decay"] or options.get("momentum"))
 
     def state(self) -> list[Tensor]:
         """The optimizer's tensors for this core as the kernel orders them; made as `step` would, where absent."""
@@ -62,7 +64,7 @@ class Member(NamedTuple):
 class FusedOptimizerStep:
     """Does what `step()` of the members' optimizers would: `begin`, and then `apply` with their flat gradient.
 
-    If `follows_gradient` after `begin`, the backward kernel may step middle cores by `rates` in place of `apply`.
+    If `follows_gradient` after `begin`, the backward kernel may step the members by `rates` in place of `apply`.
     """
 
     def __init__(self, gpu: Gpu, members: Sequence[Member], tables: int) -> None:
@@ -71,14 +73,15 @@ class FusedOptimizerStep:
         self._first_blocks = (blocks.cumsum() - blocks).tolist()
         self._segment_of_block = gpu.upload(np.arange(len(members), dtype=np.int32).repeat(blocks))
         self._blocks = int(blocks.sum())
-        self._kernels = [gpu.kernel("optimizer.cu", name, CONSTANTS) for name in ("count_steps", "update_cores")]
+        names = "count_steps", "update_cores", "restart_state"
+        self._kernels = [gpu.kernel("optimizer.cu", name, CONSTANTS) for name in names]
         self._cores = [member.core for member in members]
         self._optimizers = list(dict.fromkeys(member.optimizer for member in members))
         self.rates, self.follows_gradient = gpu.upload(bytes(tables * structs.RATE)), False
         self._update = structs.Update(0, self._segment_of_block.data_ptr(), 0, self.rates.data_ptr(), len(members))
         self._segments: Tensor | None = None
         self._described: Any = None
-        self._has_state = self._counts_steps = False
+        self._has_state = self._counts_steps = self._restarts = False
 
     def begin(self, addresses: object) -> None:
         """Count the step, with the optimizers' present settings. `addresses` is a new object once a core has moved."""
@@ -92,6 +95,8 @@ class FusedOptimizerStep:
             self._described = addresses, ([[dict(group) for group in own] for own in groups], state)
         if changed or self._counts_steps:
             self._launch(0, -(-len(self._members) // THREADS))
+        if self._restarts:
+            self._launch(2, len(self._members) * RESTART_BLOCKS)
 
     def apply(self, flat_gradient: Tensor) -> None:
         self._update.gradient = flat_gradient.data_ptr()
@@ -114,7 +119,7 @@ class FusedOptimizerStep:
 
     def _describe(self) -> Any:
         records = (structs.Segment * len(self._members))()
-        self.follows_gradient = all(member.follows_gradient for member in self._members)
+        self.follows_gradient = all(follows_gradient(type(each.optimizer), each.options) for each in self._members)
         for record, member, first_block in zip(records, self._members, self._first_blocks, strict=True):
             core, options = member.core, member.options
             if not member.has_kernel:
@@ -138,4 +143,7 @@ class FusedOptimizerStep:
             record.beta1, record.beta2 = options.get("betas") or (options.get("momentum", options.get("lr_decay")), 0)
             record.maximize, record.nesterov = options["maximize"], options.get("nesterov", False)
             record.decoupled, record.table = options.get("decoupled_weight_decay", False), member.table
+            if (flags := hot.flags_of(core)) is not None:
+                record.flags, record.width, self._restarts = flags.data_ptr(), core.shape[1], True
+                record.first_start = options.get("initial_accumulator_value", 0)
         return records

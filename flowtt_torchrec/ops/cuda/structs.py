@@ -1,7 +1,7 @@
 """The records that kernels take. csrc/call.cuh, restage.cu and optimizer.cu explain the fields."""
 
 import ctypes
-from ctypes import c_double, c_int, c_int64, c_short, c_uint, c_uint64
+from ctypes import c_double, c_float, c_int, c_int64, c_short, c_uint, c_uint64
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from flowtt_torchrec.ops.batch import Batch
 
 # The sizes in bytes of the records that only kernels read and write.
-CELL, COUNTS, GROUP, CHUNK, TASKS, ROUND, RATE = 8, 16, 8, 32, 16, 12, 16
+CELL, COUNTS, GROUP, CHUNK, TASKS, ROUND, RATE, BALLOT = 8, 16, 8, 32, 16, 12, 16, 16
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -35,6 +35,15 @@ class FeatureRecord(ctypes.Structure):
     )
 
 
+class HotRecord(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_uint64, "weight index"),
+        ("gradient", c_int64),
+        *_fields(c_int, "slots buckets width rate"),
+        ("first_ballot", c_int64),
+    )
+
+
 class Call(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint64, "tables features table_of_slice reports ids offsets weights pooled gradient"),
@@ -44,7 +53,7 @@ class Call(ctypes.Structure):
         *_fields(c_int, "num_tables num_features num_slices wide_ids wide_offsets batch_size num_lookups"),
         *_fields(c_int, "first_lookup end_lookup num_keys round_rows num_counters run_chunks chunk_tickets"),
         *_fields(c_int, "pieces checked_bags"),
-        ("caches", c_uint64),
+        *_fields(c_uint64, "caches hots hot_rates ballots"),
     )
 
 
@@ -68,6 +77,9 @@ class Segment(ctypes.Structure):
         *_fields(c_int64, "gradient size"),
         *_fields(c_double, "lr weight_decay eps beta1 beta2"),
         *_fields(c_int, "first_block rule maximize nesterov decoupled table"),
+        ("flags", c_uint64),
+        ("width", c_int),
+        ("first_start", c_float),
     )
 
 

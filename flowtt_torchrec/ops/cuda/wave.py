@@ -10,12 +10,13 @@ from torch import Tensor
 from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.runtime import Gpu
+from flowtt_torchrec.ops.hot import buckets_of
 from flowtt_torchrec.ops.layout import Layout
-from flowtt_torchrec.ops.table import CELL_BITS
+from flowtt_torchrec.ops.table import CELL_BITS, Table
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
 # Where the tensors of a `Table` are; 0 for those that it lacks.
-ADDRESSES = np.dtype([("cores", np.uint64, NUM_CORES), ("order", np.uint64), ("rows", np.uint64), ("index", np.uint64)])
+ADDRESSES = np.dtype([("cores", np.uint64, NUM_CORES), *((name, np.uint64) for name in Table._fields[1:])])
 
 
 def bitmap_cells(shape: TTShape) -> int:
@@ -27,8 +28,19 @@ def coarse_words(shape: TTShape) -> int:
     return shape.p[1] * -(-(bitmap_cells(shape) // shape.p[1]) // CELL_BITS)
 
 
+def _hot_records(layout: Layout, tables: Sequence[int]) -> np.ndarray:
+    records, ballots = (structs.HotRecord * len(tables))(), 0
+    for record, table in zip(records, tables, strict=True):
+        if (place := layout.hot_place.get(table)) is not None:
+            record.slots, record.width = layout.hot_rows[table], layout.shapes[table].dim
+            record.buckets, record.rate, record.first_ballot = buckets_of(record.slots), place, ballots
+            record.gradient = layout.gradient_offsets[len(layout.core_shapes) + place]
+            ballots += record.buckets + 1
+    return np.frombuffer(bytearray(records), np.dtype(structs.HotRecord))
+
+
 class Wave:
-    """`tables` are of one family, or are all read as uncompressed rows."""
+    """`tables` are of one family, or are all read as uncompressed rows, or all have an upkeep."""
 
     def __init__(self, gpu: Gpu, layout: Layout, tables: Sequence[int]) -> None:
         self._gpu, self._layout, self.tables = gpu, layout, list(tables)
@@ -54,6 +66,7 @@ class Wave:
             records["index"][:-1] = tables
             records["first_slice"][1:] = slices.cumsum()
         self._table_of_slice = gpu.upload(np.arange(len(tables), dtype=np.int32).repeat(slices))
+        self._hots = _hot_records(layout, tables) if any(table in layout.hot_place for table in tables) else None
         self._addresses: np.ndarray | None = None
         self._on_device: dict[object, Tensor] = {}
         self._by_keys: dict[tuple[int, ...], np.ndarray] = {}
@@ -65,7 +78,10 @@ class Wave:
             self._addresses, own = addresses, addresses[self.tables]
             self._records["core"][:-1] = own["cores"]
             self._upload("tables", self._records)
-            self._upload("caches", np.stack([own["index"], own["rows"]], axis=1))
+            self._upload("caches", np.stack([own["cells"], own["rows"]], axis=1))
+            if self._hots is not None:
+                self._hots["weight"], self._hots["index"] = own["hot_weight"], own["hot_index"]
+                self._upload("hots", self._hots)
             for keys in self._by_keys.keys() & self._on_device.keys():
                 self._upload_features(keys, addresses)
         if (features := self._on_device.get(batch.keys)) is None:
@@ -74,6 +90,7 @@ class Wave:
         call.features, call.num_features = features.data_ptr(), self.num_features
         call.table_of_slice, call.num_slices = self._table_of_slice.data_ptr(), self.slices
         call.caches = self._on_device["caches"].data_ptr()
+        call.hots = 0 if self._hots is None else self._on_device["hots"].data_ptr()
 
     def layers(self, batch: Batch) -> int:
         """The most features that read one key: how often the wave can use one id of the batch."""
