@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from flowtt_torchrec.data.interactions.prepare import MANIFEST, Prepared
 from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint
-from flowtt_torchrec.distributed.checkpoint.reader import INDEX_FILE
+from flowtt_torchrec.distributed.checkpoint.folder import INDEX_FILE
 from flowtt_torchrec.dlrm.fingerprint import Fingerprint
 from flowtt_torchrec.dlrm.options import Options, flag
 from flowtt_torchrec.dlrm.world import World

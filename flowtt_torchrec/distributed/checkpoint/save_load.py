@@ -4,24 +4,24 @@ The keys are `header`, `model.<state dict key>` and `optimizer.<parameter>.<kind
 """
 
 import collections
-import contextlib
 import json
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 from torchrec.distributed.types import ShardedTensor
 from torchrec.optim.keyed import KeyedOptimizer
 
+from flowtt_torchrec.distributed.checkpoint.folder import Folder
 from flowtt_torchrec.distributed.checkpoint.optimizer_state import find_slots
-from flowtt_torchrec.distributed.checkpoint.reader import INDEX_FILE, Reader
+from flowtt_torchrec.distributed.checkpoint.ranks import gather, on_every_rank, rank_and_size
+from flowtt_torchrec.distributed.checkpoint.reader import Reader
+from flowtt_torchrec.distributed.checkpoint.writer import Writer, wait_for_saves
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.growth import extended_order
 from flowtt_torchrec.modules.table import Definition, check_definition
@@ -37,26 +37,43 @@ def save_checkpoint(
     *,
     extra: Any = None,
     process_group: dist.ProcessGroup | None = None,
-) -> None:
-    """Save `model`, the state of its in-backward optimizers and of `optimizer`, and the first rank's `extra` as JSON.
+    background: bool = False,
+) -> Future[None] | None:
+    """Save `model`, with the state of its in-backward optimizers and of `optimizer`. Every rank calls this.
 
-    Every rank calls this. A folder that already holds a checkpoint is refused, so a failed save never damages one.
+    Args:
+        folder: a path, or an fsspec URL such as "s3://bucket/step-1000". One that holds a checkpoint is refused, so a
+            failed save never damages one.
+        optimizer: one or several, of `torch.optim` or TorchRec's keyed ones.
+        extra: anything that JSON can hold. The first rank's is stored, and `load_checkpoint` returns it.
+        process_group: the ranks that take part; all by default.
+        background: copies the state to host memory, then writes it on a thread while training goes on, and returns a
+            future. Its `result()` waits, and raises what the save raised; call it before the process group is
+            destroyed. The next save or load waits too.
+
+    Raises:
+        ValueError: on every rank, if `folder` holds a checkpoint.
+        OSError: on every rank, with the file and the cause, if one cannot write.
+
+    Example::
+
+        save_checkpoint("runs/a/step-1000", model, optimizer, extra={"step": 1000})
     """
+    wait_for_saves()
     slots = find_slots(model, _listed(optimizer))
-    rules = _gather({slot.name: slot.rule for slot in slots}, process_group)
+    rules = gather({slot.name: slot.rule for slot in slots}, process_group)
     classes = {name: rule for each in rules for name, rule in each.items() if rule}
     header = json.dumps({"version": FORMAT_VERSION, "optimizer_classes": classes, "extra": extra}).encode()
-    with _on_every_rank(process_group):
-        if Path(folder, INDEX_FILE).exists():
-            raise InputError(f"{folder} already holds a checkpoint; save to a new folder")
     values = {f"model.{key}": value for key, value in model.state_dict().items()}
     for slot in slots:
         values |= {f"optimizer.{slot.name}.{kind}": value for kind, value in slot.values().items()}
-    if not dist.is_initialized() or dist.get_rank(process_group) == 0:
+    if rank_and_size(process_group)[0] == 0:
         values["header"] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")
-        dcp.save(values, storage_writer=dcp.FileSystemWriter(folder), process_group=process_group)
+    writer = Writer(Folder(folder), values, process_group)
+    if background:
+        return writer.write_in_background()
+    writer.write()
+    return None
 
 
 def load_checkpoint(
@@ -71,23 +88,32 @@ def load_checkpoint(
 ) -> Any:
     """Load what `save_checkpoint` wrote, at any world size and under any plan, and return its `extra`.
 
-    Every rank calls this. If the checkpoint does not fit, every rank raises a `ValueError` and nothing is changed.
+    Every rank calls this. The ranks share the work of verifying all checksums first.
 
     Args:
+        folder: a path, or an fsspec URL.
         optimizer_state: False loads the weights alone.
         prefix: the path of `model` inside the module that was saved, such as "model" for the DLRM of a `DLRMTrain`.
         allow_growth: accepts TT tables that have been through `grow` since. Their new rows keep their present values.
+
+    Raises:
+        ValueError: on every rank, before anything is changed, if the checkpoint is damaged or does not fit.
+
+    Example::
+
+        step = load_checkpoint("runs/a/step-1000", model, optimizer)["step"]
     """
+    wait_for_saves()
     prefix = prefix and f"{prefix.removesuffix('.')}."
     optimizers = _listed(optimizer) if optimizer_state else []
     slots = find_slots(model, optimizers) if optimizer_state else []
     state = model.state_dict()
-    with _on_every_rank(process_group):
+    with on_every_rank(process_group):
         if on_meta := [key for key, value in state.items() if _is_meta(value)]:
             raise InputError(
                 f"{on_meta[0]} is on the meta device. First shard the model, or call model.to_empty(device=...)"
             )
-        reader = Reader(Path(folder))
+        reader = Reader(Folder(folder))
         header = read_header(reader)
         values = {f"model.{prefix}{key}": value for key, value in state.items()}
         grown = _check_model(reader, values, f"model.{prefix}", allow_growth)
@@ -102,7 +128,8 @@ def load_checkpoint(
         for key, value in targets.items():
             if isinstance(value, torch.Tensor) and reader.size(key) != tuple(value.size()):
                 raise InputError(f"{key} was saved with shape {reader.size(key)}, but has shape {tuple(value.size())}")
-    with _on_every_rank(process_group):
+        reader.verify(*rank_and_size(process_group))
+    with on_every_rank(process_group):
         read = reader.read_into(targets)
     values |= {key: value for key, value in read.items() if not isinstance(value, torch.Tensor)}
     for table, shape in grown.items():
@@ -125,10 +152,10 @@ def _listed(optimizer: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
 
 def read_header(reader: Reader) -> Any:
     if "header" not in reader.entries:
-        raise InputError(f"{reader.path} was not written by save_checkpoint")
-    header = json.loads(reader.read_into({"header": reader.empty("header")})["header"].numpy().tobytes())
+        raise InputError(f"{reader.folder} was not written by save_checkpoint")
+    header = json.loads(reader.read(["header"])["header"].numpy().tobytes())
     if header["version"] != FORMAT_VERSION:
-        raise InputError(f"{reader.path} has format version {header['version']}; this release reads {FORMAT_VERSION}")
+        raise InputError(f"{reader.folder} has format version {header['version']}; this release reads {FORMAT_VERSION}")
     return header
 
 
@@ -156,7 +183,7 @@ def _check_model(reader: Reader, values: dict[str, Any], start: str, allow_growt
     saved, grown = {key for key in reader.entries if key.startswith(start)}, {}
     tables = [key.removesuffix(".cores.0") for key in values if key.endswith(".cores.0")]
     definitions = [key for table in tables if (key := f"{table}.definition") in saved and key in values]
-    for key, record in reader.read_into({key: reader.empty(key) for key in definitions}).items():
+    for key, record in reader.read(definitions).items():
         if allow_growth and (own := Definition.decode(key, values[key])).has_grown_from(Definition.decode(key, record)):
             grown[key.removeprefix("model.").removesuffix(".definition")] = own.shape
         else:
@@ -183,23 +210,3 @@ def _local_parts(value: Any) -> list[Any]:
 
 def _is_meta(value: Any) -> bool:
     return any(isinstance(part, torch.Tensor) and part.is_meta for part in _local_parts(value))
-
-
-@contextlib.contextmanager
-def _on_every_rank(group: dist.ProcessGroup | None) -> Iterator[None]:
-    """Turns one rank's `ValueError` into an error on all, which would otherwise wait for that rank for ever."""
-    cause = None
-    try:
-        yield
-    except ValueError as error:
-        cause = error
-    if message := next(filter(None, _gather(cause and str(cause), group)), None):
-        raise InputError(message) from cause
-
-
-def _gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
-    if not dist.is_initialized():
-        return [value]
-    values = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values

@@ -10,6 +10,7 @@ from torchrec.modules.embedding_configs import EmbeddingBagConfig
 
 from flowtt_torchrec.data.criteo import DENSE_NAMES
 from flowtt_torchrec.data.interactions.prepare import MANIFEST, Prepared
+from flowtt_torchrec.distributed.checkpoint.folder import Folder
 from flowtt_torchrec.distributed.checkpoint.reader import Reader
 from flowtt_torchrec.distributed.checkpoint.save_load import load_checkpoint, read_header
 from flowtt_torchrec.dlrm.checkpoints import LOG_FOLDER
@@ -42,7 +43,7 @@ class Trained:
 
 def load_trained(step: Path, cache: Path) -> Trained:
     """`cache` is searched for the prepared log if the folder `step` does not hold it."""
-    reader = Reader(step)
+    reader = Reader(Folder(step))
     record = read_header(reader)["extra"]
     if not isinstance(record, dict) or not isinstance(record.get("settings"), dict) or "data" not in record["settings"]:
         raise InputError(f"{step} was not saved by flowtt train, so it does not record its model")
@@ -68,7 +69,7 @@ def _options(settings: dict[str, Any], step: Path) -> Options:
 def _as_saved(table: EmbeddingBagConfig, reader: Reader) -> EmbeddingBagConfig:
     if (key := f"{_TABLES}.{table.name}.definition") not in reader.entries:
         return table
-    shape = Definition.decode(key, reader.read_into({key: reader.empty(key)})[key]).shape
+    shape = Definition.decode(key, reader.read([key])[key]).shape
     return tt_config(table, tt_p_shapes=shape.p, tt_q_shapes=shape.q, tt_ranks=shape.ranks)
 
 
