@@ -11,3 +11,13 @@ class InputError(ValueError):
 def looks_like_url(path: str | os.PathLike[str]) -> bool:
     """`pathlib` turns s3://bucket into s3:/bucket, which would quietly name a local folder."""
     return re.match(r"[a-z][a-z0-9+]+:/", os.fspath(path)) is not None
+
+
+def refuse_urls(flags: dict[str, object]) -> None:
+    for name, value in flags.items():
+        if isinstance(value, os.PathLike) and looks_like_url(value):
+            raise InputError(f"--{name} takes a path on a mounted file system, not a URL")
+
+
+class DoesNotFit(InputError):
+    """The tables need more memory than the job has."""

@@ -9,12 +9,18 @@ from flowtt_torchrec.errors import InputError
 
 
 def write_record(path: Path, version: int, fields: dict[str, Any]) -> None:
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(json.dumps({"format_version": version, **fields}, indent=2) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    """The caller sees to it that one process at a time writes `path`."""
+    partial = path.with_name(f".{path.name}.flowtt-partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(json.dumps({"format_version": version, **fields}, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(f"{path} cannot be written: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def read_record(path: Path, version: int) -> dict[str, Any]:

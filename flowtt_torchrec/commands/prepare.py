@@ -8,7 +8,7 @@ from rich.console import Console
 from typer import Option
 
 from flowtt_torchrec.data import prepare as preparation
-from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.errors import InputError, refuse_urls
 
 
 def prepare(
@@ -17,6 +17,7 @@ def prepare(
     overwrite: Annotated[bool, Option("--overwrite", help="Discard rows of other files in --output.")] = False,
 ) -> None:
     """Convert a Criteo click log into memory-mapped rows. Run it again to resume after an interruption."""
+    refuse_urls({"data": data, "output": output})
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     if preparation.is_prepared(data):
         raise InputError(f"{data} is prepared already; give it to flowtt train as --data")

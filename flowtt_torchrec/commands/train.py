@@ -1,27 +1,50 @@
-"""`flowtt train`."""
+"""`flowtt train`, and what it shares with the commands that take its flags."""
 
 import inspect
 import logging
 import warnings
+from collections.abc import Callable, Collection
 from typing import Any
+
+from typer import Context
 
 from flowtt_torchrec.dlrm.options import Options
 
 
-def train(**flags: Any) -> None:
-    """Train and test TorchRec's DLRM on a click log, alone or under TorchX or torchrun.
+def train(context: Context, **flags: Any) -> None:
+    """Train and test TorchRec's DLRM on your data, alone or under TorchX or torchrun.
 
     Every flag may also be spelled with underscores, as in dlrm_main.py.
     """
+    from flowtt_torchrec.dlrm.run_folder import resumed_flags
     from flowtt_torchrec.dlrm.trainer import run
 
-    # TorchRec's notes on its own future are nothing that a user of this command can act on.
+    hush_torchrec()
+    run(Options(**resumed_flags(flags, given_flags(context))))
+
+
+def given_flags(context: Context) -> set[str]:
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+
+
+def hush_torchrec() -> None:
+    """Its notes on its own future are nothing that a user of a command can act on."""
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
+    warnings.filterwarnings("ignore", "Please use DTensor")
     for name in ("torchrec.distributed.planner", "torch.fx._symbolic_trace"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    run(Options(**flags))
 
 
-# Typer reads the flags from these, so each is declared only once, in `Options`.
-train.__signature__ = inspect.signature(Options)  # type: ignore[attr-defined]
-train.__annotations__ = Options.__annotations__
+def take_flags(command: Callable[..., None], *classes: type, without: Collection[str] = ()) -> None:
+    """Give `command` the fields of `classes` as its flags, so that each is declared only once. The first one wins."""
+    parameters = {"context": inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Context)}
+    for kind in classes:
+        for name, parameter in inspect.signature(kind).parameters.items():
+            if name not in without:
+                parameters.setdefault(name, parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+    command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    command.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
+
+
+take_flags(train, Options)

@@ -17,7 +17,7 @@ from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.records import read_record, write_record
 
 FORMAT_VERSION = 1
-_MANIFEST, _ROWS = "manifest.json", "rows.bin"
+_MANIFEST, _ROWS, LOCK = "manifest.json", "rows.bin", ".flowtt-lock"
 
 
 @dataclasses.dataclass
@@ -48,8 +48,10 @@ def prepare(
     sources: list[list[str | int]] = [[str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns] for f in parts]
     folder.mkdir(parents=True, exist_ok=True)
     manifest_path, rows_path = folder / _MANIFEST, folder / _ROWS
-    with FileLock(folder / "lock"):
+    with FileLock(folder / LOCK):
         manifest = _read_manifest(folder) if manifest_path.exists() else None
+        if manifest is None and rows_path.exists():
+            raise InputError(f"{rows_path} was not written by flowtt, and would be replaced; choose another folder")
         if manifest and manifest.rows and not overwrite:
             paths = {source[0] for source in sources}
             if other := next((source[0] for source in manifest.sources if source[0] not in paths), None):

@@ -9,8 +9,9 @@ from flowtt_torchrec.data.interactions.examples import ExampleLoader, Examples
 from flowtt_torchrec.data.interactions.prepare import MANIFEST, Prepared, prepare
 from flowtt_torchrec.data.interactions.reader import Interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
-from flowtt_torchrec.dlrm.checkpoints import LATEST, LOG_FOLDER, find_step
+from flowtt_torchrec.dlrm.checkpoints import LOG_FOLDER, find_step
 from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Options
+from flowtt_torchrec.dlrm.run_folder import CHECKPOINTS, LATEST
 from flowtt_torchrec.dlrm.splits import Splits
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
@@ -37,7 +38,7 @@ def load_log(options: Options) -> tuple[Prepared, Path]:
 
 def _as_trained(log: Prepared, options: Options) -> Prepared:
     """A resumed run takes its checkpoint's rows for the same interactions: another CPU may learn another order."""
-    if not options.resume or not (options.output / "checkpoints" / LATEST).exists():
+    if not options.resume or not (options.output / CHECKPOINTS / LATEST).exists():
         return log
     if not ((folder := find_step(options.output) / LOG_FOLDER) / MANIFEST).exists():
         return log

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from flowtt_torchrec.data.criteo import KAGGLE_TABLE_ROWS, SPARSE_NAMES
-from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.errors import InputError, refuse_urls
 
 Dataset = Enum("Dataset", {"criteo": "criteo", "amazon": "amazon", "movielens": "movielens"}, type=str)
 Embedding = Enum("Embedding", {"tt": "tt", "dense": "dense"}, type=str)
@@ -29,6 +29,8 @@ INTERACTION_DEFAULTS: dict[str, Any] = {
     "tt_learning_rate": 0.1,
 }
 INTERACTION_BATCH_SIZE = 4096
+# How release 4e16c81 behaved, for the flags that its checkpoints do not record.
+FIRST_RELEASE: dict[str, Any] = {}
 _CRITEO_ONLY = (
     "test_fraction", "validation_fraction", "multi_hot_sizes", "multi_hot_distribution_type", "num_embeddings",
     "num_embeddings_per_feature",
@@ -56,6 +58,7 @@ class Options:
     resume: Annotated[bool, Option("--resume", help="Continue from the checkpoint in --output, if any.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the checkpoint in --output.")] = False
     checkpoint_every: Annotated[int, Option(min=0, help="Steps between saves; the last step too. 0: never.")] = 5000
+    background_saves: Annotated[bool, Option("--background-saves", help="Train on while a copy is saved.")] = False
     seed: Annotated[int, Option(min=0, max=2**32, help="Seeds the weights and the shuffling.")] = 0
 
     dataset: Annotated[Dataset, _DATASET] = Dataset.criteo
@@ -116,6 +119,7 @@ class Options:
     shuffle_batches: Annotated[bool, Option("--shuffle-batches", hidden=True)] = False
 
     def __post_init__(self) -> None:
+        refuse_urls(vars(self))
         for first, second in (("resume", "overwrite"), ("batch_size", "global_batch_size")):
             if getattr(self, first) and getattr(self, second):
                 raise InputError(f"give {flag(first)} or {flag(second)}, not both")

@@ -1,27 +1,28 @@
 """Plans and shards the model, and gives it its optimizer."""
 
-import os
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.planner import ParameterConstraints, Topology
 from torchrec.distributed.planner.types import PlannerError
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import ShardingPlan, ShardMetadata
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
+from flowtt_torchrec.distributed.planner.memory import host_memory
 from flowtt_torchrec.distributed.planner.planner import make_planner
 from flowtt_torchrec.distributed.sharder import get_default_sharders
 from flowtt_torchrec.dlrm.model import ClickModel
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.world import World
-from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.errors import DoesNotFit
 from flowtt_torchrec.internals import apply_optimizer_in_backward
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+
+_MEMORIES = {"ddr_cap": "host", "hbm_cap": "GPU"}
 
 
 def shard(model: ClickModel, options: Options, world: World) -> tuple[DistributedModelParallel, CombinedOptimizer]:
@@ -47,7 +48,7 @@ def shard(model: ClickModel, options: Options, world: World) -> tuple[Distribute
 
 
 def _plan(model: ClickModel, options: Options, world: World) -> ShardingPlan:
-    memory = {"ddr_cap": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // world.local_size}
+    memory = {"ddr_cap": host_memory() // world.local_size}
     if world.device.type == "cuda":
         memory["hbm_cap"] = torch.cuda.get_device_properties(world.device).total_memory // world.ranks_per_gpu
     bag_sizes = options.bag_size_by_feature
@@ -59,14 +60,34 @@ def _plan(model: ClickModel, options: Options, world: World) -> ShardingPlan:
         for table in model.collection.embedding_bag_configs()
     }
     planner = make_planner(
-        topology=Topology(world.size, world.device.type, local_world_size=get_local_size(world.size), **memory),
+        topology=Topology(world.size, world.device.type, local_world_size=world.group_size, **memory),
         batch_size=-(-options.rows_per_step(world.size) // world.size),
         constraints=constraints,
     )
-    try:
-        return planner.collective_plan(model, get_default_sharders(), dist.group.WORLD)
-    except PlannerError as error:
-        raise InputError(f"the tables cannot be placed: {error}") from error
+    # Not `collective_plan`, in which the other ranks would wait for ever for a plan that the first could not make.
+    outcome: list[Any] = [None]
+    if world.rank == 0:
+        try:
+            outcome = [planner.plan(model, get_default_sharders())]
+        except PlannerError as error:
+            outcome = [str(error)]
+    if world.size > 1:
+        dist.broadcast_object_list(outcome, src=0)
+    if isinstance(outcome[0], str):
+        room = " and ".join(f"{size / 1e9:.3g} GB of {_MEMORIES[name]} memory" for name, size in memory.items())
+        raise DoesNotFit(f"the tables cannot be placed in a rank's {room}. {outcome[0]}")
+    return place_on_own_gpus(outcome[0], world)
+
+
+def place_on_own_gpus(plan: ShardingPlan, world: World) -> ShardingPlan:
+    """TorchRec takes a rank's GPU to be its place on its host, but a launcher may give it any, or show it only one."""
+    for table in (table for module in plan.plan.values() for table in module.values()):
+        shards = table.sharding_spec.shards if table.sharding_spec and world.gpu_indices else []
+        for place, shard in enumerate(shards):
+            rank = shard.placement.rank()
+            own = f"rank:{rank}/cuda:{world.gpu_indices[rank]}"
+            shards[place] = ShardMetadata(shard.shard_offsets, shard.shard_sizes, own)
+    return plan
 
 
 def _sharding_types(table: EmbeddingBagConfig, world: World) -> list[str] | None:

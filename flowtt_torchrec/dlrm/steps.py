@@ -1,8 +1,10 @@
 """Training and evaluation steps through TorchRec's pipeline."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +17,7 @@ from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.schedule import rate_factor
 from flowtt_torchrec.dlrm.scores import Scores
 from flowtt_torchrec.dlrm.splits import AnyLoader
+from flowtt_torchrec.dlrm.stopping import Stop
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
 
@@ -28,6 +31,7 @@ class Stepper:
         self.model, self.optimizer, self._options, self._world = model, optimizer, options, world
         self._pipeline = TrainPipelineSparseDist(model, optimizer, world.device)
         self._rates = [(group, group["lr"]) for group in optimizer.param_groups]
+        self.stop, self.is_first = Stop(world), world.rank == 0
         self._timings: list[tuple[int, float]] = []
 
     @property
@@ -36,36 +40,54 @@ class Stepper:
         timings = self._timings[1:] or self._timings
         return sum(rows for rows, _ in timings) / sum(seconds for _, seconds in timings) if timings else None
 
-    def train(self, loader: AnyLoader, steps: range) -> float:
-        """Take `steps` and return their mean loss."""
+    def train(self, loader: AnyLoader, steps: range) -> tuple[float, int]:
+        """Take `steps`, or fewer if asked to stop. Returns their mean loss, and the step that comes next."""
         started = time.perf_counter()
         self.model.train()
-        batches = self._batches(loader, steps)
-        total = torch.zeros((), device=self._world.device)
-        for step in steps:
-            factor = rate_factor(self._options, step + 1)
-            for group, rate in self._rates:
-                group["lr"] = rate * factor
-            if self._options.print_lr and self._world.rank == 0:
-                print(f"step {step + 1}: learning rate {self._options.learning_rate * factor:.6g}")
-            total += self._pipeline.progress(batches)[0]
+        total, done = torch.zeros((), device=self._world.device), steps.start
+        self._set_rates(done + 1)
+        for loss, *_ in self._results(loader, steps):
+            total += loss
+            done += 1
+            if self._options.print_lr and self.is_first:
+                print(
+                    f"step {done}: learning rate {self._options.learning_rate * rate_factor(self._options, done):.6g}"
+                )
+            self._set_rates(done + 1)
         dist.all_reduce(total)
-        rows = sum(map(loader.rows_in, steps))
+        rows = sum(map(loader.rows_in, range(steps.start, done)))
         loss = _finite(total.item() / self._world.size * loader.global_batch_size / rows)
         self._timings.append((rows, time.perf_counter() - started))
-        return loss
+        return loss, done
 
     @torch.no_grad()
-    def evaluate(self, loader: AnyLoader) -> Scores:
+    def evaluate(self, loader: AnyLoader) -> Scores | None:
+        """None if asked to stop."""
         self.model.eval()
-        batches = self._batches(loader, range(len(loader)))
-        own = torch.cat([torch.stack(self._pipeline.progress(batches)[1:]) for _ in range(len(loader))], dim=1)
+        own = torch.cat([torch.stack(result[1:]) for result in self._results(loader, range(len(loader)))], dim=1)
+        if self.stop.agreed:
+            return None
         parts = [torch.empty_like(own) for _ in range(self._world.size)]
         dist.all_gather(parts, own)
         logits, labels, weights = torch.cat([part.cpu() for part in parts], dim=1)
         scores = Scores.of(logits[weights > 0], labels[weights > 0])
         _finite(scores.logloss)
         return scores
+
+    def _set_rates(self, step: int) -> None:
+        factor = rate_factor(self._options, step)
+        for group, rate in self._rates:
+            group["lr"] = rate * factor
+
+    def _results(self, loader: AnyLoader, steps: range) -> Iterator[Any]:
+        """The model's output for each batch. After a signal, only the batches already in the pipeline follow."""
+        batches = itertools.takewhile(lambda _: not self.stop.agreed, self._batches(loader, steps))
+        for _ in steps:
+            try:
+                yield self._pipeline.progress(batches)
+            except StopIteration:
+                return
+            self.stop.poll()
 
     def _batches(self, loader: AnyLoader, steps: range) -> Iterator[Pipelineable]:
         return feed(loader, steps, self._world.device)

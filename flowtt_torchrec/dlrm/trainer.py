@@ -1,5 +1,7 @@
 """One training run, from the data to metrics.json."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from rich.console import Console
@@ -9,14 +11,17 @@ from flowtt_torchrec.data.prepare import prepare
 from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.checkpoints import Checkpoints
 from flowtt_torchrec.dlrm.curves import curves
+from flowtt_torchrec.dlrm.fingerprint import Fingerprint
 from flowtt_torchrec.dlrm.interactions import interaction_tables, load_log, split_sequences
 from flowtt_torchrec.dlrm.loop import train_and_test
 from flowtt_torchrec.dlrm.model import ClickModel, build_around, build_model
 from flowtt_torchrec.dlrm.options import Dataset, Options
 from flowtt_torchrec.dlrm.parallel import shard
 from flowtt_torchrec.dlrm.report import compression_table, describe_tables
+from flowtt_torchrec.dlrm.run_folder import METRICS, owned, refuse_foreign, settings_of
 from flowtt_torchrec.dlrm.splits import Splits, split
 from flowtt_torchrec.dlrm.steps import Stepper
+from flowtt_torchrec.dlrm.stopping import handling_signals
 from flowtt_torchrec.dlrm.world import World, joined
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
@@ -31,7 +36,21 @@ _Setup = tuple[ClickModel, Splits, np.ndarray, Prepared | None]
 
 def run(options: Options) -> None:
     world = World.from_environment()
-    console = Console(quiet=world.rank > 0, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    with owned(options.output, world):
+        train(options, world, plain_console(quiet=world.rank > 0))
+
+
+def plain_console(quiet: bool) -> Console:
+    """Prints users' text as it is."""
+    return Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def train(options: Options, world: World, console: Console, keep_model: bool = True) -> dict[str, Any]:
+    """Train into an `--output` that the job owns, and return the entries of metrics.json.
+
+    Without `keep_model`, the checkpoints serve only to resume, and none is left at the end.
+    """
+    refuse_foreign(options.output / METRICS, "steps")
     torch.manual_seed(options.seed)
     torch.set_float32_matmul_precision("high" if options.allow_tf32 else "highest")
     # Before the ranks join, since converting a large log takes longer than a collective may wait.
@@ -40,8 +59,9 @@ def run(options: Options) -> None:
     )
     tables = model.collection.embedding_bag_configs()
     tested = splits.validation if options.validate else splits.test
-    checkpoints = Checkpoints(options, world, rows, sum(map(tested.rows_in, range(len(tested)))), log)
-    if checkpoints.step > len(splits.train) * options.epochs:
+    extra = {"test_rows": sum(map(tested.rows_in, range(len(tested))))}
+    checkpoints = Checkpoints(options, world, settings_of(options, world, Fingerprint.of(rows)), extra, log)
+    if checkpoints.step > (last_step := len(splits.train) * options.epochs):
         raise InputError(f"the checkpoint, at step {checkpoints.step}, is past the end of --epochs {options.epochs}")
 
     with joined(world):
@@ -56,26 +76,31 @@ def run(options: Options) -> None:
         if options.print_sharding_plan:
             console.print(str(sharded.plan))
 
-        checkpoints.restore(sharded, optimizer)
+        checkpoints.restore(sharded, optimizer, last_step)
         if options.resume:
             console.print(
                 f"Resuming after step {checkpoints.step:,}" if checkpoints.step else "No checkpoint to resume"
             )
         stepper = Stepper(sharded, optimizer, options, world)
-        with curves(options.output / "tensorboard" if world.rank == 0 else None, checkpoints.step) as record:
-            results = train_and_test(stepper, splits, checkpoints, options, console, record)
-        if world.rank == 0:
-            setting = {
-                "data": "synthetic" if options.data is None else str(options.data),
-                "seed": options.seed,
-                "backend": backend,
-                "device": world.device.type,
-                "process_group": torch.distributed.get_backend(),
-                "world_size": world.size,
-                "ranks_per_gpu": world.ranks_per_gpu if world.device.type == "cuda" else None,
-            }
-            write_record(options.output / "metrics.json", METRICS_VERSION, results | setting | described)
-            console.print(f"Wrote {options.output / 'metrics.json'}")
+        setting = {
+            "data": "synthetic" if options.data is None else str(options.data),
+            "seed": options.seed,
+            "backend": backend,
+            "device": world.device.type,
+            "process_group": torch.distributed.get_backend(),
+            "world_size": world.size,
+            "ranks_per_gpu": world.ranks_per_gpu if world.device.type == "cuda" else None,
+        }
+        board = options.output / "tensorboard" if world.rank == 0 else None
+        with curves(board, checkpoints.step) as record, handling_signals(stepper.stop.receive):
+            results = train_and_test(stepper, splits, checkpoints, options, console, record, keep_model)
+            metrics = results | setting | described
+            if world.rank == 0:
+                write_record(options.output / METRICS, METRICS_VERSION, metrics)
+                console.print(f"Wrote {options.output / METRICS}")
+        if not keep_model:
+            checkpoints.discard()
+    return metrics
 
 
 def _clicks(options: Options, world: World, console: Console) -> _Setup:

@@ -1,56 +1,122 @@
-"""The process group and this rank's device, with or without torchrun."""
+"""The ranks of a job, their hosts and their devices, under torchrun, under any other launcher, or alone."""
 
+import collections
 import contextlib
+import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from flowtt_torchrec.errors import InputError
+
+
+class Seat(NamedTuple):
+    """What a rank knows of where it runs. Two ranks' `cuda:0` may or may not be one GPU, so GPUs go by their UUIDs."""
+
+    host: str
+    gpus: Sequence[str] = ()
+    local_rank: int | None = None
+
+    @classmethod
+    def here(cls) -> "Seat":
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+        return cls(socket.gethostname(), gpus, int(rank) if (rank := os.environ.get("LOCAL_RANK")) else None)
 
 
 @dataclass(frozen=True)
 class World:
     rank: int
     size: int
+    # The ranks on this host.
     local_size: int
     device: torch.device
+    # The most ranks on any one GPU of the job.
     ranks_per_gpu: int = 1
+    # The host of each rank, and the index of its GPU as it sees them.
+    hosts: tuple[str, ...] = ("",)
+    gpu_indices: tuple[int, ...] = ()
+    store: dist.Store | None = None
 
     @classmethod
     def from_environment(cls) -> "World":
-        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        local_rank, local_size = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
-        if not torch.cuda.is_available():
-            return cls(rank, size, local_size, torch.device("cpu"))
-        gpus = torch.cuda.device_count()
-        return cls(rank, size, local_size, torch.device("cuda", local_rank % gpus), -(-local_size // gpus))
+        """Waits for the other ranks, which tell one another their seats."""
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return cls.of([Seat.here()], 0)
+        try:
+            store, rank, size = next(dist.rendezvous("env://"))
+        except ValueError as error:
+            raise InputError(f"WORLD_SIZE is above 1, but the ranks cannot meet. {error}") from error
+        store = dist.PrefixStore(f"flowtt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        return cls.of([Seat(*each) for each in _exchange(store, rank, size, "seats", Seat.here())], rank, store)
 
-    def pose_as_own_host(self) -> dict[str, str]:
-        """NCCL refuses two ranks on one GPU of one host, so each rank poses as a host and they talk over sockets."""
-        variables = {"NCCL_HOSTID": f"{socket.gethostname()}-rank{self.rank}", "NCCL_IB_DISABLE": "1"}
-        if self.local_size == self.size:
-            variables["NCCL_SOCKET_IFNAME"] = "lo"
-        return variables | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    @classmethod
+    def of(cls, seats: Sequence[Seat], rank: int, store: dist.Store | None = None) -> "World":
+        hosts = tuple(seat.host for seat in seats)
+        shared = rank, len(seats), hosts.count(hosts[rank])
+        if not any(seat.gpus for seat in seats):
+            return cls(*shared, torch.device("cpu"), 1, hosts, (), store)
+        indices = []
+        for place, seat in enumerate(seats):
+            if not seat.gpus:
+                raise InputError(f"rank {place}, on {seat.host}, sees no GPU, but other ranks do")
+            local_rank = hosts[:place].count(seat.host) if seat.local_rank is None else seat.local_rank
+            indices.append(local_rank % len(seat.gpus))
+        users = collections.Counter((seat.host, seat.gpus[index]) for seat, index in zip(seats, indices, strict=True))
+        return cls(*shared, torch.device("cuda", indices[rank]), max(users.values()), hosts, tuple(indices), store)
+
+    @property
+    def group_size(self) -> int:
+        """The ranks to a host, as TorchRec is told. It needs hosts of one size, each with consecutive ranks."""
+        first_of_own = [self.hosts[rank - rank % self.local_size] for rank in range(len(self.hosts))]
+        regular = set(collections.Counter(self.hosts).values()) == {self.local_size} and first_of_own == [*self.hosts]
+        return self.local_size if regular and self.ranks_per_gpu == 1 else 1
+
+    def variables(self) -> dict[str, str]:
+        """What TorchRec and NCCL read from the environment."""
+        variables = {"LOCAL_RANK": str(self.rank % self.group_size), "LOCAL_WORLD_SIZE": str(self.group_size)}
+        if self.ranks_per_gpu > 1:
+            # NCCL refuses two ranks on one GPU of one host, so each rank poses as a host and they talk over sockets.
+            variables |= {"NCCL_HOSTID": f"{self.hosts[self.rank]}-rank{self.rank}", "NCCL_IB_DISABLE": "1"}
+            variables |= {"NCCL_SOCKET_IFNAME": "lo"} if self.local_size == self.size else {}
+        return variables
+
+    def exchange(self, topic: str, value: Any) -> list[Any]:
+        """Every rank's `value`, as JSON holds it. It needs no process group, and a `topic` serves once."""
+        return [value] if self.store is None else _exchange(self.store, self.rank, self.size, topic, value)
+
+    def barrier(self) -> None:
+        dist.barrier(device_ids=[self.device.index] if self.device.type == "cuda" else None)
+
+
+def _exchange(store: dist.Store, rank: int, size: int, topic: str, value: Any) -> list[Any]:
+    store.set(f"{topic}/{rank}", json.dumps(value))
+    values = [json.loads(store.get(f"{topic}/{other}")) for other in range(size)]
+    # The first rank may host the store, so it does not leave before all have read.
+    store.set(f"{topic}/{rank}/read", "")
+    if rank == 0:
+        store.wait([f"{topic}/{other}/read" for other in range(size)])
+    return values
 
 
 @contextlib.contextmanager
 def joined(world: World) -> Iterator[None]:
-    """Set up the default process group; TorchRec needs one even for a single rank."""
+    """Set up the default process group, unless there is one. TorchRec needs it even for a single rank."""
+    if dist.is_initialized():
+        yield
+        return
     backend = "gloo"
     if world.device.type == "cuda":
         backend = "nccl"
         torch.cuda.set_device(world.device)
-    # TorchRec reads these, and assumes eight ranks to a host without them.
-    os.environ.setdefault("LOCAL_WORLD_SIZE", str(world.local_size))
-    os.environ.setdefault("LOCAL_RANK", str(world.rank % world.local_size))
-    if world.ranks_per_gpu > 1:
-        os.environ.update(world.pose_as_own_host())
-    if world.size == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    else:
-        dist.init_process_group(backend)
+    os.environ.update(world.variables())
+    store = dist.PrefixStore("group", world.store) if world.store else dist.HashStore()
+    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
     try:
         yield
     except BaseException:

@@ -48,3 +48,12 @@ def test_an_unfinished_or_shortened_output_is_not_trained_on(run, tmp_path, monk
     (tmp_path / "[red]out" / "rows.bin").write_bytes(bytes(500))
     with pytest.raises(InputError, match="cut short, at 3 of 10 rows"):
         prepare(tmp_path / "[red]out", tmp_path)
+
+
+def test_the_users_own_files_are_never_replaced(run, tmp_path):
+    (tmp_path / "[red]out").mkdir()
+    for name in "rows.bin", "lock":
+        (tmp_path / "[red]out" / name).write_text("theirs")
+    with pytest.raises(InputError, match=r"rows\.bin was not written by flowtt"):
+        run("a.tsv", text(fields(10)), "--overwrite")
+    assert [(tmp_path / "[red]out" / name).read_text() for name in ("rows.bin", "lock")] == ["theirs"] * 2

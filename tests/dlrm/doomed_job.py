@@ -1,28 +1,39 @@
-"""`flowtt train`, killed without warning: `python doomed_job.py MOMENT train FLAGS`."""
+"""`flowtt train`, killed without warning or told to stop: `python doomed_job.py MOMENT train FLAGS`."""
 
 import os
 import signal
 import sys
 
-from torch.distributed.checkpoint import FileSystemWriter
-
 from flowtt_torchrec.cli import main
+from flowtt_torchrec.distributed.checkpoint.folder import Folder
 from flowtt_torchrec.dlrm import steps
 
 
-def kill_at_call(owner, name, number):
-    original, calls = getattr(owner, name), []
+def signalling(function, call, number):
+    """`function`, but its `call`-th call first sends the signal `number` to this process."""
+    calls = []
 
     def doomed(*args, **kwargs):
         calls.append(None)
-        if len(calls) == number:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return original(*args, **kwargs)
+        if len(calls) == call:
+            os.kill(os.getpid(), number)
+        return function(*args, **kwargs)
 
-    setattr(owner, name, doomed)
+    return doomed
+
+
+def signalling_at_step(step, number):
+    original = steps.rate_factor
+    doomed = signalling(original, 1, number)
+    return lambda options, at: (doomed if at == step else original)(options, at)
 
 
 if __name__ == "__main__":
-    moments = {"step-6": (steps, "rate_factor", 6), "second-save": (FileSystemWriter, "finish", 2)}
-    kill_at_call(*moments[sys.argv.pop(1)])
+    moment = sys.argv.pop(1)
+    if moment == "step-6":
+        steps.rate_factor = signalling_at_step(6, signal.SIGKILL)
+    elif moment == "second-save":
+        Folder.rename = signalling(Folder.rename, 2, signal.SIGKILL)
+    elif moment == "second-rank-told-to-stop" and os.environ["RANK"] == "1":
+        steps.rate_factor = signalling_at_step(6, signal.SIGTERM)
     main()

@@ -1,16 +1,24 @@
 """An interrupted run ends with the weights of an uninterrupted one."""
 
 import shutil
+import signal
+import socket
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from filelock import FileLock
 
 from flowtt_torchrec import load_checkpoint
+from flowtt_torchrec.dlrm import steps
 from flowtt_torchrec.dlrm.model import build_model
 from flowtt_torchrec.dlrm.options import Options
 from tests.data.logs import fields, text
-from tests.dlrm.runs import SMALL, job, metrics, train
+from tests.dlrm.doomed_job import signalling, signalling_at_step
+from tests.dlrm.runs import SMALL, job, job_environment, metrics, train
 
 # Two shuffled epochs of five steps. Batches of 51 rows do not divide between two ranks.
 FLAGS = [
@@ -122,3 +130,115 @@ def test_overwrite_starts_again(tmp_path, uninterrupted):
     train(tmp_path, *FLAGS, "--seed", 1)
     train(tmp_path, *FLAGS, "--overwrite")
     assert_same_run(tmp_path, uninterrupted)
+
+
+def stop(output, *flags, number=signal.SIGTERM):
+    """Runs until a signal that comes in step 2."""
+    with mock.patch.object(steps, "rate_factor", signalling_at_step(2, number)), pytest.raises(SystemExit) as stopped:
+        train(output, *FLAGS, *flags)
+    assert stopped.value.code == 128 + number
+    assert not (output / "metrics.json").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_stops_and_the_stored_settings_resume(tmp_path, uninterrupted, capsys, number):
+    stop(tmp_path, number=number)
+    assert saved(tmp_path) == ["step-1"] and "after step 1, which is saved" in capsys.readouterr().err
+    train(tmp_path, "--resume", "--limit-test-batches", 3, "--checkpoint-every", 2, "--background-saves")
+    assert_same_run(tmp_path, uninterrupted)
+    assert saved(tmp_path) == ["step-10"]
+
+
+def test_a_signal_during_a_validation_saves_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(steps.Stepper, "evaluate", signalling(steps.Stepper.evaluate, 1, signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        train(tmp_path, *FLAGS, "--validation-freq-within-epoch", 3)
+    assert saved(tmp_path) == ["step-3"]
+
+
+def test_a_signal_to_one_rank_saves_on_all_in_the_middle_of_a_stretch(killed, uninterrupted):
+    """The ranks are told only their number and their count, as in a pod each."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    command = [sys.executable, Path(__file__).with_name("doomed_job.py"), "second-rank-told-to-stop", "train"]
+    command += ["--output", killed, "--resume", "--epochs", "999", "--checkpoint-every", "1000"]
+    ranks = [subprocess.Popen(command, env=job_environment() | meeting | {"RANK": rank}) for rank in "01"]
+    try:
+        assert [rank.wait(200) for rank in ranks] == [143, 143]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert saved(killed) in (["step-6"], ["step-7"])
+    train(killed, *FLAGS, "--resume")
+    assert_same_run(killed, uninterrupted)
+
+
+@pytest.mark.parametrize(
+    ("job_id", "restarts", "flags", "resumes"),
+    [
+        ("7", "1", ["--overwrite"], True),
+        ("7", "1", [], True),
+        ("8", "1", ["--overwrite"], False),
+        ("7", "0", ["--overwrite"], False),
+    ],
+)
+def test_a_requeued_job_resumes_its_own_checkpoint(tmp_path, monkeypatch, capsys, job_id, restarts, flags, resumes):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    stop(tmp_path, *flags, "--limit-train-batches", 1)
+    monkeypatch.setenv("SLURM_JOB_ID", job_id)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+    train(tmp_path, *FLAGS, *flags, "--limit-train-batches", 1)
+    assert ("Resuming after step 1" in capsys.readouterr().out) == resumes
+
+
+def test_only_what_the_trainer_wrote_is_deleted(tmp_path):
+    stop(tmp_path)
+    folder = tmp_path / "checkpoints"
+    shutil.copytree(folder / "step-1", folder / "step-2")
+    theirs = [folder / name for name in ("step-1000/model.pt", "step-4/.metadata", "step-10/model.pt", "step-1/notes")]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("theirs")
+    train(tmp_path, *FLAGS, "--overwrite")
+    assert all(list(path.parent.iterdir()) == [path] and path.read_text() == "theirs" for path in theirs)
+    assert saved(tmp_path) == ["step-1", "step-10", "step-10.1", "step-1000", "step-2", "step-4"]
+    assert len(list((folder / "step-2").iterdir())) == 2
+    assert train(tmp_path, *FLAGS, "--resume")["samples_per_second"] is None
+
+
+@pytest.mark.parametrize("name", ["metrics.json", "checkpoints/latest.json", "checkpoints/written.json"])
+def test_another_programs_record_is_not_replaced(tmp_path, name):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / name).write_text('{"format_version": 1, "loss": 3}')
+    with pytest.raises(SystemExit, match=f"{name}.*not written by flowtt"):
+        train(tmp_path, *FLAGS, "--overwrite")
+    assert "loss" in (tmp_path / name).read_text()
+
+
+def test_a_second_job_on_one_output_is_refused(uninterrupted):
+    with FileLock(uninterrupted / ".flowtt-owner"), pytest.raises(SystemExit, match="another job is using"):
+        train(uninterrupted, *FLAGS, "--overwrite")
+    assert saved(uninterrupted) == ["step-10"]
+
+
+def test_a_failed_run_leaves_no_result_of_the_one_that_it_overwrote(tmp_path, uninterrupted):
+    shutil.copytree(uninterrupted, tmp_path / "run")
+    with pytest.raises(SystemExit, match="diverged"):
+        train(tmp_path / "run", *FLAGS, "--overwrite", "--sgd", "--learning-rate", "1e30")
+    assert not (tmp_path / "run" / "metrics.json").exists()
+
+
+def test_a_damaged_checkpoint_is_refused_and_kept(tmp_path, uninterrupted):
+    file = shutil.copytree(uninterrupted, tmp_path / "run") / "checkpoints" / "step-10" / "__0_0.distcp"
+    content = file.read_bytes()
+    file.write_bytes(content[:-20_000] + bytes(byte ^ 1 for byte in content[-20_000:-15_904]) + content[-15_904:])
+    with pytest.raises(SystemExit, match=r"__0_0\.distcp cannot be read: .* is damaged"):
+        train(tmp_path / "run", *FLAGS, "--resume", "--epochs", 3)
+    assert file.exists() and (tmp_path / "run" / "metrics.json").exists()
+
+
+def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="--output takes a path"):
+        train("memory://bucket/run")
+    assert not list(tmp_path.iterdir())

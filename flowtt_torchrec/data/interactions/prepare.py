@@ -14,16 +14,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 from filelock import FileLock
 
 from flowtt_torchrec.data.interactions.reader import Interactions, check_file, read_interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
+from flowtt_torchrec.data.prepare import LOCK
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.records import read_record, write_record
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+FILES = (MANIFEST, "sequences.npz", "users.parquet", "items.parquet")
 
 
 class Prepared(NamedTuple):
@@ -46,7 +49,7 @@ class Prepared(NamedTuple):
             )
         except InputError:
             raise
-        except (OSError, EOFError, ValueError, TypeError, KeyError, zipfile.BadZipFile) as error:
+        except (OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError, zipfile.BadZipFile) as error:
             raise InputError(f"{folder} is damaged: {error}") from error
 
     def write(self, folder: Path, **manifest: Any) -> None:
@@ -56,19 +59,25 @@ class Prepared(NamedTuple):
             ("users", self.user_names, self.sequences.user_rows),
             ("items", self.item_names, self.sequences.item_rows),
         ):
-            pyarrow.parquet.write_table(pa.table({"name": names, "row": rows}), folder / f"{kind}.parquet")
-        for path in folder.iterdir():
-            with path.open("rb") as file:
+            table = pa.table({"name": names, "row": rows})
+            pyarrow.parquet.write_table(table, folder / f"{kind}.parquet", write_page_checksum=True)
+        for name in FILES[1:]:
+            with (folder / name).open("rb") as file:
                 os.fsync(file.fileno())
         write_record(folder / MANIFEST, FORMAT_VERSION, manifest)
 
 
 def _read_names(path: Path, rows: np.ndarray) -> pa.Array:
-    with pyarrow.parquet.ParquetFile(path) as file:
+    with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
         table = file.read()
     if not np.array_equal(table["row"], rows):
         raise ValueError(f"{path.name} does not list the rows of sequences.npz")
-    return table["name"].combine_chunks()
+    names = table["name"].combine_chunks()
+    names.validate(full=True)
+    # The first release wrote no checksums, but damage seldom leaves the names sorted.
+    if pc.any(pc.greater_equal(names[:-1], names[1:])).as_py():
+        raise ValueError(f"{path.name} has lost the order of its names")
+    return names
 
 
 def prepare(
@@ -79,7 +88,7 @@ def prepare(
     source = [str(data.resolve()), data.stat().st_size, data.stat().st_mtime_ns, columns]
     folder = cache / f"interactions-{hashlib.sha256(json.dumps([source, settings]).encode()).hexdigest()[:12]}"
     cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache / "lock"):
+    with FileLock(cache / LOCK):
         if not (folder / MANIFEST).exists():
             log = read_interactions(data, columns)
             Prepared(convert(log), log.user_names, log.item_names).write(folder, source=source, settings=settings)

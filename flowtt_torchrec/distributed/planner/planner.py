@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.planner import EmbeddingShardingPlanner
-from torchrec.distributed.planner.constants import BATCH_SIZE
+from torchrec.distributed.planner.constants import BATCH_SIZE, DDR_CAP
 from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner, SortBy
 from torchrec.distributed.planner.types import (
     Partitioner,
@@ -25,6 +25,7 @@ from torchrec.distributed.types import ModuleSharder, ShardingPlan
 from flowtt_torchrec.distributed.planner.cost_model import CostModel
 from flowtt_torchrec.distributed.planner.costs import Costs, RankLoad
 from flowtt_torchrec.distributed.planner.enumerator import TTEnumerator
+from flowtt_torchrec.distributed.planner.memory import memory_limit
 from flowtt_torchrec.distributed.planner.proposer import TTProposer
 from flowtt_torchrec.distributed.planner.work import DEFAULT_ZIPF_EXPONENT
 from flowtt_torchrec.distributed.sharder import get_default_sharders
@@ -119,4 +120,6 @@ def make_planner(
 
 def _default_topology() -> Topology:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return Topology(dist.get_world_size(), device, local_world_size=get_local_size())
+    local_size, limit = get_local_size(), memory_limit()
+    share = None if limit is None else min(limit // local_size, DDR_CAP)
+    return Topology(dist.get_world_size(), device, ddr_cap=share, local_world_size=local_size)

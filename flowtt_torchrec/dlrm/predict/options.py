@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
+from flowtt_torchrec.errors import refuse_urls
+
 
 @dataclass(frozen=True)
 class PredictOptions:
@@ -20,3 +22,6 @@ class PredictOptions:
     gpu_bytes: Annotated[
         int | None, Option(min=0, help="Most GPU memory; tables that do not fit stay on the host.")
     ] = None
+
+    def __post_init__(self) -> None:
+        refuse_urls(vars(self))

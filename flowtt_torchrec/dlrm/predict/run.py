@@ -12,7 +12,7 @@ from rich.console import Console
 from torch import nn
 
 from flowtt_torchrec.data.sources import list_files, parts_of
-from flowtt_torchrec.dlrm.checkpoints import LATEST, find_step
+from flowtt_torchrec.dlrm.checkpoints import find_step
 from flowtt_torchrec.dlrm.options import Dataset
 from flowtt_torchrec.dlrm.predict.clicks import click_work
 from flowtt_torchrec.dlrm.predict.options import PredictOptions
@@ -20,7 +20,9 @@ from flowtt_torchrec.dlrm.predict.output import check_output, table_writer
 from flowtt_torchrec.dlrm.predict.pairs import file_work, held_out_work
 from flowtt_torchrec.dlrm.predict.trained import Trained, load_trained
 from flowtt_torchrec.dlrm.predict.work import ScoringBatch
+from flowtt_torchrec.dlrm.run_folder import LATEST, METRICS
 from flowtt_torchrec.dlrm.scores import Scores
+from flowtt_torchrec.dlrm.stopping import handling_signals, leave
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.serving.model import prepare_for_inference
 
@@ -47,9 +49,12 @@ def run(request: PredictOptions) -> Scores | None:
     rows = scored = 0
     # Two growing buffers: a small array kept from each batch fragments the heap, to 50 times their size.
     kept_logits, kept_labels = array("f"), array("b")
-    with table_writer(request.output) as write, console.status("Scoring") as status:
+    with handling_signals(leave), table_writer(request.output) as write, console.status("Scoring") as status:
         for work in works:
             logits = _logits(model, work, inputs_on)
+            if np.isnan(logits).any():
+                row = rows + int(np.isnan(logits).argmax()) + 1
+                raise InputError(f"{step} gives NaN for row {row:,}: its training had diverged when it was saved")
             probabilities = pa.array(torch.from_numpy(logits).sigmoid().numpy(), mask=~work.scored)
             write(pa.table(work.columns | {"probability": probabilities}))
             if "label" in work.columns:
@@ -75,7 +80,11 @@ def run(request: PredictOptions) -> Scores | None:
 def _inputs(step: Path, cache: Path, data: Path | None) -> list[Path]:
     """The files and folders that the output must leave alone."""
     parent = step.resolve().parent
-    paths = [step, *cache.glob("interactions-*"), *([parent] if (parent / LATEST).exists() else [])]
+    paths = [
+        step,
+        *cache.glob("interactions-*"),
+        *([parent, parent.parent / METRICS] if (parent / LATEST).exists() else []),
+    ]
     return paths if data is None else [*paths, data, *(part for file in list_files(data) for part in parts_of(file))]
 
 

@@ -1,7 +1,7 @@
 """Rebuilds a trained model from its checkpoint alone: unsharded, on the CPU, with no process group."""
 
 import contextlib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from flowtt_torchrec.dlrm.checkpoints import LOG_FOLDER
 from flowtt_torchrec.dlrm.fingerprint import Fingerprint
 from flowtt_torchrec.dlrm.interactions import interaction_tables
 from flowtt_torchrec.dlrm.model import ClickModel, build_around, criteo_tables
-from flowtt_torchrec.dlrm.options import Dataset, Embedding, Options, flag
+from flowtt_torchrec.dlrm.options import Dataset, Embedding, Options
+from flowtt_torchrec.dlrm.run_folder import stored_settings
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import tt_config
@@ -60,9 +61,7 @@ def load_trained(step: Path, cache: Path) -> Trained:
 
 
 def _options(settings: dict[str, Any], step: Path) -> Options:
-    if unknown := sorted(settings.keys() - {field.name for field in fields(Options)}):
-        raise InputError(f"{step} was trained with {flag(unknown[0])}, which this release does not have")
-    used = {name: value for name, value in settings.items() if name not in _UNUSED_SETTINGS}
+    used = {name: value for name, value in stored_settings(settings, step).items() if name not in _UNUSED_SETTINGS}
     return replace(Options(**used), embedding=Embedding.dense)
 
 

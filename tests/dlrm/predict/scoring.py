@@ -31,7 +31,7 @@ def assert_reproduces(metrics, checkpoint, folder, part="test", **flags):
 def train_as_first_release(output, *flags):
     """Its checkpoints hold the weights, the step and the settings, and nothing else."""
 
-    def save(*arguments, extra):
+    def save(*arguments, extra, background):
         save_checkpoint(*arguments, extra={key: extra[key] for key in ("step", "settings")})
 
     with (

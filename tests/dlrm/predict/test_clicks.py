@@ -2,6 +2,7 @@
 
 import gzip
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,10 @@ from flowtt_torchrec.data import parquet
 from flowtt_torchrec.data import text as text_reader
 from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.fingerprint import Fingerprint
+from flowtt_torchrec.dlrm.predict import run as scorer
 from flowtt_torchrec.errors import InputError
 from tests.data.logs import HEADER, text
+from tests.dlrm.doomed_job import signalling
 from tests.dlrm.predict.scoring import assert_reproduces, predict, train_as_first_release
 from tests.dlrm.runs import SMALL, flowtt, job, metrics, train
 
@@ -205,3 +208,19 @@ def test_an_unusable_checkpoint_is_named(run, data, tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             predict(checkpoint, tmp_path, data=data)
+
+
+def test_a_page_of_ones_in_the_checkpoint_is_an_error(run, data, tmp_path):
+    file = shutil.copytree(run / "checkpoints" / "step-6", tmp_path / "step") / "__0_0.distcp"
+    with file.open("r+b") as content:
+        content.seek(file.stat().st_size // 2)
+        content.write(b"\xff" * 4096)
+    with pytest.raises(InputError, match=r"__0_0\.distcp cannot be read: .* is damaged"):
+        predict(file.parent, tmp_path, data=data)
+
+
+def test_a_signal_leaves_no_partial_file(run, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(scorer, "_logits", signalling(scorer._logits, 2, signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        predict(run, tmp_path, data=data, batch_size=100)
+    assert not list(tmp_path.iterdir())
