@@ -1,14 +1,15 @@
-"""The `flowtt` command: finds the subcommand in `commands/`, and turns errors and signals into messages."""
+"""The `flowtt` command: finds the subcommand in `commands/`, and turns errors and warnings into messages."""
 
 import importlib
 import sys
+import warnings
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
 from flowtt_torchrec.environment import InstallationError, check_environment
-from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.errors import InputError, InputWarning
 
 # Each is the function of that name in the module of that name, which is imported only when it is asked for.
 COMMANDS = {
@@ -42,7 +43,15 @@ for _name, _summary in COMMANDS.items():
 
 
 def main() -> None:
+    usual = warnings.formatwarning
+
+    def format_warning(message: Any, category: type[Warning], *where: Any, **more: Any) -> str:
+        return f"Warning: {message}\n" if category is InputWarning else usual(message, category, *where, **more)
+
+    warnings.formatwarning = format_warning  # type: ignore[assignment]
     try:
         app(prog_name="flowtt")
     except (InputError, InstallationError, OSError) as error:
         sys.exit(f"Error: {error}")
+    finally:
+        warnings.formatwarning = usual

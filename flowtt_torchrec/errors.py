@@ -1,7 +1,8 @@
-"""Errors that the command line reports without a traceback."""
+"""Errors and warnings that the command line reports without a traceback."""
 
 import os
 import re
+import warnings
 
 
 class InputError(ValueError):
@@ -21,3 +22,11 @@ def refuse_urls(flags: dict[str, object]) -> None:
 
 class DoesNotFit(InputError):
     """The tables need more memory than the job has."""
+
+
+class InputWarning(UserWarning):
+    """A file was read, but perhaps not as the user meant; the message says how."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=3)

@@ -23,12 +23,14 @@ def write_record(path: Path, version: int, fields: dict[str, Any]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read_record(path: Path, version: int) -> dict[str, Any]:
+def read_record(path: Path, *versions: int) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path}: damaged: {error}") from error
     found = fields.pop("format_version", None) if isinstance(fields, dict) else None
-    if found != version:
-        raise InputError(f"{path}: has format version {found}, and this release reads version {version}")
+    if found is None:
+        raise InputError(f"{path}: has no format version, so it was not written by flowtt")
+    if found not in versions:
+        raise InputError(f"{path}: has format version {found}, and this release reads up to version {max(versions)}")
     return fields

@@ -8,7 +8,7 @@ from typing import Any
 
 from typer import Context
 
-from flowtt_torchrec.dlrm.options import Options
+from flowtt_torchrec.dlrm.options import AUTO, Options
 
 
 def train(context: Context, **flags: Any) -> None:
@@ -20,7 +20,10 @@ def train(context: Context, **flags: Any) -> None:
     from flowtt_torchrec.dlrm.trainer import run
 
     hush_torchrec()
-    run(Options(**resumed_flags(flags, given_flags(context))))
+    given = given_flags(context)
+    if "tt_ratio" in given and "tt_ranks" not in given:
+        flags, given = flags | {"tt_ranks": AUTO}, given | {"tt_ranks"}
+    run(Options(**resumed_flags(flags, given)))
 
 
 def given_flags(context: Context) -> set[str]:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from flowtt_torchrec.data.columns import as_names, as_text, converted
 from flowtt_torchrec.errors import InputError
 
 DENSE_NAMES = tuple(f"I{number}" for number in range(1, 14))
@@ -29,8 +30,6 @@ MLPERF_BAG_SIZES = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12,
 
 # Values stay as the log has them. A missing count is NaN and a missing category is 0.
 ROW = np.dtype([("label", "<f4"), ("dense", "<f4", len(DENSE_NAMES)), ("sparse", "<u4", len(SPARSE_NAMES))])
-
-Convert = Callable[[pa.Array], np.ndarray]
 
 
 class Block(NamedTuple):
@@ -78,35 +77,13 @@ def to_rows(columns: Sequence[pa.Array], locate: Callable[[int], str], scoring: 
     targets = [*words[: -len(SPARSE_NAMES)].view("<f4"), *words[-len(SPARSE_NAMES) :]]
     kinds = [_OPTIONAL_LABEL if scoring else _LABEL] + [_COUNT] * len(DENSE_NAMES) + [_CATEGORY] * len(SPARSE_NAMES)
     for name, column, target, (convert, expected) in zip(COLUMNS, columns, targets, kinds, strict=True):
-        try:
-            target[:] = convert(column)
-        except _BAD_VALUE:
-            index = _first_bad(column, convert)
-            raise InputError(f"{locate(index)}: {name} must be {expected}, not {column[index].as_py()!r:.60}") from None
+        target[:] = converted(column, convert, locate, f"{name} must be {expected}")
     return words.T.ravel().view(ROW)
-
-
-def _first_bad(column: pa.Array, convert: Convert) -> int:
-    low, high = 0, len(column)
-    while high - low > 1:
-        middle = (low + high) // 2
-        try:
-            convert(column[low:middle])
-            low = middle
-        except _BAD_VALUE:
-            high = middle
-    return low
-
-
-def _text(column: pa.Array) -> pa.Array:
-    """The column as trimmed text, with empty values null."""
-    text = pc.utf8_trim_whitespace(column.cast(pa.string()))
-    return pc.if_else(pc.equal(text, ""), None, text)
 
 
 def _counts(column: pa.Array) -> np.ndarray:
     numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_boolean(column.type)
-    values = (column if numeric else _text(column)).cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    values = (column if numeric else as_text(column)).cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
     # A fraction is either a thousands separator or a column that has been transformed already.
     if np.isinf(values).any() or (np.floor(values) < values).any():
         raise ValueError("not a count")
@@ -128,12 +105,16 @@ def _optional_labels(column: pa.Array) -> np.ndarray:
 
 def _categories(column: pa.Array) -> np.ndarray:
     if pa.types.is_integer(column.type):
-        return column.fill_null(0).to_numpy().astype(np.uint32)
+        # A negative value is one that was stored as an int32.
+        values = column.fill_null(0).to_numpy()
+        if len(values) and not -(2**31) <= int(values.min()) <= int(values.max()) < 2**32:
+            raise ValueError("more than 32 bits")
+        return values.astype(np.uint32)
     if pa.types.is_floating(column.type):
-        return _categories(column.cast(pa.int64()))
+        return _categories(as_names(column).cast(pa.int64()))
     with contextlib.suppress(ValueError):
         return _published_categories(column)
-    return pc.binary_join_element_wise("0x", _text(column).fill_null("0"), "").cast(pa.uint32()).to_numpy()
+    return pc.binary_join_element_wise("0x", as_text(column).fill_null("0"), "").cast(pa.uint32()).to_numpy()
 
 
 def _published_categories(column: pa.Array) -> np.ndarray:
@@ -150,8 +131,7 @@ def _published_categories(column: pa.Array) -> np.ndarray:
     return values
 
 
-_BAD_VALUE = (ValueError, pa.ArrowNotImplementedError)
 _LABEL = (_labels, "0 or 1")
 _OPTIONAL_LABEL = (_optional_labels, "0, 1 or empty")
 _COUNT = (_counts, "a whole number or empty")
-_CATEGORY = (_categories, "up to 8 hexadecimal digits or empty")
+_CATEGORY = (_categories, "up to 8 hexadecimal digits, an integer of 32 bits, or empty")

@@ -84,6 +84,7 @@ class Loader(Batching):
     limit: int | None = None
     drop_last: bool = False
     shuffle_seed: int | None = None
+    dense_features: Callable[[Tensor], Tensor] = dense_features
 
     def __post_init__(self) -> None:
         self._order: tuple[int, np.ndarray] | None = None
@@ -100,7 +101,7 @@ class Loader(Batching):
             rows = self.rows[positions]
             weights = self.weights(len(rows), real)
             labels, counts = (torch.from_numpy(rows[part].copy()) for part in ("label", "dense"))
-            yield ClickBatch(dense_features(counts), self.sparse_features(rows), labels, weights)
+            yield ClickBatch(self.dense_features(counts), self.sparse_features(rows), labels, weights)
 
     def _shuffled(self, positions: np.ndarray, epoch: int) -> np.ndarray:
         if self.shuffle_seed is None:

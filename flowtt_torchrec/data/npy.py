@@ -1,6 +1,7 @@
 """Streams Criteo rows from the `_dense`, `_sparse` and `_labels` arrays that TorchRec's `tsv_to_npys` writes."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES, Block, to_rows
-from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.errors import InputError, warn
 
-BLOCK_ROWS = 65_536
-# TorchRec stores log(count + 3), where the least count is -1, as in the Terabyte set.
+BLOCK_ROWS = _OFFSET_ROWS = 65_536
+# TorchRec stores log(count - least + 2), with the least count of the file. In the Terabyte set that is -1.
 LOG_OFFSET = 3
 _WIDTHS = {"labels": 1, "dense": len(DENSE_NAMES), "sparse": len(SPARSE_NAMES)}
 
@@ -36,13 +37,18 @@ def read_npy(path: Path, skip: int = 0, scoring: bool = False) -> Iterator[Block
     lengths = {file.name: len(_mapped(file, width)) for file, width in widths.items()}
     if len(set(lengths.values())) > 1:
         raise InputError(f"{path}: the arrays differ in their numbers of rows: {lengths}")
+    offset = _offset(dense_path)
     for start in range(skip, lengths[path.name], BLOCK_ROWS):
         # Mapped anew for each block, so that the pages already read are let go.
         labels, dense, sparse = (_mapped(file, width)[start : start + BLOCK_ROWS] for file, width in widths.items())
         has_labels = bool((labels != -1).any())
         if not has_labels and not scoring:
             raise InputError(f"{labels_path}: all -1, which TorchRec writes for a test set without labels")
-        columns = [*(labels.T if has_labels else ()), *_counts(dense, dense_path, start).T, *sparse.T]
+        columns = [
+            *(labels.T if has_labels else ()),
+            *(_shifted_counts(dense, dense_path, start) - offset).T,
+            *sparse.T,
+        ]
         rows = to_rows(list(map(pa.array, columns)), partial(_locate, path, start), scoring)
         yield Block(rows, start + len(rows), has_labels)
 
@@ -59,9 +65,26 @@ def _mapped(path: Path, width: int) -> np.ndarray:
     return array
 
 
-def _counts(dense: np.ndarray, path: Path, start: int) -> np.ndarray:
+def _offset(path: Path) -> int:
+    """What was added to the counts. Most of Criteo's columns have zeros and nothing below, so they show it."""
+    dense = _mapped(path, len(DENSE_NAMES))[:_OFFSET_ROWS]
+    if dense.dtype.kind != "f" or not len(dense):
+        return 0
+    ((least, columns),) = Counter(_shifted_counts(dense, path, 0).min(axis=0).tolist()).most_common(1)
+    is_clear = 2 * columns > len(DENSE_NAMES)
+    offset = int(least) if is_clear else LOG_OFFSET
+    if offset != LOG_OFFSET or not is_clear:
+        reason = f"{columns} columns then have a least count of 0" if is_clear else "that holds if the least was -1"
+        message = (
+            f"{path} does not record what TorchRec added to its counts. It is read as log(count + {offset}): {reason}"
+        )
+        warn(message)
+    return offset
+
+
+def _shifted_counts(dense: np.ndarray, path: Path, start: int) -> np.ndarray:
     if dense.dtype.kind != "f":
-        return dense
+        return dense.astype(np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
         shifted = np.exp(dense, dtype=np.float64)
         whole = np.rint(shifted)
@@ -72,7 +95,7 @@ def _counts(dense: np.ndarray, path: Path, start: int) -> np.ndarray:
             f"{_locate(path, start, row)}: {DENSE_NAMES[column]} must be the logarithm of a whole number, "
             f"as TorchRec writes it, not {dense[row, column]}"
         )
-    return whole - LOG_OFFSET
+    return whole
 
 
 def _locate(path: Path, first: int, index: int) -> str:

@@ -5,28 +5,22 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet
 
+from flowtt_torchrec.data.columns import parquet_fields, parquet_names
 from flowtt_torchrec.data.criteo import COLUMNS, Block, find_columns, find_id, to_rows
-
-BLOCK_ROWS = 65_536
 
 
 def read_parquet(path: Path, skip: int = 0, scoring: bool = False) -> Iterator[Block]:
     """Yield blocks of rows, each with the number of rows read so far, after the first `skip` rows."""
-    # Pre-buffering keeps all that it has read, and without a buffer size a whole row group is read at once.
-    with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-        all_names = file.schema_arrow.names
-        names = [all_names[index] for index in find_columns(all_names, str(path), scoring)]
-        id_names = [all_names[index]] if scoring and (index := find_id(all_names)) is not None else []
-        position = 0
-        for block in file.iter_batches(BLOCK_ROWS, columns=names + id_names):
-            first = max(position, skip)
-            unread = block.slice(min(first - position, len(block)))
-            position += len(block)
-            if len(unread):
-                rows = to_rows([unread[name] for name in names], partial(_locate, path, first), scoring)
-                yield Block(rows, position, len(names) == len(COLUMNS), *(_ids(unread[name]) for name in id_names))
+    all_names = parquet_names(path)
+    names = [all_names[index] for index in find_columns(all_names, str(path), scoring)]
+    id_names = [all_names[index]] if scoring and (index := find_id(all_names)) is not None else []
+    for fields in parquet_fields(path, names + id_names):
+        first, position = max(fields.rows_before, skip), fields.rows_before + len(fields.columns[0])
+        if first < position:
+            unread = [column[first - fields.rows_before :] for column in fields.columns]
+            rows = to_rows(unread[: len(names)], partial(_locate, path, first), scoring)
+            yield Block(rows, position, len(names) == len(COLUMNS), *map(_ids, unread[len(names) :]))
 
 
 def _ids(column: pa.Array) -> pa.Array:

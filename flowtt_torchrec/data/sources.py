@@ -1,20 +1,19 @@
 """Finds the files of a click log, and the reader of each."""
 
-import csv
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import pyarrow as pa
-
 from flowtt_torchrec.data.criteo import Block
+from flowtt_torchrec.data.lines import reading
 from flowtt_torchrec.data.npy import read_npy, triple
 from flowtt_torchrec.data.parquet import read_parquet
 from flowtt_torchrec.data.text import read_text
 from flowtt_torchrec.errors import InputError
 
 _READERS = {".parquet": read_parquet, ".pq": read_parquet, ".npy": read_npy}
+# What the name of a file gains when it is packed, converted, backed up or downloaded again.
+_COPY_MARKS = re.compile(r"(\.(gz|csv|tsv|txt|parquet|pq|snappy|bak|orig)|~| \(\d+\)|( -)? copy)+$", re.IGNORECASE)
 
 
 def list_files(data: Path) -> list[Path]:
@@ -33,7 +32,13 @@ def list_files(data: Path) -> list[Path]:
         raise InputError(f"{data}: the folder holds no data files")
     if len({path.suffix == ".npy" for path in files}) > 1:
         raise InputError(f"{data}: the folder holds both .npy arrays and other files, which may be the same rows twice")
-    return sorted(files, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name), path.name))
+    ordered = sorted(files, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name), path.name))
+    seen: dict[object, Path] = {}
+    for path in ordered:
+        for key in _COPY_MARKS.sub("", path.name), path.resolve():
+            if (other := seen.setdefault(key, path)) != path:
+                raise InputError(f"{data}: {other.name} and {path.name} look like the same rows twice; move one away")
+    return ordered
 
 
 def parts_of(path: Path) -> list[Path]:
@@ -43,7 +48,5 @@ def parts_of(path: Path) -> list[Path]:
 
 def read_blocks(path: Path, skip: int = 0, scoring: bool = False) -> Iterator[Block]:
     """For `scoring`, the file needs no labels, and its `Id` column is kept."""
-    try:
+    with reading(path):
         yield from _READERS.get(path.suffix.lower(), read_text)(path, skip, scoring)
-    except (OSError, EOFError, zlib.error, csv.Error, pa.ArrowException) as error:
-        raise InputError(f"{path}: unreadable, damaged or cut short: {error}") from error

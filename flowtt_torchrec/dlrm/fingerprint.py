@@ -25,7 +25,11 @@ class Fingerprint:
         return int(text.split()[0])
 
     def add(self, rows: np.ndarray) -> None:
-        self._hash.update(rows[-self.rows % self._stride :: self._stride].tobytes())
+        sample = np.array(rows[-self.rows % self._stride :: self._stride])
+        # Where a table's row finds its ids depends on the block that it is in.
+        if "start" in (rows.dtype.names or ()):
+            sample["start"] = 0
+        self._hash.update(sample.tobytes())
         self.rows += len(rows)
 
     def __str__(self) -> str:

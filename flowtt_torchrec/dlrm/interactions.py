@@ -1,5 +1,6 @@
 """The tables and the data of a run on Amazon reviews or MovieLens."""
 
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -28,12 +29,8 @@ def load_log(options: Options) -> tuple[Prepared, Path]:
         raise InputError(f"--dataset {Dataset(options.dataset).value} needs --data")
     settings = {name: getattr(options, name) for name in _PREPARED_BY}
     cache = options.cache or options.output / "prepared"
-    try:
-        options.output.mkdir(parents=True, exist_ok=True)
-        log, folder = prepare(options.data, options.columns, cache, settings, lambda log: to_sequences(log, options))
-        return _as_trained(log, options), folder
-    except OSError as error:
-        raise InputError(str(error)) from error
+    log, folder = prepare(options.data, options.columns, cache, settings, lambda log: to_sequences(log, options))
+    return _as_trained(log, options), folder
 
 
 def _as_trained(log: Prepared, options: Options) -> Prepared:
@@ -63,7 +60,9 @@ def to_sequences(log: Interactions, options: Options) -> Sequences:
             f"{options.data}: no user has the {3 + options.validate} different items that it takes to both train and "
             f"test; there are {len(log.users):,} rows, {len(log.user_names):,} users and {len(log.item_names):,} items"
         )
-    return sequences.ordered(row_factors) if options.order else sequences
+    sequences = sequences.ordered(row_factors) if options.order else sequences
+    left_out = (name for name in ("user_rows", "item_rows") if options.leaves_out(len(getattr(sequences, name))))
+    return dataclasses.replace(sequences, **{name: np.zeros_like(getattr(sequences, name)) for name in left_out})
 
 
 def interaction_tables(sequences: Sequences, options: Options) -> list[EmbeddingBagConfig]:
@@ -71,7 +70,7 @@ def interaction_tables(sequences: Sequences, options: Options) -> list[Embedding
     return [
         _stored(
             EmbeddingBagConfig(
-                len(rows),
+                1 if options.leaves_out(len(rows)) else len(rows),
                 options.embedding_dim,
                 name,
                 feature_names=features,
@@ -89,7 +88,7 @@ def interaction_tables(sequences: Sequences, options: Options) -> list[Embedding
 
 
 def _stored(table: EmbeddingBagConfig, options: Options) -> EmbeddingBagConfig:
-    if options.embedding == Embedding.dense or table.num_embeddings < options.min_rows:
+    if options.embedding != Embedding.tt or table.num_embeddings < options.min_rows:
         return table
     try:
         if options.tt_ranks == AUTO and options.order:

@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import Console
 
 from flowtt_torchrec.dlrm.checkpoints import Checkpoints
+from flowtt_torchrec.dlrm.console import plain_console
 from flowtt_torchrec.dlrm.curves import Record
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.splits import AnyLoader, Splits
@@ -47,9 +48,8 @@ def train_and_test(
                 checkpoints.save(step, stepper.model, stepper.optimizer)
             checkpoints.wait()
             kept = "saved; pass --resume to go on" if options.checkpoint_every else "lost to --checkpoint-every 0"
-            Console(quiet=not stepper.is_first, stderr=True).print(
-                f"Stopped by {signal.Signals(number).name} after step {step:,}, which is {kept}", soft_wrap=True
-            )
+            message = f"Stopped by {signal.Signals(number).name} after step {step:,}, which is {kept}"
+            plain_console(quiet=not stepper.is_first, stderr=True).print(message)
             leave(number)
 
     def evaluate(name: str, loader: AnyLoader) -> dict[str, Any]:

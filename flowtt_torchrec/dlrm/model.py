@@ -1,5 +1,7 @@
 """TorchRec's DLRM variants, with their loss."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
@@ -8,7 +10,8 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection
 
 from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES
 from flowtt_torchrec.data.loader import ClickBatch
-from flowtt_torchrec.dlrm.options import Embedding, Interaction, Options
+from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Interaction, Options
+from flowtt_torchrec.dlrm.table import column_tables
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.compress import compress
 
@@ -29,16 +32,23 @@ class ClickModel(nn.Module):
         return loss, (loss.detach(), logits.detach(), batch.labels, batch.weights)
 
 
-def build_model(options: Options) -> ClickModel:
-    """The MLPs are on the CPU, so that a seed starts them alike on any device; the tables are on the meta device."""
-    try:
-        model = build_around(criteo_tables(options), len(DENSE_NAMES), options)
-        if options.embedding == Embedding.tt:
-            ranks = options.sizes("tt_ranks", (1, 2))
-            compress(model, min_rows=options.min_rows, tt_ranks=(ranks[0], ranks[-1]))
-    except ValueError as error:
-        raise InputError(str(error)) from error
+def build_model(options: Options, dense_features: int = len(DENSE_NAMES)) -> ClickModel:
+    """A model of clicks, with its tables on the meta device. The MLPs are on the CPU, to start alike on any device."""
+    collection = EmbeddingBagCollection(click_tables(options), device=torch.device("meta"))
+    model = build_around(collection, dense_features, options)
+    if options.embedding == Embedding.tt and max(options.table_rows) >= options.min_rows:
+        try:
+            compress(model, **compress_arguments(options))
+        except ValueError as error:
+            raise InputError(str(error)) from error
     return model
+
+
+def compress_arguments(options: Options) -> dict[str, Any]:
+    if options.tt_ranks == AUTO:
+        return {"ratio": options.tt_ratio, "min_rows": options.min_rows}
+    ranks = options.sizes("tt_ranks", (1, 2))
+    return {"tt_ranks": (ranks[0], ranks[-1]), "min_rows": options.min_rows}
 
 
 def build_around(collection: EmbeddingBagCollection, dense_features: int, options: Options) -> ClickModel:
@@ -48,13 +58,12 @@ def build_around(collection: EmbeddingBagCollection, dense_features: int, option
         raise InputError(str(error)) from error
 
 
-def criteo_tables(options: Options) -> EmbeddingBagCollection:
-    dim = options.embedding_dim
-    tables = [
-        EmbeddingBagConfig(rows, dim, name, feature_names=[name])
-        for name, rows in zip(SPARSE_NAMES, options.table_rows, strict=True)
-    ]
-    return EmbeddingBagCollection(tables, device=torch.device("meta"))
+def click_tables(options: Options) -> list[EmbeddingBagConfig]:
+    """Before they are compressed."""
+    if options.dataset == Dataset.table:
+        return column_tables(options)
+    pairs = zip(SPARSE_NAMES, options.table_rows, strict=True)
+    return [EmbeddingBagConfig(rows, options.embedding_dim, name, feature_names=[name]) for name, rows in pairs]
 
 
 def _build_dlrm(collection: EmbeddingBagCollection, dense_features: int, options: Options) -> DLRM:

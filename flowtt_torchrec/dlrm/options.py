@@ -4,15 +4,20 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
-from flowtt_torchrec.data.criteo import KAGGLE_TABLE_ROWS, SPARSE_NAMES
 from flowtt_torchrec.errors import InputError, refuse_urls
 
-Dataset = Enum("Dataset", {"criteo": "criteo", "amazon": "amazon", "movielens": "movielens"}, type=str)
-Embedding = Enum("Embedding", {"tt": "tt", "dense": "dense"}, type=str)
+# The readers are imported where they are used, since `--help` would wait for them.
+if TYPE_CHECKING:
+    from flowtt_torchrec.data.table import Schema
+
+Dataset = Enum(
+    "Dataset", {"criteo": "criteo", "table": "table", "amazon": "amazon", "movielens": "movielens"}, type=str
+)
+Embedding = Enum("Embedding", {"tt": "tt", "dense": "dense", "none": "none"}, type=str)
 Interaction = Enum("Interaction", {"original": "original", "dcn": "dcn", "projection": "projection"}, type=str)
 Distribution = Enum("Distribution", {"uniform": "uniform", "pareto": "pareto"}, type=str)
 
@@ -31,15 +36,19 @@ INTERACTION_DEFAULTS: dict[str, Any] = {
 INTERACTION_BATCH_SIZE = 4096
 # How release 4e16c81 behaved, for the flags that its checkpoints do not record.
 FIRST_RELEASE: dict[str, Any] = {}
-_CRITEO_ONLY = (
-    "test_fraction", "validation_fraction", "multi_hot_sizes", "multi_hot_distribution_type", "num_embeddings",
-    "num_embeddings_per_feature",
-)  # fmt: skip
-_INTERACTIONS_ONLY = ("columns", "history", "order", "validate", "tt_ratio", "user_rate_factor")
+TABLE_ONLY = ("label", "dense", "sparse", "list_separator")
+_CLICKS, _INTERACTIONS = (Dataset.criteo, Dataset.table), (Dataset.amazon, Dataset.movielens)
+# The flags that apply to some kinds of data only.
+_KINDS = {
+    ("multi_hot_sizes", "multi_hot_distribution_type"): (Dataset.criteo,),
+    TABLE_ONLY: (Dataset.table,),
+    ("test_fraction", "validation_fraction", "num_embeddings", "num_embeddings_per_feature"): _CLICKS,
+    ("columns", "history", "order", "validate", "user_rate_factor"): _INTERACTIONS,
+}
 
 
 def _choose_defaults(context: Context, dataset: Dataset) -> str:
-    if dataset != Dataset.criteo:
+    if dataset in _INTERACTIONS:
         context.default_map = INTERACTION_DEFAULTS
     # Some Typer releases convert a callback's result again, and turn a member into None.
     return str(Dataset(dataset).value)
@@ -70,19 +79,24 @@ class Options:
     multi_hot_sizes: Annotated[str | None, Option(help="Ids per bag, for each of the 26 features.")] = None
     multi_hot_distribution_type: Annotated[Distribution, Option(help="How added ids are drawn.")] = Distribution.uniform
 
+    label: Annotated[str | None, Option(help="Table: the column of 0 and 1 to predict.")] = None
+    dense: Annotated[str | None, Option(help="Table: the columns of numbers, with commas.")] = None
+    sparse: Annotated[str | None, Option(help="Table: the columns of ids or lists of ids, with commas.")] = None
+    list_separator: Annotated[str, Option(help="Table: between the ids of a list; '' if there are none.")] = "|"
+
     columns: Annotated[str | None, Option(help="Amazon, MovieLens: the columns, as in item,user,rating,time.")] = None
     history: Annotated[int, Option(min=1, max=2**20, help="Amazon, MovieLens: most items in a history.")] = 20
     order: Annotated[bool, Option(help="Amazon, MovieLens: give related ids the same prefix.")] = True
     validate: Annotated[bool, Option("--validate", help="Amazon, MovieLens: score second-to-last items.")] = False
-    tt_ratio: Annotated[float, Option(min=1, help="Amazon, MovieLens: how many times smaller the cores are.")] = 30
     user_rate_factor: Annotated[float, Option(min=0, help="Amazon, MovieLens: scales the user table's rate.")] = 0.1
 
-    embedding: Annotated[Embedding, Option(help="How large tables are stored.")] = Embedding.tt
-    tt_ranks: Annotated[str, Option(help="One rank, or two with a comma.")] = "32"
+    embedding: Annotated[Embedding, Option(help="How large tables are stored, if at all.")] = Embedding.tt
+    tt_ranks: Annotated[str, Option(help="One rank, two with a comma, or auto to meet --tt-ratio.")] = "32"
+    tt_ratio: Annotated[float, Option(min=1, help="How many times smaller the tables get, in place of ranks.")] = 30
     min_rows: Annotated[int, Option(min=1, help="Tables with fewer rows stay dense.")] = 50_000
     embedding_dim: Annotated[int, Option(min=1, help="Columns of each table.")] = 16
-    num_embeddings: Annotated[int | None, Option(min=1, help="Rows of every table. Default: Kaggle's sizes.")] = None
-    num_embeddings_per_feature: Annotated[str | None, Option(help="Rows of each of the 26 tables.")] = None
+    num_embeddings: Annotated[int | None, Option(min=1, help="Rows of every table. Default: by the data.")] = None
+    num_embeddings_per_feature: Annotated[str | None, Option(help="Rows of each table, with commas.")] = None
     dense_arch_layer_sizes: Annotated[str | None, Option(help="Bottom MLP. Default: 64,EMBEDDING_DIM.")] = None
     over_arch_layer_sizes: Annotated[str, Option(help="Top MLP.")] = "256,128,1"
     interaction_type: Annotated[Interaction, Option(help="Dot products, DCN-v2 or projections.")] = Interaction.original
@@ -126,12 +140,14 @@ class Options:
         for name, value in vars(self).items():
             if isinstance(value, float) and not math.isfinite(value):
                 raise InputError(f"{flag(name)} must be a finite number, got {value}")
-        for name in _INTERACTIONS_ONLY if self.dataset == Dataset.criteo else _CRITEO_ONLY:
-            if getattr(self, name) != getattr(Options, name):
-                raise InputError(f"{flag(name)} does not apply to --dataset {Dataset(self.dataset).value}")
+        for names, kinds in _KINDS.items():
+            for name in names if self.dataset not in kinds else ():
+                if getattr(self, name) != getattr(Options, name):
+                    own, others = Dataset(self.dataset).value, " and ".join(kind.value for kind in kinds)
+                    raise InputError(f"{flag(name)} does not apply to --dataset {own}, only to {others}")
         if self.tt_ranks != AUTO and self.tt_ratio != Options.tt_ratio:
             raise InputError("give --tt-ranks or --tt-ratio, not both")
-        if self.dataset != Dataset.criteo and self.validation_freq_within_epoch and not self.validate:
+        if self.has_interactions and self.validation_freq_within_epoch and not self.validate:
             raise InputError(
                 f"--validation-freq-within-epoch needs --validate with --dataset {Dataset(self.dataset).value}"
             )
@@ -151,16 +167,42 @@ class Options:
         return tuple(map(int, parts))
 
     @property
+    def has_interactions(self) -> bool:
+        return self.dataset in _INTERACTIONS
+
+    @property
+    def schema(self) -> "Schema":
+        from flowtt_torchrec.data.table import Schema
+
+        if not self.label or not self.sparse:
+            raise InputError("--dataset table needs --label and --sparse, which name columns of --data")
+        dense, sparse = (tuple(map(str.strip, text.split(","))) if text else () for text in (self.dense, self.sparse))
+        for name, columns in ("dense", dense), ("sparse", sparse):
+            if "" in columns or len(set(columns)) < len(columns):
+                raise InputError(
+                    f"{flag(name)} takes different names with commas between them, got {getattr(self, name)!r}"
+                )
+        return Schema(self.label.strip(), dense, sparse, self.list_separator)
+
+    @property
     def table_rows(self) -> tuple[int, ...]:
+        """With `--embedding none`, a large table is one row that all its ids share."""
+        from flowtt_torchrec.data.criteo import KAGGLE_TABLE_ROWS
+
+        count = len(self.schema.sparse if self.dataset == Dataset.table else KAGGLE_TABLE_ROWS)
+        rows: tuple[int, ...] = (self.num_embeddings,) * count if self.num_embeddings else KAGGLE_TABLE_ROWS
         if self.num_embeddings_per_feature is not None:
-            return self.sizes("num_embeddings_per_feature", (len(SPARSE_NAMES),))
-        return (self.num_embeddings,) * len(SPARSE_NAMES) if self.num_embeddings else KAGGLE_TABLE_ROWS
+            rows = self.sizes("num_embeddings_per_feature", (count,))
+        return tuple(1 if self.leaves_out(each) else each for each in rows)
+
+    def leaves_out(self, rows: int) -> bool:
+        return self.embedding == Embedding.none and rows >= self.min_rows
 
     @property
     def bag_sizes(self) -> tuple[int, ...]:
-        if self.multi_hot_sizes is None:
-            return (1,) * len(SPARSE_NAMES)
-        return self.sizes("multi_hot_sizes", (len(SPARSE_NAMES),))
+        """Of Criteo's features."""
+        count = len(self.table_rows)
+        return (1,) * count if self.multi_hot_sizes is None else self.sizes("multi_hot_sizes", (count,))
 
     @property
     def validation_share(self) -> float:
@@ -169,19 +211,13 @@ class Options:
         return self.test_fraction if self.validation_freq_within_epoch else 0.0
 
     def rows_per_step(self, world_size: int) -> int:
-        default = DEFAULT_GLOBAL_BATCH_SIZE if self.dataset == Dataset.criteo else INTERACTION_BATCH_SIZE
+        default = INTERACTION_BATCH_SIZE if self.has_interactions else DEFAULT_GLOBAL_BATCH_SIZE
         return self.batch_size * world_size if self.batch_size else self.global_batch_size or default
 
     def table_rate(self, name: str, compressed: bool) -> float:
         own = self.tt_learning_rate if compressed else self.table_learning_rate
         rate = self.learning_rate if own is None else own
-        return rate * self.user_rate_factor if name == "user" else rate
-
-    @property
-    def bag_size_by_feature(self) -> dict[str, int]:
-        if self.dataset == Dataset.criteo:
-            return dict(zip(SPARSE_NAMES, self.bag_sizes, strict=True))
-        return {"user": 1, "item": 1, "history": self.history}
+        return rate * self.user_rate_factor if name == "user" and self.has_interactions else rate
 
 
 def flag(name: str) -> str:

@@ -1,5 +1,6 @@
 """Plans and shards the model, and gives it its optimizer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,7 +26,10 @@ from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 _MEMORIES = {"ddr_cap": "host", "hbm_cap": "GPU"}
 
 
-def shard(model: ClickModel, options: Options, world: World) -> tuple[DistributedModelParallel, CombinedOptimizer]:
+def shard(
+    model: ClickModel, options: Options, world: World, bag_sizes: Sequence[float] = ()
+) -> tuple[DistributedModelParallel, CombinedOptimizer]:
+    """`bag_sizes` has the mean number of ids of each feature, if that is not in the `options`."""
     optimizer_class = torch.optim.Adagrad if options.adagrad else torch.optim.SGD
     arguments: dict[str, Any] = {"lr": options.learning_rate} | ({"eps": options.eps} if options.adagrad else {})
 
@@ -35,7 +39,7 @@ def shard(model: ClickModel, options: Options, world: World) -> tuple[Distribute
         # The sharded tables read these tags and do the update themselves, so they need no hooks.
         apply_optimizer_in_backward(optimizer_class, parameters, own, register_hook=False)
 
-    plan = _plan(model, options, world)
+    plan = _plan(model, options, world, bag_sizes or options.bag_sizes)
     for name, child in model.dlrm.named_children():
         if name != "sparse_arch":
             child.to(world.device)
@@ -47,15 +51,15 @@ def shard(model: ClickModel, options: Options, world: World) -> tuple[Distribute
     return sharded, CombinedOptimizer([sharded.fused_optimizer, mlp_optimizer])
 
 
-def _plan(model: ClickModel, options: Options, world: World) -> ShardingPlan:
+def _plan(model: ClickModel, options: Options, world: World, bag_sizes: Sequence[float]) -> ShardingPlan:
     memory = {"ddr_cap": host_memory() // world.local_size}
     if world.device.type == "cuda":
         memory["hbm_cap"] = torch.cuda.get_device_properties(world.device).total_memory // world.ranks_per_gpu
-    bag_sizes = options.bag_size_by_feature
+    sizes = iter(bag_sizes)
     constraints = {
         table.name: ParameterConstraints(
             sharding_types=_sharding_types(table, world),
-            pooling_factors=[bag_sizes[name] for name in table.feature_names],
+            pooling_factors=[max(next(sizes), 1) for _ in table.feature_names],
         )
         for table in model.collection.embedding_bag_configs()
     }

@@ -1,10 +1,14 @@
 """The training, validation and test rows, which follow one another in the log."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from flowtt_torchrec.data.features import SparseFeatures
+from flowtt_torchrec.data.features import SparseFeatures, dense_features
 from flowtt_torchrec.data.interactions.examples import ExampleLoader
 from flowtt_torchrec.data.loader import Loader
 from flowtt_torchrec.dlrm.options import Distribution, Options
@@ -29,7 +33,7 @@ def click_features(options: Options) -> SparseFeatures:
     return SparseFeatures(options.table_rows, options.bag_sizes, pareto)
 
 
-def split(rows: np.ndarray, options: Options, world: World) -> Splits:
+def training_rows(rows: np.ndarray, options: Options) -> np.ndarray:
     test_start = first_test_row(len(rows), options)
     validation_start = test_start - round(len(rows) * options.validation_share)
     if not 0 < validation_start <= test_start < len(rows):
@@ -37,11 +41,23 @@ def split(rows: np.ndarray, options: Options, world: World) -> Splits:
             f"{len(rows)} rows, with --test-fraction {options.test_fraction} and --validation-fraction "
             f"{options.validation_share}, leave none to {'train' if validation_start <= 0 else 'test'} on"
         )
-    features = click_features(options)
+    return rows[:validation_start]
+
+
+def split(
+    rows: np.ndarray,
+    options: Options,
+    world: World,
+    features: Callable[[np.ndarray], KeyedJaggedTensor],
+    numbers: Callable[[Tensor], Tensor] = dense_features,
+) -> Splits:
+    """`features` gives the sparse features of some rows, and `numbers` makes their dense ones."""
+    validation_start, test_start = len(training_rows(rows, options)), first_test_row(len(rows), options)
+    loader = functools.partial(Loader, dense_features=numbers)
     batch = options.rows_per_step(world.size)
     test_batch = options.test_batch_size * world.size if options.test_batch_size else batch
     ranks = world.rank, world.size
-    train = Loader(
+    train = loader(
         rows[:validation_start],
         features,
         batch,
@@ -54,6 +70,6 @@ def split(rows: np.ndarray, options: Options, world: World) -> Splits:
         raise InputError(f"--drop-last-training-batch leaves nothing: {validation_start} rows are under one batch")
     return Splits(
         train,
-        Loader(rows[validation_start:test_start], features, test_batch, *ranks, limit=options.limit_val_batches),
-        Loader(rows[test_start:], features, test_batch, *ranks, limit=options.limit_test_batches),
+        loader(rows[validation_start:test_start], features, test_batch, *ranks, limit=options.limit_val_batches),
+        loader(rows[test_start:], features, test_batch, *ranks, limit=options.limit_test_batches),
     )

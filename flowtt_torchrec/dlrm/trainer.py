@@ -2,47 +2,34 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from rich.console import Console
 
-from flowtt_torchrec.data.interactions.prepare import Prepared
-from flowtt_torchrec.data.prepare import prepare
-from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.checkpoints import Checkpoints
+from flowtt_torchrec.dlrm.console import plain_console
 from flowtt_torchrec.dlrm.curves import curves
-from flowtt_torchrec.dlrm.fingerprint import Fingerprint
-from flowtt_torchrec.dlrm.interactions import interaction_tables, load_log, split_sequences
 from flowtt_torchrec.dlrm.loop import train_and_test
-from flowtt_torchrec.dlrm.model import ClickModel, build_around, build_model
-from flowtt_torchrec.dlrm.options import Dataset, Options
+from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.parallel import shard
 from flowtt_torchrec.dlrm.report import compression_table, describe_tables
 from flowtt_torchrec.dlrm.run_folder import METRICS, owned, refuse_foreign, settings_of
-from flowtt_torchrec.dlrm.splits import Splits, split
+from flowtt_torchrec.dlrm.setup import set_up
+from flowtt_torchrec.dlrm.splits import Splits
 from flowtt_torchrec.dlrm.steps import Stepper
 from flowtt_torchrec.dlrm.stopping import handling_signals
 from flowtt_torchrec.dlrm.world import World, joined
 from flowtt_torchrec.errors import InputError
-from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 from flowtt_torchrec.ops.lookup import describe_backend
 from flowtt_torchrec.records import write_record
 
 METRICS_VERSION = 1
-# The model, the loaders, the array by which a checkpoint recognizes its data, and the log that it carries.
-_Setup = tuple[ClickModel, Splits, np.ndarray, Prepared | None]
 
 
 def run(options: Options) -> None:
     world = World.from_environment()
     with owned(options.output, world):
         train(options, world, plain_console(quiet=world.rank > 0))
-
-
-def plain_console(quiet: bool) -> Console:
-    """Prints users' text as it is."""
-    return Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def train(options: Options, world: World, console: Console, keep_model: bool = True) -> dict[str, Any]:
@@ -54,13 +41,12 @@ def train(options: Options, world: World, console: Console, keep_model: bool = T
     torch.manual_seed(options.seed)
     torch.set_float32_matmul_precision("high" if options.allow_tf32 else "highest")
     # Before the ranks join, since converting a large log takes longer than a collective may wait.
-    model, splits, rows, log = (_clicks if options.dataset == Dataset.criteo else _interactions)(
-        options, world, console
-    )
+    setup = set_up(options, world, console)
+    options, model, splits = setup.options, setup.model, setup.splits
     tables = model.collection.embedding_bag_configs()
     tested = splits.validation if options.validate else splits.test
-    extra = {"test_rows": sum(map(tested.rows_in, range(len(tested))))}
-    checkpoints = Checkpoints(options, world, settings_of(options, world, Fingerprint.of(rows)), extra, log)
+    extra = {"test_rows": sum(map(tested.rows_in, range(len(tested))))} | setup.extra
+    checkpoints = Checkpoints(options, world, settings_of(options, world, setup.fingerprint), extra, setup.log)
     if checkpoints.step > (last_step := len(splits.train) * options.epochs):
         raise InputError(f"the checkpoint, at step {checkpoints.step}, is past the end of --epochs {options.epochs}")
 
@@ -70,7 +56,7 @@ def train(options: Options, world: World, console: Console, keep_model: bool = T
         _introduce(console, options, world, splits, backend)
         # Otherwise tables of one size on different ranks would start out equal.
         torch.manual_seed(options.seed * world.size + world.rank + 1)
-        sharded, optimizer = shard(model, options, world)
+        sharded, optimizer = shard(model, options, world, setup.bag_sizes)
         described = describe_tables(tables, sharded.plan)
         console.print(compression_table(described))
         if options.print_sharding_plan:
@@ -101,34 +87,6 @@ def train(options: Options, world: World, console: Console, keep_model: bool = T
         if not keep_model:
             checkpoints.discard()
     return metrics
-
-
-def _clicks(options: Options, world: World, console: Console) -> _Setup:
-    model, rows = build_model(options), _load_rows(options, console)
-    return model, split(rows, options, world), rows, None
-
-
-def _interactions(options: Options, world: World, console: Console) -> _Setup:
-    with console.status("Reading and ordering" if options.order else "Reading"):
-        log, folder = load_log(options)
-    sequences = log.sequences
-    users, items = len(sequences.user_rows), len(sequences.item_rows)
-    console.print(f"{len(sequences.items):,} interactions of {users:,} users with {items:,} items, in {folder}")
-    tables = TTEmbeddingBagCollection(interaction_tables(sequences, options), device=torch.device("meta"))
-    return build_around(tables, 1, options), split_sequences(sequences, options, world), sequences.rows(), log
-
-
-def _load_rows(options: Options, console: Console) -> np.ndarray:
-    try:
-        options.output.mkdir(parents=True, exist_ok=True)
-        if options.data is None:
-            console.print("No --data given: training on built-in synthetic clicks.")
-            return synthetic_clicks()
-        with console.status("Reading") as status:
-            folder = options.cache or options.output / "prepared"
-            return prepare(options.data, folder, lambda rows: status.update(f"Reading: {rows:,} rows"))
-    except OSError as error:
-        raise InputError(str(error)) from error
 
 
 def _introduce(console: Console, options: Options, world: World, splits: Splits, backend: str) -> None:

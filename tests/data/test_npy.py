@@ -3,7 +3,7 @@ import pytest
 
 from flowtt_torchrec.data import npy
 from flowtt_torchrec.data.prepare import prepare
-from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.errors import InputError, InputWarning
 
 COUNTS = np.arange(130).reshape(10, 13) ** 2 - 1
 IDS = np.arange(260).reshape(10, 26) + 0xA0000000
@@ -74,3 +74,12 @@ def test_torchrecs_arrays_give_the_rows_of_their_text_but_for_missing_counts(tmp
     text["dense"] = np.nan_to_num(text["dense"])
     assert (len(rows), rows["label"].sum()) == (1000, 21)
     np.testing.assert_array_equal(rows, text)
+
+
+@pytest.mark.parametrize("least", [-3, 0])
+def test_counts_come_back_unshifted_whatever_their_least(days, tmp_path, least):
+    counts = np.arange(7)[:, None] * np.arange(13)
+    counts[3, 1] = least
+    np.save(days / "day_2_dense.npy", np.log(counts - least + 2, dtype=np.float32))
+    with pytest.warns(InputWarning, match=rf"read as log\(count \+ {2 - least}\)"):
+        np.testing.assert_array_equal(prepare(days / "day_2_dense.npy", tmp_path / "out")["dense"], counts)

@@ -6,7 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flowtt_torchrec.data import parquet
+from flowtt_torchrec.data import columns as column_reader
+from flowtt_torchrec.data import lines, parquet
 from flowtt_torchrec.data import text as text_reader
 from flowtt_torchrec.data.prepare import prepare
 from flowtt_torchrec.errors import InputError
@@ -26,7 +27,7 @@ def log(tmp_path):
 @pytest.mark.parametrize("stop", [4, 10, 14, 20])
 def test_an_interrupted_preparation_resumes_where_it_stopped(log, tmp_path, monkeypatch, stop):
     monkeypatch.setattr(text_reader, "BLOCK_LINES", 4)
-    monkeypatch.setattr(parquet, "BLOCK_ROWS", 4)
+    monkeypatch.setattr(column_reader, "PARQUET_BLOCK_ROWS", 4)
 
     def interrupt(rows):
         if rows == stop:
@@ -50,7 +51,7 @@ def test_a_changed_file_is_read_again_and_the_old_rows_stay_valid(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_reader, "BLOCK_LINES", 1000)
+    monkeypatch.setattr(lines, "BLOCK_CHARACTERS", 250_000)
 
     def peak(blocks):
         (tmp_path / "a.tsv").write_text(text(fields(1000)) * blocks)
@@ -65,7 +66,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
 
 
 def test_memory_does_not_grow_with_a_parquet_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "BLOCK_ROWS", 1000)
+    monkeypatch.setattr(column_reader, "PARQUET_BLOCK_ROWS", 1000)
     group = pa.table(dict(zip(HEADER, zip(*fields(1000), strict=True), strict=True)))
 
     def peak(groups):

@@ -1,13 +1,18 @@
 import gzip
+import re
+import tracemalloc
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flowtt_torchrec.data import parquet
+from flowtt_torchrec.data import columns as column_reader
 from flowtt_torchrec.data import text as text_reader
+from flowtt_torchrec.data.interactions.reader import read_interactions
 from flowtt_torchrec.data.prepare import prepare
+from flowtt_torchrec.data.table import Schema, read_table
 from flowtt_torchrec.errors import InputError
 from tests.data.logs import HEADER, assert_rows_are_those_of_fields, fields, text
 
@@ -17,7 +22,7 @@ ROWS = fields(10)
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(text_reader, "BLOCK_LINES", 4)
-    monkeypatch.setattr(parquet, "BLOCK_ROWS", 4)
+    monkeypatch.setattr(column_reader, "PARQUET_BLOCK_ROWS", 4)
 
 
 @pytest.fixture
@@ -53,7 +58,6 @@ FORMS = {
     "commas and a header": text([HEADER, *ROWS], ","),
     "semicolons and an upper-case header": text([[name.upper() for name in HEADER], *ROWS], ";"),
     "an Id column": text([["Id", *HEADER], *[["1", *row] for row in ROWS]], ","),
-    "an Id column and no header": text([[str(number), *row] for number, row in enumerate(ROWS)], ","),
     "categories without their leading zeros": text(ROWS).replace("0e123456", "e123456"),
     "columns in another order": text([HEADER[::-1], *[row[::-1] for row in ROWS]]),
     "quotes": text([[f'"{field}"' for field in row] for row in [HEADER, *ROWS]], ","),
@@ -120,6 +124,7 @@ def test_a_bad_value_is_reported_with_its_file_position_and_column(read, column,
         (text(row[1:] for row in ROWS), "a.tsv", "without labels"),
         (text(row[1:] for row in [HEADER, *ROWS]), "a.tsv", "no label column"),
         (text(row[:-1] for row in [HEADER, *ROWS]), "a.tsv", "missing: .'C26'"),
+        (text([str(at), *row] for at, row in enumerate(changed(0, "C26", "ab"))), "a.tsv", "found 41 .* need a header"),
         ("", "a.tsv", "the file is empty"),
         (text([HEADER]), "a.tsv", "there are no rows"),
         (text(ROWS).encode("utf-16"), "a.tsv", "not UTF-8"),
@@ -142,3 +147,31 @@ def test_terabyte_rows_equal_those_of_torchrecs_own_reader(tmp_path, pytestconfi
     assert (len(rows), rows["label"].sum()) == (1000, 21)
     (sparse,) = (folder / "npy").glob("*sparse.npy")
     np.testing.assert_array_equal(rows["sparse"], np.load(sparse).astype(np.uint32))
+
+
+@pytest.mark.parametrize("values", [[5, 2**32 + 5], [5, -(2**32) + 5], pa.array([5.0, 2.0**25], pa.float32())])
+def test_categories_that_would_wrap_or_have_been_rounded_are_refused(read, values):
+    with pytest.raises(InputError, match="row 2: C1 must be"):
+        read(pa.table(dict.fromkeys(HEADER, (0, 1)) | {"C1": values}), "a.parquet")
+
+
+@pytest.mark.parametrize("copy", ["day_0.gz", "day_0.parquet", "day_0 (1).tsv", "day_0~", "link"])
+def test_a_day_and_its_copy_are_not_both_read(tmp_path, copy):
+    (tmp_path / "day_0").write_text(text(ROWS))
+    (tmp_path / copy).symlink_to("day_0") if copy == "link" else (tmp_path / copy).write_text(text(ROWS))
+    with pytest.raises(InputError, match=f"day_0 and {re.escape(copy)} look like the same rows twice"):
+        prepare(tmp_path, tmp_path / "prepared")
+
+
+def test_an_endless_line_is_refused_at_once_by_every_reader(tmp_path):
+    (path := tmp_path / "a.gz").write_bytes(gzip.compress(b"a,b\n") + gzip.compress(b"a" * 2**24) * 200)
+    for reader in (
+        partial(prepare, folder=tmp_path / "rows"),
+        read_interactions,
+        lambda path: list(read_table(path, Schema("a", (), ("b",), ""))),
+    ):
+        tracemalloc.start()
+        with pytest.raises(InputError, match="line 2: longer than the limit of 1,048,576 characters"):
+            reader(path)
+        assert tracemalloc.get_traced_memory()[1] < 60e6
+        tracemalloc.stop()

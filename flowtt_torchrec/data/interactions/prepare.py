@@ -25,6 +25,8 @@ from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.records import read_record, write_record
 
 FORMAT_VERSION = 1
+# Part of a folder's name, so that what an earlier reader made of a file is not used.
+_READER_VERSION = 2
 MANIFEST = "manifest.json"
 FILES = (MANIFEST, "sequences.npz", "users.parquet", "items.parquet")
 
@@ -85,7 +87,7 @@ def prepare(
 ) -> tuple[Prepared, Path]:
     """The prepared log of `data`, and its folder under `cache`. `settings` is all that `convert` depends on."""
     check_file(data)
-    source = [str(data.resolve()), data.stat().st_size, data.stat().st_mtime_ns, columns]
+    source = [str(data.resolve()), data.stat().st_size, data.stat().st_mtime_ns, columns, _READER_VERSION]
     folder = cache / f"interactions-{hashlib.sha256(json.dumps([source, settings]).encode()).hexdigest()[:12]}"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / LOCK):

@@ -25,7 +25,7 @@ def file_work(
     trained: Trained, log: Prepared, data: Path, columns: str | None, batch_size: int
 ) -> Iterator[ScoringBatch]:
     """A row with a name that `log` lacks has no table row, and is not scored."""
-    file = read_interactions(data, columns)
+    file = read_interactions(data, columns, scoring=True)
     users = _numbers(file.user_names, log.user_names)[file.users]
     items = _numbers(file.item_names, log.item_names)[file.items]
     unknown = (users < 0) + 2 * (items < 0)

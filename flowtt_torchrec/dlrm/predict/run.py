@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
-from rich.console import Console
 from torch import nn
 
+from flowtt_torchrec.data.prepare import is_prepared
 from flowtt_torchrec.data.sources import list_files, parts_of
 from flowtt_torchrec.dlrm.checkpoints import find_step
+from flowtt_torchrec.dlrm.console import plain_console
 from flowtt_torchrec.dlrm.options import Dataset
 from flowtt_torchrec.dlrm.predict.clicks import click_work
 from flowtt_torchrec.dlrm.predict.options import PredictOptions
@@ -33,7 +34,7 @@ _CPU = torch.device("cpu")
 
 def run(request: PredictOptions) -> Scores | None:
     """Write the output, and return the figures of the rows that have labels, if any do."""
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = plain_console()
     if request.data is None and not request.test_rows:
         raise InputError("give the rows to score as --data, or pass --test-rows")
     device = torch.device("cuda:0" if torch.cuda.is_available() and not request.cpu else "cpu")
@@ -85,13 +86,15 @@ def _inputs(step: Path, cache: Path, data: Path | None) -> list[Path]:
         *cache.glob("interactions-*"),
         *([parent, parent.parent / METRICS] if (parent / LATEST).exists() else []),
     ]
-    return paths if data is None else [*paths, data, *(part for file in list_files(data) for part in parts_of(file))]
+    if data is None or is_prepared(data):
+        return [*paths, *filter(None, [data])]
+    return [*paths, data, *(part for file in list_files(data) for part in parts_of(file))]
 
 
 def _works(trained: Trained, request: PredictOptions, device: torch.device) -> Iterator[ScoringBatch]:
     if trained.log is None:
         if request.columns is not None:
-            raise InputError("--columns does not apply to a model of Criteo data")
+            raise InputError("--columns does not apply to a model of clicks")
         return click_work(trained, request.data, request.test_rows, request.batch_size, device)
     if request.test_rows or request.data is None:
         return held_out_work(trained, trained.log, request.data, request.columns, request.batch_size)

@@ -16,9 +16,10 @@ from flowtt_torchrec.distributed.checkpoint.save_load import load_checkpoint, re
 from flowtt_torchrec.dlrm.checkpoints import LOG_FOLDER
 from flowtt_torchrec.dlrm.fingerprint import Fingerprint
 from flowtt_torchrec.dlrm.interactions import interaction_tables
-from flowtt_torchrec.dlrm.model import ClickModel, build_around, criteo_tables
+from flowtt_torchrec.dlrm.model import ClickModel, build_around, click_tables
 from flowtt_torchrec.dlrm.options import Dataset, Embedding, Options
 from flowtt_torchrec.dlrm.run_folder import stored_settings
+from flowtt_torchrec.dlrm.table import Scaling
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 from flowtt_torchrec.modules.config import tt_config
@@ -26,7 +27,7 @@ from flowtt_torchrec.modules.table import Definition
 
 _TABLES = "model.dlrm.sparse_arch.embedding_bag_collection.embedding_bags"
 # The first two are not recorded as they were given. The tables' shapes come from the checkpoint, not from the others.
-_UNUSED_SETTINGS = ("data", "validation_fraction", "tt_ranks", "tt_ratio", "min_rows")
+_UNUSED_SETTINGS = ("data", "validation_fraction", "tt_ranks", "tt_ratio")
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,9 @@ class Trained:
     fingerprint: str
     # How many of its test rows the run was to score; None if the checkpoint does not say.
     test_rows: int | None
-    # None for Criteo.
+    # Each is None for the other kinds of data.
     log: Prepared | None
+    scaling: Scaling | None
 
 
 def load_trained(step: Path, cache: Path) -> Trained:
@@ -49,20 +51,22 @@ def load_trained(step: Path, cache: Path) -> Trained:
     if not isinstance(record, dict) or not isinstance(record.get("settings"), dict) or "data" not in record["settings"]:
         raise InputError(f"{step} was not saved by flowtt train, so it does not record its model")
     options, fingerprint = _options(record["settings"], step), record["settings"]["data"]
-    if options.dataset == Dataset.criteo:
-        log, tables, dense_features = None, criteo_tables(options).embedding_bag_configs(), len(DENSE_NAMES)
+    scaling = Scaling(**record["scaling"]) if options.dataset == Dataset.table else None
+    if not options.has_interactions:
+        log, tables, dense_features = None, click_tables(options), scaling.width if scaling else len(DENSE_NAMES)
     else:
         log = _find_log(step, cache, fingerprint)
         tables, dense_features = interaction_tables(log.sequences, options), 1
     collection = TTEmbeddingBagCollection([_as_saved(table, reader) for table in tables], device=torch.device("meta"))
     model = build_around(collection.to_empty(device="cpu"), dense_features, options)
     load_checkpoint(step, model, optimizer_state=False)
-    return Trained(model.eval(), options, fingerprint, record.get("test_rows"), log)
+    return Trained(model.eval(), options, fingerprint, record.get("test_rows"), log, scaling)
 
 
 def _options(settings: dict[str, Any], step: Path) -> Options:
     used = {name: value for name, value in stored_settings(settings, step).items() if name not in _UNUSED_SETTINGS}
-    return replace(Options(**used), embedding=Embedding.dense)
+    options = Options(**used)
+    return options if options.embedding == Embedding.none else replace(options, embedding=Embedding.dense)
 
 
 def _as_saved(table: EmbeddingBagConfig, reader: Reader) -> EmbeddingBagConfig:

@@ -1,10 +1,12 @@
 import gzip
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 
 from flowtt_torchrec.data.interactions.reader import read_interactions
-from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.errors import InputError, InputWarning
 
 REAL = Path(__file__).parents[4] / "shared" / "data"
 ROWS = [("AKM1MP6P0OYPR", "0132793040", 1365811200), ("A2CX7LUOHB2NDG", "B00005N7P0", 1341100800)]
@@ -12,9 +14,12 @@ CSV = "".join(f"{user},{item},5.0,{time}\n" for user, item, time in ROWS)
 HEADER = "user_id,parent_asin,rating,timestamp\n"
 
 
-def read(tmp_path, text, columns=None, name="log.csv"):
-    (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
-    log = read_interactions(tmp_path / name, columns)
+def read(tmp_path, text, columns=None, name="log.csv", scoring=False):
+    if isinstance(text, dict):
+        pyarrow.parquet.write_table(pa.table(text), tmp_path / (name := "log.parquet"))
+    else:
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+    log = read_interactions(tmp_path / name, columns, scoring)
     names = log.user_names.take(log.users).to_pylist(), log.item_names.take(log.items).to_pylist()
     return list(zip(*names, *([] if log.times is None else [log.times]), strict=True))
 
@@ -78,6 +83,74 @@ def test_the_flag_names_the_columns(tmp_path):
 def test_bad_files_get_their_cause_named(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize("title", ['Ruler, 12" long', '"Weird Al', '"A" and "B"'])
+def test_a_quotation_mark_in_a_tsv_is_text(tmp_path, title):
+    assert read(tmp_path, "user\ttitle\titem\ttime\n" + lines(f"{{user}}\t{title}\t{{item}}\t{{time}}")) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"), [("1 7 8 9\n2 8\n3\n4 9 7 \n", None), ("1,7,8,9\n2,8,,\n4,9,7,\n", "user,items")]
+)
+def test_one_line_for_each_user_is_read(tmp_path, text, columns):
+    assert ["".join(pair) for pair in read(tmp_path, text, columns)] == ["17", "18", "19", "28", "49", "47"]
+
+
+def test_a_table_with_a_short_line_is_not_taken_for_lists(tmp_path):
+    with pytest.raises(InputError, match="user,items"):
+        read(tmp_path, "".join(f"{user} 7 5 1000\n" for user in range(9)) + "9 7\n")
+
+
+@pytest.mark.parametrize("kind", [pa.int64(), pa.float64(), pa.timestamp("ns", "UTC"), pa.date32()])
+def test_parquet_is_read(tmp_path, kind):
+    times = pa.array([2, 1], pa.int32() if kind == pa.date32() else pa.int64()).cast(kind)
+    first, second = read(
+        tmp_path, {"user_id": [1.0, 2.0], "item_id": pa.array("ab").dictionary_encode(), "time": times}
+    )
+    assert (first[:2], second[:2]) == (("1", "a"), ("2", "b")) and first[2] == 2 * second[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("user,item,click\n1,a,1\n1,b,0\n", None),
+        ("1,a,1\n1,b,0\n", "user,item,click"),
+        ("user,item,bought\n1,a,1\n1,b,0\n", "click=bought"),
+        ({"user": [1, 1], "item": ["a", "b"], "is_click": [True, False]}, None),
+        ('{"user": 1, "item": "a", "label": 1}\n{"user": 1, "item": "b", "label": 0}\n', None),
+    ],
+)
+def test_rows_that_are_no_clicks_are_left_out_of_training_but_are_scored(tmp_path, text, columns):
+    with pytest.warns(InputWarning, match="1 of 2 rows are left out"):
+        assert read(tmp_path, text, columns) == [("1", "a")]
+    assert read(tmp_path, text, columns, scoring=True) == [("1", "a"), ("1", "b")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("user,item,bought\n1,a,1\n1,b,0\n", "counts as a positive, even where 'bought' is 0"),
+        ("user,item,event_time\n1,a,9\n1,b,8\n", "--columns time=event_time"),
+        ({"user": [1, 1], "item": ["a", "b"], "ts": [9, 8]}, "--columns time=ts"),
+    ],
+)
+def test_a_click_or_a_time_under_another_name_is_not_quietly_ignored(tmp_path, text, message):
+    with pytest.warns(InputWarning, match=message):
+        assert read(tmp_path, text) == [("1", "a"), ("1", "b")]
+
+
+@pytest.mark.parametrize("columns", ["time=event_time", "user,item,time"])
+def test_the_flag_names_the_time_of_a_file_with_a_header(tmp_path, columns):
+    assert read(tmp_path, "user_id,item_id,event_time\n1,a,9\n", columns) == [("1", "a", 9)]
+
+
+def test_a_first_row_whose_item_is_named_like_a_column_is_kept(tmp_path):
+    assert read(tmp_path, "1,Movie\n2,Item\n", "user,item") == [("1", "Movie"), ("2", "Item")]
+
+
+def test_times_play_no_part_in_scoring(tmp_path):
+    assert read(tmp_path, "user,item,time\n1,a,\n1,b,1/9/2021\n", scoring=True) == [("1", "a"), ("1", "b")]
 
 
 def test_a_truncated_gzip_file_is_an_error(tmp_path):

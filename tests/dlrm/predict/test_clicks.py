@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from flowtt_torchrec import save_checkpoint
-from flowtt_torchrec.data import parquet
+from flowtt_torchrec.data import columns as column_reader
 from flowtt_torchrec.data import text as text_reader
 from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.fingerprint import Fingerprint
@@ -119,13 +119,11 @@ def with_ids(rows):
 UNLABELLED = [row[1:] for row in FEW]
 FORMS = {
     "Kaggle's test.txt": (text(UNLABELLED), ""),
-    "a delimiter after the last field": (text(UNLABELLED, newline="\t\n"), ""),
     "blank lines": (text(UNLABELLED, newline="\n" * 20), ""),
     "a line of delimiters": (text([*UNLABELLED[:3], [""] * 39, *UNLABELLED[3:]]), ""),
     "a header": (text([HEADER[1:], *UNLABELLED], ","), ""),
     "Kaggle's test.csv": (text([["Id", *HEADER[1:]], *with_ids(UNLABELLED)], ","), "Id"),
-    "ids and no header": (text(with_ids(UNLABELLED)), "Id"),
-    "ids and labels": (text(with_ids(FEW)), "Id label"),
+    "ids and labels": (text([["Id", *HEADER], *with_ids(FEW)]), "Id label"),
     "empty labels": (text([["", *row] for row in UNLABELLED]), "label"),
     "Parquet": (pa.table(list(zip(*with_ids(UNLABELLED), strict=True)), ["ID", *HEADER[1:]]), "Id"),
 }
@@ -134,7 +132,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_probabilities(run, expected, tmp_path, monkeypatch, form):
     monkeypatch.setattr(text_reader, "BLOCK_LINES", 16)
-    monkeypatch.setattr(parquet, "BLOCK_ROWS", 16)
+    monkeypatch.setattr(column_reader, "PARQUET_BLOCK_ROWS", 16)
     content, kept = FORMS[form]
     if isinstance(content, str):
         (path := tmp_path / "test.gz").write_bytes(gzip.compress(content.encode()))
@@ -164,6 +162,7 @@ def test_torchrecs_arrays_without_labels_are_scored(run, expected, tmp_path):
     [
         ([[*FEW, ["2", *FEW[0][1:]]]], {}, "line 31: label must be 0, 1 or empty"),
         ([[row[:-1] for row in ROWS[:200]]], {}, "the first looks like a label"),
+        ([with_ids(UNLABELLED)], {}, "line 1: label must be 0, 1 or empty"),
         ([FEW, UNLABELLED], {}, "differ in their label or Id columns"),
         ([[HEADER]], {}, "there are no rows"),
         ([ROWS[::-1]], {"test_rows": True}, "needs the run's training data, 2500 rows"),
