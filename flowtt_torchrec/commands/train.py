@@ -21,7 +21,7 @@ def train(context: Context, **flags: Any) -> None:
 
     hush_torchrec()
     given = given_flags(context)
-    if "tt_ratio" in given and "tt_ranks" not in given:
+    if ("tt_ratio" in given or flags["hot_share"]) and "tt_ranks" not in given:
         flags, given = flags | {"tt_ranks": AUTO}, given | {"tt_ranks"}
     run(Options(**resumed_flags(flags, given)))
 

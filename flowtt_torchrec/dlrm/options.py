@@ -35,7 +35,7 @@ INTERACTION_DEFAULTS: dict[str, Any] = {
 }
 INTERACTION_BATCH_SIZE = 4096
 # How release 4e16c81 behaved, for the flags that its checkpoints do not record.
-FIRST_RELEASE: dict[str, Any] = {}
+FIRST_RELEASE: dict[str, Any] = {"hot_share": 0}
 TABLE_ONLY = ("label", "dense", "sparse", "list_separator")
 _CLICKS, _INTERACTIONS = (Dataset.criteo, Dataset.table), (Dataset.amazon, Dataset.movielens)
 # The flags that apply to some kinds of data only.
@@ -93,6 +93,7 @@ class Options:
     embedding: Annotated[Embedding, Option(help="How large tables are stored, if at all.")] = Embedding.tt
     tt_ranks: Annotated[str, Option(help="One rank, two with a comma, or auto to meet --tt-ratio.")] = "32"
     tt_ratio: Annotated[float, Option(min=1, help="How many times smaller the tables get, in place of ranks.")] = 30
+    hot_share: Annotated[float, Option(min=0, max=0.99, help="Share of --tt-ratio's bytes for hot rows.")] = 0
     min_rows: Annotated[int, Option(min=1, help="Tables with fewer rows stay dense.")] = 50_000
     embedding_dim: Annotated[int, Option(min=1, help="Columns of each table.")] = 16
     num_embeddings: Annotated[int | None, Option(min=1, help="Rows of every table. Default: by the data.")] = None
@@ -147,6 +148,8 @@ class Options:
                     raise InputError(f"{flag(name)} does not apply to --dataset {own}, only to {others}")
         if self.tt_ranks != AUTO and self.tt_ratio != Options.tt_ratio:
             raise InputError("give --tt-ranks or --tt-ratio, not both")
+        if self.tt_ranks != AUTO and self.hot_share:
+            raise InputError("--hot-share is a share of the bytes that --tt-ratio allows, so leave --tt-ranks out")
         if self.has_interactions and self.validation_freq_within_epoch and not self.validate:
             raise InputError(
                 f"--validation-freq-within-epoch needs --validate with --dataset {Dataset(self.dataset).value}"

@@ -22,6 +22,7 @@ def describe_tables(tables: Sequence[EmbeddingBagConfig], plan: ShardingPlan) ->
             table.name: {
                 "rows": table.num_embeddings,
                 "embedding": "tt" if isinstance(table, TTEmbeddingBagConfig) else "dense",
+                "hot_rows": table.hot_rows if isinstance(table, TTEmbeddingBagConfig) else 0,
                 "bytes": table_bytes(table),
                 "dense_bytes": dense_bytes(table),
                 "sharding": placements[table.name].sharding_type,

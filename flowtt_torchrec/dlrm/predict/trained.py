@@ -27,7 +27,7 @@ from flowtt_torchrec.modules.table import Definition
 
 _TABLES = "model.dlrm.sparse_arch.embedding_bag_collection.embedding_bags"
 # The first two are not recorded as they were given. The tables' shapes come from the checkpoint, not from the others.
-_UNUSED_SETTINGS = ("data", "validation_fraction", "tt_ranks", "tt_ratio")
+_UNUSED_SETTINGS = ("data", "validation_fraction", "tt_ranks", "tt_ratio", "hot_share")
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ def _options(settings: dict[str, Any], step: Path) -> Options:
 def _as_saved(table: EmbeddingBagConfig, reader: Reader) -> EmbeddingBagConfig:
     if (key := f"{_TABLES}.{table.name}.definition") not in reader.entries:
         return table
-    shape = Definition.decode(key, reader.read([key])[key]).shape
-    return tt_config(table, tt_p_shapes=shape.p, tt_q_shapes=shape.q, tt_ranks=shape.ranks)
+    shape = (saved := Definition.decode(key, reader.read([key])[key])).shape
+    return tt_config(table, tt_p_shapes=shape.p, tt_q_shapes=shape.q, tt_ranks=shape.ranks, hot_rows=saved.hot_rows)
 
 
 def _find_log(step: Path, cache: Path, fingerprint: str) -> Prepared:
