@@ -18,6 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ids", type=int, help="there are as many contexts")
     parser.add_argument("interactions", type=int)
+    parser.add_argument("--refine", action="store_true")
     arguments = parser.parse_args()
     # A context takes ids from the residue class that it is in itself.
     random = np.random.default_rng(0)
@@ -27,7 +28,7 @@ def main() -> None:
     ids += contexts % COMMUNITIES
 
     wall, cpu = time.monotonic(), time.process_time()
-    order = order_from_interactions(ids, contexts, arguments.ids)
+    order = order_from_interactions(ids, contexts, arguments.ids, refine=arguments.refine)
     wall, cpu = time.monotonic() - wall, time.process_time() - cpu
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     community = order.argsort().numpy() % COMMUNITIES

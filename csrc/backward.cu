@@ -45,6 +45,20 @@ __device__ __forceinline__ void sum_row_gradients(const Call& call, int round, P
   });
 }
 
+// Given Call::hot_rates, it steps the hot rows; else it adds their gradients to Call::gradient.
+__device__ __forceinline__ void differentiate_hot_rows(const Call& call, const ChunkRange& range, Phases& phases) {
+  const auto row_of = [&](int slot) {
+    if (SEQUENCES && !(call.homes[slot] & REPEATED)) return row_at(call, position_of(call, call.homes[slot]));
+    return call.rows + i64(slot - range.first_slot) * ROW_STRIDE;
+  };
+  for_each_hot_vector(call, range, phases, row_of, [&](const Hot& hot, auto vector, i64 at, const float* row) {
+    constexpr int N = sizeof(vector) / 4;
+    const Floats<N> gradient = load_coherent<N>(row);
+    if (!call.rates) return add_atomically(call.gradient + hot.gradient + at, gradient);
+    if (call.hot_rates) step_floats(hot.weight, call.hot_rates[hot.rate], at, floats<N>(hot.weight + at), gradient);
+  });
+}
+
 template <typename Gradients>
 __device__ __forceinline__ void backward_with(const Call& call, Gradients& gradients) {
   Phases phases(call);

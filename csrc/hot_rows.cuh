@@ -4,8 +4,10 @@
 // A warp owns a chunk. Each lane looks one row up in the index, and then the lanes share the hot rows' vectors.
 #pragma once
 
+#include "homes.cuh"
 #include "hot.cuh"
-#include "step.cuh"
+#include "phase.cuh"
+#include "shape.cuh"
 
 // The last digit of the row in `slot`, which has the prefix (d1, d2).
 __device__ __forceinline__ u32 last_digit(const Call& call, const Table& table, u32 d1, u32 d2, int slot) {
@@ -69,19 +71,5 @@ __device__ __forceinline__ void add_hot_rows(const Call& call, const ChunkRange&
   };
   for_each_hot_vector(call, range, phases, row_of, [](const Hot& hot, auto vector, i64 at, float* row) {
     add_atomically(row, load_constant<sizeof(vector) / 4>(hot.weight + at));
-  });
-}
-
-// Given Call::hot_rates, it steps the hot rows; else it adds their gradients to Call::gradient.
-__device__ __forceinline__ void differentiate_hot_rows(const Call& call, const ChunkRange& range, Phases& phases) {
-  const auto row_of = [&](int slot) {
-    if (SEQUENCES && !(call.homes[slot] & REPEATED)) return row_at(call, position_of(call, call.homes[slot]));
-    return call.rows + i64(slot - range.first_slot) * ROW_STRIDE;
-  };
-  for_each_hot_vector(call, range, phases, row_of, [&](const Hot& hot, auto vector, i64 at, const float* row) {
-    constexpr int N = sizeof(vector) / 4;
-    const Floats<N> gradient = load_coherent<N>(row);
-    if (!call.rates) return add_atomically(call.gradient + hot.gradient + at, gradient);
-    if (call.hot_rates) step_floats(hot.weight, call.hot_rates[hot.rate], at, floats<N>(hot.weight + at), gradient);
   });
 }

@@ -1,30 +1,33 @@
 import json
 import sys
 
-import pytest
+import numpy as np
 
 from benchmarks.accuracy import __main__ as benchmark
-from flowtt_torchrec.dlrm.options import INTERACTION_DEFAULTS
-from tests.communities import communities, write_log
+from benchmarks.accuracy.tasks import Retrieval, Stream
+from tests.communities import communities
 
 
-@pytest.mark.parametrize("flags", [[], ["--total"]])
-def test_every_method_runs_within_the_bytes_of_tt_and_is_not_repeated(tmp_path, monkeypatch, capsys, flags):
-    log = write_log(tmp_path / "log.csv", *communities(count=64)[:2])
-    monkeypatch.setitem(INTERACTION_DEFAULTS, "min_rows", 1)
-    monkeypatch.setattr(sys, "argv", ["", str(log), "--output", str(tmp_path), "--seeds=1", "--ratios=10", *flags])
+def test_every_method_is_tuned_alike_keeps_to_its_bytes_and_is_not_repeated(tmp_path, monkeypatch, capsys):
+    users, items, _ = communities(count=32, taken=10)
+    for name, part in ("train", slice(8)), ("valid", slice(8, 9)), ("test", slice(9, 10)):
+        lines = np.column_stack([users[::10], items.reshape(-1, 10)[:, part]])
+        np.savetxt(tmp_path / f"{name}.txt", lines, "%d")
+    clicks = np.column_stack([users, items, np.random.default_rng(0).permutation(len(users))])
+    np.savetxt(tmp_path / "clicks.csv", clicks, "%d", ",", header=",".join(Stream.COLUMNS), comments="")
+    for task, name, value in (Retrieval, "EPOCHS", 3), (Retrieval, "NEGATIVES", 64), (Stream, "BATCH", 1024):
+        monkeypatch.setattr(task, name, value)
+    flags = [f"--{name}={tmp_path}" for name in ("gowalla", "globo", "output")]
+    monkeypatch.setattr(sys, "argv", ["", *flags, "--seeds=1", "--ratios=8", "--rates", "0.01", "0.03"])
     benchmark.main()
-    runs = [json.loads(path.read_text()) for path in tmp_path.glob("test/*.json")]
-    sizes = {"-".join(filter(None, [run["method"], run["order"]])): run["bytes"] for run in runs}
-    assert sizes.keys() == benchmark.PER_TABLE.keys()
-    assert 10 * sizes["tt-ordered"] <= sizes.pop("dense") == 4 * 32 * (1024 + 1280)
-    assert 10 * sizes.pop("tt") <= 4 * 32 * (1024 + 1280)
-    assert all(run["one_user_row"] == bool(run["order"] and flags) for run in runs)
-    for name, size in sizes.items():
-        rounded = (benchmark.TOTAL if flags else benchmark.PER_TABLE)[name].run_step > 1
-        assert size > (0.5 if rounded else 0.95) * sizes["tt-ordered"]
-        assert size <= (sizes["tt-ordered"] if name.endswith("ordered") else 4 * 32 * (1024 + 1280) / 10)
-    assert (tmp_path / "test" / "accuracy.png").stat().st_size
-    assert capsys.readouterr().out.count("after") == len(runs)
+    runs = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
+    assert len(runs) == 2 * len(benchmark.METHODS) * 3
+    for task, dense in ("gowalla", 4 * 512 * 64), ("globo", 4 * (640 + 512) * 32):
+        sizes = {name.split(",")[2]: run["bytes"] for name, run in runs.items() if name.startswith(task)}
+        assert sizes.pop("dense") == dense
+        assert all(0.85 * dense / 8 < size <= dense / 8 for size in sizes.values()), sizes
+    recalls = {name.split(",")[2]: run["score"] for name, run in runs.items() if name.startswith("gowalla,test")}
+    assert recalls["recipe"] > 0.5 > recalls["hot"]
+    assert "| TT, by the recipe | 0." in capsys.readouterr().out
     benchmark.main()
     assert "after" not in capsys.readouterr().out

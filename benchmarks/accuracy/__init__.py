@@ -1,1 +1,1 @@
-"""Dense, TT, hashed and quotient-remainder tables at equal bytes, in the DLRM of `flowtt train --dataset amazon`."""
+"""TT tables against dense ones and against other compressions of equal bytes, on retrieval and on a click stream."""

@@ -93,6 +93,7 @@ class TTSubject:
         weighted: bool,
         allow_tf32: bool = False,
         sequences: bool = False,
+        hot_fraction: float = 0.0,
     ) -> None:
         self._tables, self._optimizer, self._weighted, self._sequences = (
             tables,
@@ -103,7 +104,13 @@ class TTSubject:
         self._keys = [f"t{index}" for index in range(len(tables))]
         configs = [
             (TTEmbeddingConfig if sequences else TTEmbeddingBagConfig)(
-                table.rows, table.dim, key, tt_ranks=table.ranks, tt_p_shapes=table.p, tt_q_shapes=table.q
+                table.rows,
+                table.dim,
+                key,
+                tt_ranks=table.ranks,
+                tt_p_shapes=table.p,
+                tt_q_shapes=table.q,
+                hot_rows=int(hot_fraction * table.rows),
             )
             for key, table in zip(self._keys, tables, strict=True)
         ]

@@ -3,19 +3,25 @@
 An order is an int32 permutation: id `i` takes row `order[i]`.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from tqdm import tqdm
 
-from flowtt_torchrec.tt.ordering_bisect import arrange
+from flowtt_torchrec.tt.ordering_bisect import arrange, arrange_graph, renumbered
 from flowtt_torchrec.tt.shape import TTShape
 
 MAX_ORDERED_ROWS = 2**31 - 1
 # On Amazon CDs, twice the components or twice the iterations order no better.
 COMPONENTS, POWER_ITERATIONS = 32, 10
+# With `refine`, a part has at least this many ids for each component, and needs fewer iterations.
+IDS_PER_COMPONENT, REFINED_ITERATIONS = 8, 6
+PROGRESS_SECONDS = 2
 
 
 def order_from_interactions(
@@ -25,6 +31,7 @@ def order_from_interactions(
     *,
     tt_p_shapes: Sequence[int] | None = None,
     seed: int = 0,
+    refine: bool = False,
 ) -> Tensor:
     """The order that brings together the ids that occur in the same contexts. Ids that never occur come last.
 
@@ -34,6 +41,14 @@ def order_from_interactions(
         num_embeddings: the table's rows.
         tt_p_shapes: the table's row factors, if they are not the default ones.
         seed: seeds the randomized SVD.
+        refine: learns a better order, in about three times as long, and shows its progress on standard error.
+
+    Raises:
+        ValueError: for an id outside the table, or inputs that are not integers of one length.
+
+    Example::
+
+        rows = order_from_interactions(item_ids, user_ids, num_items, refine=True)[item_ids]
     """
     p = _row_factors(num_embeddings, tt_p_shapes)
     ids, contexts = _integers("ids", ids), _integers("contexts", contexts)
@@ -45,8 +60,17 @@ def order_from_interactions(
     ids = ids.astype(np.int32)
     counts = np.bincount(ids, minlength=num_embeddings)
     seen = np.flatnonzero(counts)
-    points = _spectral_points(_renumbered(ids), _renumbered(contexts), seed)
-    return _inverse(np.concatenate([seen[arrange(points, counts[seen], p)], np.flatnonzero(counts == 0)]))
+    if refine:
+
+        def embed(graph: Any) -> np.ndarray:
+            components = min(COMPONENTS, max(graph.shape[0] // IDS_PER_COMPONENT, 2))
+            return _spectral_points(graph, components, REFINED_ITERATIONS, seed)
+
+        with _progress() as advance:
+            sequence = arrange_graph(_graph(ids, contexts), counts[seen], p, embed, advance)
+    else:
+        sequence = arrange(_spectral_points(_graph(ids, contexts), COMPONENTS, POWER_ITERATIONS, seed), counts[seen], p)
+    return _inverse(np.concatenate([seen[sequence], np.flatnonzero(counts == 0)]))
 
 
 def order_from_table(weight: Tensor, *, tt_p_shapes: Sequence[int] | None = None) -> Tensor:
@@ -77,28 +101,35 @@ def _integers(name: str, values: Tensor | ArrayLike) -> np.ndarray:
     return array
 
 
-def _renumbered(values: np.ndarray) -> np.ndarray:
-    """Each value's place among the distinct values."""
-    if values.min() < 0 or values.max() > 2 * len(values):
-        return np.unique(values, return_inverse=True)[1].astype(np.int32)
-    present = np.zeros(int(values.max()) + 1, bool)
-    present[values] = True
-    return (np.cumsum(present, dtype=np.int32) - 1)[values]
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[float], object]]:
+    layout = "Ordering ids: {percentage:3.0f}% after {elapsed}"
+    with tqdm(total=1, bar_format=layout, delay=PROGRESS_SECONDS, mininterval=PROGRESS_SECONDS) as bar:
+        yield lambda share: bar.update(min(share, max(0.99 - bar.n, 0)))
+        bar.n = 1
 
 
-def _spectral_points(ids: np.ndarray, contexts: np.ndarray, seed: int) -> np.ndarray:
-    """A unit vector for each id, from the leading singular vectors of the degree-normalized id-context matrix."""
-    # Importing these takes a second, which only those who learn an order should pay.
+def _graph(ids: np.ndarray, contexts: np.ndarray) -> Any:
+    """The CSR matrix that has a 1 for each id that occurs and each of its contexts."""
+    # Importing SciPy and scikit-learn takes a second, which only those who learn an order should pay.
     from scipy.sparse import csr_matrix
+
+    matrix = csr_matrix((np.ones(len(ids), np.float32), (renumbered(ids), renumbered(contexts))))
+    matrix.data[:] = 1
+    return matrix
+
+
+def _spectral_points(graph: Any, components: int, iterations: int, seed: int) -> np.ndarray:
+    """A unit vector for each id, from the leading singular vectors of the degree-normalized `graph`."""
     from sklearn.preprocessing import normalize
     from sklearn.utils.extmath import randomized_svd
 
-    matrix = csr_matrix((np.ones(len(ids), np.float32), (ids, contexts)))
-    del ids, contexts
-    of_id, of_context = np.diff(matrix.indptr), np.bincount(matrix.indices)
-    matrix.data = np.repeat(_degree_weights(of_id), of_id) * _degree_weights(of_context)[matrix.indices]
+    of_id, of_context = np.diff(graph.indptr), np.bincount(graph.indices)
+    weights = np.repeat(_degree_weights(of_id), of_id) * _degree_weights(of_context)[graph.indices]
+    matrix = type(graph)((weights, graph.indices, graph.indptr), graph.shape)
+    del graph
     vectors, values, _ = randomized_svd(
-        matrix, min(COMPONENTS, *matrix.shape), n_oversamples=8, n_iter=POWER_ITERATIONS, random_state=seed % 2**32
+        matrix, min(components, *matrix.shape), n_oversamples=8, n_iter=iterations, random_state=seed % 2**32
     )
     # The weaker a component, the more of it is noise.
     vectors *= (values / values[0]) ** 2

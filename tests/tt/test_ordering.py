@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from flowtt_torchrec import order_from_interactions, order_from_table
+from flowtt_torchrec.tt import ordering
 from tests.communities import communities
 
 P = (4, 4, 16)
@@ -18,10 +19,23 @@ def is_permutation(order, rows):
     return order.dtype == torch.int32 and order.sort().values.tolist() == list(range(rows))
 
 
-def test_items_of_the_same_users_share_a_prefix():
+@pytest.mark.parametrize("refine", [False, True])
+def test_items_of_the_same_users_share_a_prefix(refine):
     users, items, community = communities()
     assert purity(torch.arange(256), community) < 0.3
-    assert purity(order_from_interactions(items, users, 256, tt_p_shapes=P), community) > 0.95
+    assert purity(order_from_interactions(items, users, 256, tt_p_shapes=P, refine=refine), community) > 0.95
+
+
+def test_refining_tells_many_small_communities_apart_and_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(ordering, "PROGRESS_SECONDS", 0)
+    users, items, community = communities(count=512)
+    contexts, ids = np.concatenate([users, users[::4]]), np.concatenate([items, np.roll(items[::4], 4321)])
+    plain, refined = (
+        purity(order_from_interactions(ids, contexts, 8192, tt_p_shapes=(16, 32, 16), refine=refine), community)
+        for refine in (False, True)
+    )
+    assert refined > max(plain + 0.1, 0.9)
+    assert "Ordering ids: 100%" in capsys.readouterr().err
 
 
 def test_close_rows_of_a_table_share_a_prefix():
@@ -55,6 +69,7 @@ def test_contexts_may_be_any_integers_and_a_seed_fixes_the_result():
 @pytest.mark.parametrize(("ids", "contexts", "rows"), [([0], [5], 1), ([2, 2], [0, 1], 9), (range(50), [0] * 50, 50)])
 def test_interactions_without_structure_still_give_a_permutation(ids, contexts, rows):
     assert is_permutation(order_from_interactions(list(ids), contexts, rows), rows)
+    assert is_permutation(order_from_interactions(list(ids), contexts, rows, refine=True), rows)
     assert is_permutation(order_from_table(torch.zeros(rows, 4)), rows)
 
 
