@@ -19,7 +19,9 @@ if not _environment.started_as_command():
     from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, TTEmbeddingConfig, grouped_config
     from flowtt_torchrec.modules.fbtt import load_fbtt
     from flowtt_torchrec.modules.growth import grow
-    from flowtt_torchrec.serving.model import prepare_for_inference
+    from flowtt_torchrec.modules.portable import portable
+    from flowtt_torchrec.modules.quantized import quantization_mapping
+    from flowtt_torchrec.serving.model import load_for_inference, prepare_for_inference
     from flowtt_torchrec.tt.ordering import order_from_interactions, order_from_table
 
 __all__ = [
@@ -36,9 +38,12 @@ __all__ = [
     "grow",
     "load_checkpoint",
     "load_fbtt",
+    "load_for_inference",
     "make_planner",
     "order_from_interactions",
     "order_from_table",
+    "portable",
     "prepare_for_inference",
+    "quantization_mapping",
     "save_checkpoint",
 ]

@@ -153,6 +153,14 @@ class ModuleWithState(nn.Module):
     def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
         """Take this module's entries out of `state`, before its parameters are loaded."""
 
+    def follow_parameters(self) -> None:
+        """Called once the parameters have been moved or converted."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        module = super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self.follow_parameters()
+        return module
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         self.save_state(destination, prefix)
@@ -210,10 +218,12 @@ def called_by_sharding_walk() -> bool:
 
 
 def dense_only_caller() -> str | None:
-    """Whether "fusion" or "sharding" has asked a collection for its configs. A helper of that method calls this."""
+    """Whether "fusion", "quantization" or "sharding" has asked for a collection's configs, two calls above."""
     frame = sys._getframe(3)
     if _is_in(frame, "modules.fused_embedding_modules", "fuse_embedding_optimizer", "replace"):
         return "fusion"
+    if _is_in(frame, "quant", "from_float"):
+        return "quantization"
     shards = _is_in(frame, "distributed.embedding", "__init__") or _is_in(frame, "distributed.embeddingbag", "__init__")
     return "sharding" if shards else None
 
@@ -221,6 +231,16 @@ def dense_only_caller() -> str | None:
 def listed_by_stock_sharder() -> bool:
     """Whether a stock sharder is listing a collection's parameters for the planner, as inside a wrapper's sharder."""
     return any(_is_in(frame, "distributed", "shardable_parameters") for frame in islice(_callers(2), 8))
+
+
+def quantization_skips(module: nn.Module) -> bool:
+    """Whether one of TorchRec's quantizers is at work, without a mapping for the class of `module`."""
+    for frame in _callers(2):
+        if _is_in(frame, "inference", "quantize_embeddings") and "mapping" in frame.f_locals:
+            return type(module) not in frame.f_locals["mapping"]
+        if _is_in(frame, "inference", "quantize_inference_model"):
+            return torch.typename(module) not in frame.f_locals["quantization_mapping"]
+    return False
 
 
 def sharder_in_use(module_type: type[nn.Module]) -> ModuleSharder[nn.Module] | None:

@@ -27,7 +27,7 @@ def test_private_names_of_other_packages_stand_in_one_module():
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_only_to_earlier_layers(layer):
-    allowed = {*LAYERS[: LAYERS.index(layer) + 1], "errors", "timing", ""}
+    allowed = {*LAYERS[: LAYERS.index(layer) + 1], "errors", "records", "timing", ""}
     allowed |= {"internals"} if layer != "tt" else set()
     for path, tree in SOURCES.items():
         modules = [

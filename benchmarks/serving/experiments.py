@@ -29,7 +29,7 @@ REQUESTS = [
 ]
 
 
-def _trained(workload: Workload) -> Caller:
+def trained_module(workload: Workload) -> Caller:
     return Caller.of(TTSubject(workload.tables, DEVICE, "sgd", False).module)
 
 
@@ -37,7 +37,7 @@ def _dense(workload: Workload) -> DenseSubject:
     return DenseSubject(workload.tables, DEVICE, "sgd", False)
 
 
-def _dense_bytes(workload: Workload) -> int:
+def dense_bytes(workload: Workload) -> int:
     return sum(4 * table.rows * table.dim for table in workload.tables)
 
 
@@ -65,14 +65,14 @@ def int8(output: Path) -> None:
     for name, size in REQUESTS:
         workload = resized(name, size)
         samples, timed = draw(workload, SAMPLES), draw(workload, TIMED)
-        trained = _trained(workload)
+        trained = trained_module(workload)
         with peak_mb() as peak:
             quantized = Int8(workload, timed)
             torch.cuda.reset_peak_memory_stats()
             quantized(timed[0])
             quantized_peak = peak()
         with peak_mb() as peak:
-            served = trained.prepared(samples, 0.05 * _dense_bytes(workload))
+            served = trained.prepared(samples, 0.05 * dense_bytes(workload))
             percentiles([served], timed, 20)
             served_peak = peak()
         own, other, plain = percentiles([served, quantized, trained], timed, 1000 if size <= 256 else 100)
@@ -83,7 +83,7 @@ def int8(output: Path) -> None:
 
 def budgets(output: Path) -> None:
     """meta-40 under rising budgets, and the plot of that."""
-    samples, timed, trained = draw(META, SAMPLES), draw(META, TIMED), _trained(META)
+    samples, timed, trained = draw(META, SAMPLES), draw(META, TIMED), trained_module(META)
     row(
         "Budget, share of dense",
         "Forms",
@@ -98,7 +98,7 @@ def budgets(output: Path) -> None:
     points = []
     for share in 0.026, 0.03, 0.04, 0.05, 0.2, 1.05:
         with peak_mb() as peak:
-            served = trained.prepared(samples, share * _dense_bytes(META))
+            served = trained.prepared(samples, share * dense_bytes(META))
             percentiles([served], timed, 20)
             size = peak()
         own, plain = percentiles([served, trained], timed, 400)
@@ -107,7 +107,7 @@ def budgets(output: Path) -> None:
         points.append((size, own[0]))
         del served
     others = {}
-    for name, build in ("Trained TT module", _trained), ("Dense FBGEMM", _dense):
+    for name, build in ("Trained TT module", trained_module), ("Dense FBGEMM", _dense):
         with peak_mb() as peak:
             median = percentiles([build(META)], timed, 200)[0, 0]
             others[name] = peak(), median
@@ -131,10 +131,10 @@ def _plot(points: list[tuple[float, float]], others: dict[str, tuple[float, floa
 
 def options(output: Path) -> None:
     """meta-40 in 5% of dense's memory, with fewer samples and with 16-bit cores."""
-    samples, timed, trained = draw(META, SAMPLES), draw(META, TIMED), _trained(META)
+    samples, timed, trained = draw(META, SAMPLES), draw(META, TIMED), trained_module(META)
     row("Samples", "Cores", "Forms", "P50, ms", "Predicted P99", "Gain", "Largest core error", "Output's error")
     for count, dtype in (1, torch.float32), (4, torch.float32), (8, torch.float16), (8, torch.bfloat16):
-        served = trained.prepared(samples[:count], 0.05 * _dense_bytes(META), core_dtype=dtype)
+        served = trained.prepared(samples[:count], 0.05 * dense_bytes(META), core_dtype=dtype)
         own, plain = percentiles([served, trained], timed, 100)[:, 0]
         placement, expected = served.module.placement, trained(timed[0])
         errors = (
@@ -174,7 +174,7 @@ def host(output: Path) -> None:
 
 def shift(output: Path) -> None:
     """meta-40 in 5% of dense's memory, before and after every hot id changes. Requests go on during the rebalance."""
-    trained, budget = _trained(META), 0.05 * _dense_bytes(META)
+    trained, budget = trained_module(META), 0.05 * dense_bytes(META)
     samples, before = draw(META, SAMPLES), draw(META, TIMED)
     traffic, after = (draw(META, seeds, shift=12_345) for seeds in (range(200, 264), TIMED))
     expected = [trained(inputs) for inputs in after]

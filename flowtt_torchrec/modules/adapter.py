@@ -1,8 +1,10 @@
-"""The one way from a `KeyedJaggedTensor` to a `Batch`, and from a backend's output back to what TorchRec expects."""
+"""The one way from a `KeyedJaggedTensor` to a `Batch`, and from a backend's output back to what TorchRec expects.
+
+The functions that are wrapped for FX keep to TorchScript, so that traced and scripted collections take this way too.
+"""
 
 import abc
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,11 +17,19 @@ from flowtt_torchrec.ops.batch import BAD_OFFSETS, Batch
 from flowtt_torchrec.ops.layout import Feature
 
 
-def to_batch(features: KeyedJaggedTensor, keys: tuple[int, ...], weights: Tensor | None) -> Batch:
-    """`features` as a backend takes them. `keys` has the place of each feature that is looked up among their keys.
+@torch.fx.wrap
+def places_of(features: KeyedJaggedTensor, names: list[str]) -> list[int]:
+    """The place of each of `names` among the keys of `features`."""
+    places = {key: place for place, key in enumerate(features.keys())}
+    for name in names:
+        if name not in places:
+            raise KeyError(f"the input has no feature '{name}'")
+    return [places[name] for name in names]
 
-    Where the keys have different numbers of bags, each is filled up with empty ones.
-    """
+
+@torch.fx.wrap
+def bag_offsets(features: KeyedJaggedTensor) -> tuple[Tensor, int]:
+    """The offsets of a `Batch`, and its size. Keys with fewer bags than others are filled up with empty ones."""
     offsets, variable = features.offsets().contiguous(), features.variable_stride_per_key()
     size = max(features.stride_per_key()) if variable else features.stride()
     bags = sum(features.stride_per_key()) if variable else size * len(features.keys())
@@ -29,11 +39,80 @@ def to_batch(features: KeyedJaggedTensor, keys: tuple[int, ...], weights: Tensor
             f"but there are {offsets.numel() - 1} lengths"
         )
     if variable:
-        ends = torch.tensor([0, *itertools.accumulate(features.stride_per_key())]).to(offsets.device, non_blocking=True)
+        ends = _ends(features.stride_per_key(), offsets.device)
         index = torch.minimum(ends[:-1, None] + torch.arange(size, device=offsets.device), ends[1:, None])
         offsets = offsets[torch.cat([index.flatten(), ends[-1:]])]
-    if weights is not None:
-        weights = weights.contiguous().view(-1)
+    return offsets, size
+
+
+@torch.fx.wrap
+def sequence_input(features: KeyedJaggedTensor, served: list[int]) -> tuple[Tensor, Tensor, int]:
+    """The ids, offsets and size of a batch with just the keys at the places `served`: each id gets an output row."""
+    offsets, size = bag_offsets(features)
+    if served == list(range(len(features.keys()))):
+        return features.values().contiguous(), offsets, size
+    counts = _ids_per_key(features)
+    parts = features.values().split(counts)
+    return torch.cat([parts[at] for at in served]), _ends([counts[at] for at in served], offsets.device), 1
+
+
+@torch.fx.wrap
+def pooled_output(
+    features: KeyedJaggedTensor,
+    names: list[str],
+    keys: list[str],
+    widths: list[int],
+    served: list[int],
+    pooled: Tensor | None,
+    others: list[Tensor],
+) -> KeyedTensor:
+    """Part `i` of the output pools the feature `names[i]`. `pooled` has the parts `served`, and `others` the rest."""
+    inverse, variable = features.inverse_indices_or_none(), features.variable_stride_per_key()
+    if pooled is not None and len(others) == 0 and not variable and inverse is None:
+        return KeyedTensor(keys=keys, length_per_key=widths, values=pooled)
+    blocks = others.copy()
+    if pooled is not None:
+        sizes = [features.stride_per_key()[at] for at in places_of(features, names)] if variable else widths
+        for index, part in enumerate(pooled.split([widths[place] for place in served], dim=1)):
+            blocks.insert(served[index], part[: sizes[served[index]]] if variable else part)
+    if inverse is not None:
+        # Equal bags of a feature were sent only once; each sample gets its own.
+        for place, name in enumerate(names):
+            rows = inverse[1][inverse[0].index(name.split("@")[0])]
+            blocks[place] = blocks[place].index_select(0, rows.to(blocks[place].device))
+    return KeyedTensor(keys=keys, length_per_key=widths, values=torch.cat(blocks, dim=1))
+
+
+@torch.fx.wrap
+def sequence_output(
+    features: KeyedJaggedTensor,
+    places: list[int],
+    keys: list[str],
+    width: int,
+    served: list[int],
+    rows: Tensor | None,
+    others: list[Tensor],
+    need_indices: bool,
+) -> dict[str, JaggedTensor]:
+    """Output `i` is for the input key at `places[i]`. `rows` has the outputs `served`, and `others` the rest."""
+    counts, parts = _ids_per_key(features), others.copy()
+    if rows is not None:
+        whole = rows if rows.size(1) == width else rows[:, :width].contiguous()
+        for index, part in enumerate(_split(whole, [counts[places[at]] for at in served])):
+            parts.insert(served[index], part)
+    lengths = _split(features.lengths(), features.stride_per_key())
+    ids = _split(features.values(), counts) if need_indices else lengths
+    output: dict[str, JaggedTensor] = {}
+    for index, place in enumerate(places):
+        weights = ids[place] if need_indices else None
+        output[keys[index]] = JaggedTensor(parts[index], weights=weights, lengths=lengths[place])
+    return output
+
+
+def to_batch(features: KeyedJaggedTensor, keys: tuple[int, ...], weights: Tensor | None) -> Batch:
+    """`features` as a backend takes them. `keys` has the place of each feature that is looked up among their keys."""
+    offsets, size = bag_offsets(features)
+    weights = None if weights is None else weights.contiguous().view(-1)
     return Batch(features.values().contiguous(), offsets, weights, size, keys)
 
 
@@ -60,17 +139,15 @@ class Adapter(abc.ABC):
     """The input and output of an unsharded collection of `tables`. A backend serves those of the class `looked_up`."""
 
     def __init__(self, tables: Sequence[Any], looked_up: type) -> None:
-        self._names = [name for table in tables for name in table.feature_names]
-        self._output_keys = [key for keys in get_embedding_names_by_table(tables) for key in keys]
-        self._widths = [table.embedding_dim for table in tables for _ in table.feature_names]
+        # For each part of the output: the input feature, the output key and the width.
+        self.names = [name for table in tables for name in table.feature_names]
+        self.output_keys = [key for keys in get_embedding_names_by_table(tables) for key in keys]
+        self.widths = [table.embedding_dim for table in tables for _ in table.feature_names]
         owners = [table for table in tables for _ in table.feature_names]
-        self._served = [place for place, table in enumerate(owners) if isinstance(table, looked_up)]
-        # The table and the input feature of each part of the output that is left to the collection.
-        self.others = {
-            place: (table.name, self._names[place])
-            for place, table in enumerate(owners)
-            if not isinstance(table, looked_up)
-        }
+        self.served = [place for place, table in enumerate(owners) if isinstance(table, looked_up)]
+        # The table and the input feature of each part that is left to the collection.
+        pairs = zip(owners, self.names, strict=True)
+        self.others = [(table.name, name) for table, name in pairs if not isinstance(table, looked_up)]
         self.tables: list[Any] = [table for table in tables if isinstance(table, looked_up)]
         readers = [(place, table) for place, table in enumerate(self.tables) for _ in table.feature_names]
         self.features = [
@@ -82,94 +159,64 @@ class Adapter(abc.ABC):
             )
             for key, (place, table) in enumerate(readers)
         ]
-        self._last_keys: tuple[list[str] | None, tuple[int, ...], tuple[int, ...]] = (None, (), ())
+        self._last_keys: tuple[list[str] | None, tuple[int, ...], list[int]] = (None, (), [])
 
     @abc.abstractmethod
     def batch(self, features: KeyedJaggedTensor, weights: Tensor | None) -> Batch:
         """What the backend is to look up."""
 
     @abc.abstractmethod
-    def output(self, features: KeyedJaggedTensor, served: Tensor | None, others: Mapping[int, Tensor]) -> Any:
+    def output(self, features: KeyedJaggedTensor, served: Tensor | None, others: list[Tensor]) -> Any:
         """The collection's output, from the backend's and from a part for each of `self.others`."""
 
-    def _places(self, keys: list[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The place among `keys` of each feature that the backend serves, and of every feature."""
-        if not torch.compiler.is_compiling() and keys == (last := self._last_keys)[0]:
-            return last[1:]
-        places = {key: place for place, key in enumerate(keys)}
-        for name in self._names:
-            if name not in places:
-                raise KeyError(f"the input has no feature {name!r}")
-        every = tuple(places[name] for name in self._names)
-        served = tuple(every[place] for place in self._served)
-        if not torch.compiler.is_compiling():
-            self._last_keys = (list(keys), served, every)
-        return served, every
+    def _places(self, features: KeyedJaggedTensor) -> tuple[tuple[int, ...], list[int]]:
+        """The place among the input's keys of each feature that the backend serves, and of every feature."""
+        if features.keys() != (last := self._last_keys)[0]:
+            every = places_of(features, self.names)
+            last = self._last_keys = (list(features.keys()), tuple(every[place] for place in self.served), every)
+        return last[1:]
 
 
 class PooledAdapter(Adapter):
     def batch(self, features: KeyedJaggedTensor, weights: Tensor | None) -> Batch:
-        return to_batch(features, self._places(features.keys())[0], weights)
+        return to_batch(features, self._places(features)[0], weights)
 
-    def output(self, features: KeyedJaggedTensor, pooled: Tensor | None, others: Mapping[int, Tensor]) -> KeyedTensor:
-        inverse, variable = features.inverse_indices_or_none(), features.variable_stride_per_key()
-        if pooled is None or others or variable or inverse is not None:
-            blocks = dict(others)
-            if pooled is not None:
-                parts = pooled.split([self._widths[place] for place in self._served], dim=1)
-                if variable:
-                    sizes = dict(zip(features.keys(), features.stride_per_key(), strict=True))
-                    parts = [part[: sizes[self._names[at]]] for at, part in zip(self._served, parts, strict=True)]
-                blocks.update(zip(self._served, parts, strict=True))
-            ordered = [blocks[place] for place in range(len(self._names))]
-            if inverse is not None:
-                # Equal bags of a feature were sent only once; each sample gets its own.
-                rows = [inverse[1][inverse[0].index(name.split("@")[0])] for name in self._names]
-                ordered = [block.index_select(0, at.to(block.device)) for block, at in zip(ordered, rows, strict=True)]
-            pooled = torch.cat(ordered, dim=1)
-        return KeyedTensor(keys=self._output_keys, length_per_key=self._widths, values=pooled)
+    def output(self, features: KeyedJaggedTensor, pooled: Tensor | None, others: list[Tensor]) -> KeyedTensor:
+        return pooled_output(features, self.names, self.output_keys, self.widths, self.served, pooled, others)
 
 
 class SequenceAdapter(Adapter):
     def __init__(self, tables: Sequence[Any], looked_up: type, need_indices: bool) -> None:
         super().__init__(tables, looked_up)
-        self._need_indices, self._in_order = need_indices, tuple(range(len(self._served)))
+        self._need_indices, self._in_order = need_indices, tuple(range(len(self.served)))
 
     def batch(self, features: KeyedJaggedTensor, weights: Tensor | None) -> Batch:
-        """The output has a row for each id of the batch, so that has a key for each feature and no other."""
-        served, _ = self._places(features.keys())
-        batch = to_batch(features, served, None)
-        if served == self._in_order and len(served) == len(features.keys()):
-            return batch
-        counts = _ids_per_key(features)
-        parts, ends = batch.ids.split(counts), [0, *itertools.accumulate(counts[place] for place in served)]
-        offsets = torch.tensor(ends, device="cpu").to(batch.ids.device, non_blocking=True)
-        return Batch(torch.cat([parts[place] for place in served]), offsets, None, 1, self._in_order)
+        ids, offsets, size = sequence_input(features, list(self._places(features)[0]))
+        return Batch(ids, offsets, None, size, self._in_order)
 
-    def output(
-        self, features: KeyedJaggedTensor, rows: Tensor | None, others: Mapping[int, Tensor]
-    ) -> dict[str, JaggedTensor]:
-        (served, every), counts, parts = self._places(features.keys()), _ids_per_key(features), dict(others)
-        if rows is not None:
-            rows = rows if rows.shape[1] == self._widths[0] else rows[:, : self._widths[0]].contiguous()
-            parts.update(zip(self._served, _split(rows, [counts[place] for place in served]), strict=True))
-        lengths = _split(features.lengths(), features.stride_per_key())
-        ids = _split(features.values(), counts) if self._need_indices else [None] * len(counts)
-        return {
-            key: JaggedTensor(parts[index], weights=ids[place], lengths=lengths[place])
-            for index, (key, place) in enumerate(zip(self._output_keys, every, strict=True))
-        }
+    def output(self, features: KeyedJaggedTensor, rows: Tensor | None, others: list[Tensor]) -> dict[str, JaggedTensor]:
+        places, keys, width = self._places(features)[1], self.output_keys, self.widths[0]
+        return sequence_output(features, places, keys, width, self.served, rows, others, self._need_indices)
 
 
-def _ids_per_key(features: KeyedJaggedTensor) -> list[int]:
+def _ids_per_key(features: KeyedJaggedTensor, message: str = BAD_OFFSETS) -> list[int]:
     """With several keys this waits for the device, as the stock collection does, unless the batch knows them."""
-    total = features.values().shape[0]
+    total = features.values().size(0)
     counts: list[int] = [total] if len(features.keys()) == 1 else features.length_per_key()
-    if not torch.compiler.is_compiling() and (sum(counts) != total or min(counts) < 0):
-        raise ValueError(BAD_OFFSETS)
+    if (torch.jit.is_scripting() or not torch.compiler.is_compiling()) and (sum(counts) != total or min(counts) < 0):
+        raise ValueError(message)
     return counts
 
 
-def _split(values: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+def _ends(counts: list[int], device: torch.device) -> Tensor:
+    """0, and the running sums of `counts`."""
+    ends = [0]
+    ends.extend(counts)
+    if not torch.jit.is_scripting() and torch.compiler.is_compiling():  # They may be symbols.
+        return torch.cat([torch.full([1], count, dtype=torch.int64, device=device) for count in ends]).cumsum(0)
+    return torch.tensor(ends, device="cpu").cumsum(0).to(device, non_blocking=True)
+
+
+def _split(values: Tensor, sizes: list[int]) -> list[Tensor]:
     """Autograd would copy the gradient of a split into one part."""
-    return [values] if len(sizes) == 1 else values.split(sizes)
+    return [values] if len(sizes) == 1 else list(values.split(sizes))

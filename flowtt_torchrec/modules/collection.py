@@ -1,8 +1,9 @@
 """The drop-in `EmbeddingBagCollection` and `EmbeddingCollection` with TT tables."""
 
+import functools
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +13,29 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, Keyed
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.modules.adapter import Adapter, PooledAdapter, SequenceAdapter
+from flowtt_torchrec.modules.adapter import (
+    Adapter,
+    PooledAdapter,
+    SequenceAdapter,
+    bag_offsets,
+    places_of,
+    pooled_output,
+    sequence_input,
+    sequence_output,
+)
 from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.hot_rows import UpkeepRule
 from flowtt_torchrec.modules.in_backward import InBackwardUpdate, fit_optimizers
 from flowtt_torchrec.modules.table import USE_OUR_SHARDERS, ModuleTables, TTTable
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, Lookup
+
+torch.fx.wrap("bag_offsets")
+torch.fx.wrap("places_of")
+torch.fx.wrap("pooled_output")
+torch.fx.wrap("sequence_input")
+torch.fx.wrap("sequence_output")
+_PASS_OUR_MAPPING = "quantize_inference_model quantization_mapping=flowtt_torchrec.quantization_mapping()"
 
 
 def configs_of(collection: Any) -> list[Any]:
@@ -49,12 +66,17 @@ class _NamesItsSharder(type(EmbeddingBagCollection)):  # type: ignore[misc]
 class TTCollection(nn.Module, metaclass=_NamesItsSharder):
     """What both kinds of collection add to the stock class, which they first build on the meta device."""
 
-    # The stock class has these.
-    embedding_bags: Any
-    embeddings: Any
-    is_weighted: Any
+    if TYPE_CHECKING:  # The stock class has these.
+        embedding_bags: Any
+        embeddings: Any
+        is_weighted: Any
+        need_indices: Any
+
     # For a model that was pickled before it had this option.
     allow_tf32 = False
+    # Whether TorchRec may leave it unsharded, as it does beside quantized tables.
+    stays_whole = False
+    __jit_unused_properties__ = ("options", "device")
 
     def _materialize(self, device: torch.device | None, on_bad_id: str, workspace_bytes: int, allow_tf32: bool) -> None:
         self.on_bad_id, self.workspace_bytes, self.allow_tf32 = on_bad_id, workspace_bytes, allow_tf32
@@ -78,6 +100,14 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
         self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, **self.options, **kinds)
         self._hot_names, self._upkeep = [table.name for table in tables if table.hot_rows], UpkeepRule()
         self._update = InBackwardUpdate([table.name for table in tables for _ in table.tt_shape.p] + self._hot_names)
+        # The same as plain values, which a script can hold.
+        adapter, self._spec = self._adapter, self.lookup.spec
+        self._names, self._keys, self._widths = adapter.names, adapter.output_keys, adapter.widths
+        self._served, self._served_names = adapter.served, [adapter.names[place] for place in adapter.served]
+        self._table_features = [list(config.feature_names) for config in configs_of(self)]
+        self._has_tt, self._has_dense = bool(tables), bool(adapter.others)
+        self._takes_weights = not sequences and self.is_weighted()
+        self._gives_ids = sequences and self.need_indices()
         _COLLECTIONS.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,19 +145,38 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
         return ModuleTables(tables_of(self), self.lookup.layout, self._has_orders)
 
     def _look_up(self, batch: Batch) -> Tensor:
-        if not torch.compiler.is_compiling():
-            tables = self.tt_tables()
-            if self._hot_names:
-                self._keep_up(batch, tables)
-            return self.lookup(tables, batch, self._update.of).float()
-        _fit_optimizers_while_tracing()
-        bags = [tables_of(self)[name] for name in self._tt_names]
-        cores, hots = [core for bag in bags for core in bag.cores], [bag.hot for bag in bags if bag.hot_rows]
-        if torch.is_grad_enabled() and any(rows.training for rows in hots) and not torch.compiler.is_exporting():
-            self._keep_up(batch)
-        orders = [bag.order_on(cores[0].device) for bag in bags] if self._has_orders else []
-        parameters = cores + [rows.weight for rows in hots]
-        return self.lookup.traced(parameters, orders, [rows.index for rows in hots], batch).float()
+        tables = self.tt_tables()
+        if self._hot_names:
+            self._keep_up(batch, tables)
+        return self.lookup(tables, batch, self._update.of).float()
+
+    def _needs_graph(self, features: KeyedJaggedTensor) -> bool:
+        """Whether this call is being traced, or has only shapes. It then goes through the operator."""
+        if torch.compiler.is_compiling():
+            _fit_optimizers_while_tracing()
+            return True
+        return isinstance(features, torch.fx.Proxy) or features.values().is_meta or torch.jit.is_tracing()
+
+    def _call_operator(
+        self,
+        lists: list[list[Tensor]],
+        ids: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        size: int,
+        keys: list[int],
+    ) -> Tensor:
+        """`lists` come from the tables' `list_tensors`."""
+        if not torch.jit.is_scripting():  # noqa: SIM102, as TorchScript skips only such a block
+            if self._hot_names and self._is_compiled_for_training():
+                self._keep_up(Batch(ids, offsets, None, size, tuple(keys)))
+        parameters, indexes = lists[0] + lists[1], lists[2] + lists[3]
+        out: Tensor = torch.ops.flowtt.lookup(parameters, ids, offsets, weights, size, keys, indexes, self._spec)
+        return out.float()
+
+    def _is_compiled_for_training(self) -> bool:
+        compiles = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+        return compiles and torch.is_grad_enabled() and any(tables_of(self)[name].training for name in self._hot_names)
 
     @torch.compiler.disable(reason="hot rows are admitted outside the graph; pass fullgraph=False to train them")
     def _keep_up(self, batch: Batch, tables: ModuleTables | None = None) -> None:
@@ -141,12 +190,24 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
             self.lookup.upkeep(tables, batch, chosen)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        if not torch.compiler.is_compiling() and self._tt_names and internals.called_by_sharding_walk():
+        checks = not torch.compiler.is_compiling() and not self.stays_whole and self._tt_names
+        if checks and internals.called_by_sharding_walk():
             raise ValueError(
                 f"the TT tables {self._tt_names} would be left unsharded, without their optimizer or starting values. "
                 f"Give both the planner and DistributedModelParallel {USE_OUR_SHARDERS}."
             )
+        self._refuse_stock_quantizer()
         return super().named_children()
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_stock_quantizer()
+        return super().named_modules(*args, **kwargs)
+
+    def _refuse_stock_quantizer(self) -> None:
+        if not torch.compiler.is_compiling() and not self.stays_whole and internals.quantization_skips(self):
+            raise ValueError(
+                f"the collection with the TT tables {self._tt_names} would be skipped. Pass {_PASS_OUR_MAPPING}."
+            )
 
     def _refuse_stock_caller(self) -> None:
         """Raise if the method that asks is being called by a part of TorchRec that takes all tables to be dense."""
@@ -155,6 +216,11 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
             raise ValueError(
                 f"fuse_embedding_optimizer would turn the TT tables {self._tt_names} back into dense ones. "
                 "Use apply_optimizer_in_backward, which fuses their update too."
+            )
+        if caller == "quantization":
+            raise ValueError(
+                f"TorchRec's quantized collections cannot hold the TT tables {self._tt_names}. "
+                f"Pass {_PASS_OUR_MAPPING}; inside a feature processor they need decompress first."
             )
         if caller == "sharding" and self._tt_names:
             raise ValueError(f"a stock sharder cannot shard the TT tables {self._tt_names}. Pass {USE_OUR_SHARDERS}.")
@@ -194,15 +260,38 @@ class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
         self._materialize(device, on_bad_id, workspace_bytes, allow_tf32)
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        features, pooled, weights = maybe_td_to_kjt(features, None), None, None
-        if self._tt_names:
-            if self.is_weighted():
+        features = maybe_td_to_kjt(features, None)
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not self._needs_graph(features):
+                return self._eager_forward(features)
+        lists: list[list[Tensor]] = [[], [], [], []]
+        dense: list[Tensor] = []
+        jagged: dict[str, JaggedTensor] = features.to_dict() if self._has_dense else {}
+        for place, table in enumerate(self.embedding_bags.values()):
+            if hasattr(table, "cores"):
+                table.list_tensors(lists)
+            else:
+                for name in self._table_features[place]:
+                    own = jagged[name].weights() if self._takes_weights else None
+                    dense.append(table(jagged[name].values(), jagged[name].offsets(), own).float())
+        pooled: Tensor | None = None
+        if self._has_tt:
+            bags, keys = bag_offsets(features), places_of(features, self._served_names)
+            weights = features.weights().flatten().to(lists[0][0].dtype).contiguous() if self._takes_weights else None
+            pooled = self._call_operator(lists, features.values().contiguous(), bags[0], weights, bags[1], keys)
+        return pooled_output(features, self._names, self._keys, self._widths, self._served, pooled, dense)
+
+    def _eager_forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        """It goes over no TT table in Python, and updates the cores in backward."""
+        pooled = weights = None
+        if self._has_tt:
+            if self._takes_weights:
                 weights = features.weights().to(self.embedding_bags[self._tt_names[0]].cores[0].dtype)
             pooled = self._look_up(self._adapter.batch(features, weights))
-        dense, jagged = {}, features.to_dict() if self._adapter.others else {}
-        for place, (table, name) in self._adapter.others.items():
-            weights = jagged[name].weights() if self.is_weighted() else None
-            dense[place] = self.embedding_bags[table](jagged[name].values(), jagged[name].offsets(), weights).float()
+        jagged, dense = features.to_dict() if self._has_dense else {}, []
+        for table, name in self._adapter.others:
+            weights = jagged[name].weights() if self._takes_weights else None
+            dense.append(self.embedding_bags[table](jagged[name].values(), jagged[name].offsets(), weights).float())
         return self._adapter.output(features, pooled, dense)
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
@@ -246,12 +335,29 @@ class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         features = maybe_td_to_kjt(features, None)
-        rows = self._look_up(self._adapter.batch(features, None)) if self._tt_names else None
-        jagged = features.to_dict() if self._adapter.others else {}
-        dense = {
-            place: self.embeddings[table](jagged[name].values()).float()
-            for place, (table, name) in self._adapter.others.items()
-        }
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not self._needs_graph(features):
+                return self._eager_forward(features)
+        lists: list[list[Tensor]] = [[], [], [], []]
+        dense: list[Tensor] = []
+        jagged: dict[str, JaggedTensor] = features.to_dict() if self._has_dense else {}
+        for place, table in enumerate(self.embeddings.values()):
+            if hasattr(table, "cores"):
+                table.list_tensors(lists)
+            else:
+                for name in self._table_features[place]:
+                    dense.append(table(jagged[name].values()).float())
+        rows: Tensor | None = None
+        if self._has_tt:
+            batch = sequence_input(features, places_of(features, self._served_names))
+            rows = self._call_operator(lists, batch[0], batch[1], None, batch[2], list(range(len(self._served))))
+        places, width = places_of(features, self._names), self._widths[0]
+        return sequence_output(features, places, self._keys, width, self._served, rows, dense, self._gives_ids)
+
+    def _eager_forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        rows = self._look_up(self._adapter.batch(features, None)) if self._has_tt else None
+        jagged = features.to_dict() if self._has_dense else {}
+        dense = [self.embeddings[table](jagged[name].values()).float() for table, name in self._adapter.others]
         return self._adapter.output(features, rows, dense)  # type: ignore[no-any-return]
 
     def embedding_configs(self) -> list[EmbeddingConfig]:
@@ -261,6 +367,11 @@ class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
 
 def meta_twin(collection: Any, configs: list[Any], tt: bool, **options: Any) -> Any:
     """A stock or TT collection of `configs` on the meta device, of the kind and stock arguments of `collection`."""
+    return twin_maker(collection, configs, tt, **options)()
+
+
+def twin_maker(collection: Any, configs: list[Any], tt: bool, **options: Any) -> Callable[[], Any]:
+    """What makes a `meta_twin`, and holds no weights."""
     if isinstance(collection, EmbeddingCollection):
         kind, stock = TTEmbeddingCollection if tt else EmbeddingCollection, internals.sequence_arguments(collection)
     else:
@@ -268,12 +379,14 @@ def meta_twin(collection: Any, configs: list[Any], tt: bool, **options: Any) -> 
             TTEmbeddingBagCollection if tt else EmbeddingBagCollection,
             {"is_weighted": collection.is_weighted()},
         )
-    return kind(configs, device=torch.device("meta"), **stock, **options)
+    return functools.partial(kind, configs, device=torch.device("meta"), **stock, **options)
 
 
 # With the names that the first release's pickles hold.
 _DERIVED = {
-    *("_adapter", "_tt_names", "_has_orders", "lookup", "_update", "_hot_names", "_upkeep"),
+    *("_adapter", "_tt_names", "_has_orders", "lookup", "_update", "_hot_names", "_upkeep", "_spec"),
+    *("_names", "_keys", "_widths", "_served", "_served_names", "_table_features", "_has_tt", "_has_dense"),
+    *("_takes_weights", "_gives_ids"),
     *("_tt_features", "_lookup", "_last_keys", "_output_keys", "_output_widths"),
 }
 

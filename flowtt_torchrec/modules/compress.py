@@ -136,6 +136,12 @@ def refuse_subclasses(collections: Iterable[nn.Module]) -> None:
             raise ValueError(f"the model holds a {type(collection).__name__}, whose own methods would be lost")
 
 
+def refuse_meta(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ValueError(f"{name} is on the meta device; load the trained weights first")
+
+
 def replace_modules(model: Model, replacements: Mapping[Any, Any]) -> Model:
     """Put each replacement wherever `model` holds its key. Returns `model`, or its own replacement."""
     for path, module in list(model.named_modules(remove_duplicate=False)):

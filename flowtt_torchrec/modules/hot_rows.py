@@ -13,25 +13,30 @@ from flowtt_torchrec.ops import hot
 class HotRows(internals.ModuleWithState):
     """Holds `weight`, an addend for each slot, and `index`, which says which of `table_rows` rows each belongs to."""
 
+    __jit_unused_properties__ = ("index", "parts")
+
     def __init__(self, slots: int, dim: int, table_rows: int, device: torch.device | None) -> None:
         super().__init__()
         self.slots, self.table_rows = slots, table_rows
         self.weight = nn.Parameter(torch.zeros(slots, dim, dtype=torch.float32, device=device))
         # Not a buffer: DDP would send it to the other ranks, and `to_empty` would fill it with noise.
-        self._index = torch.zeros(hot.index_words(slots), dtype=torch.int64, device=device)
+        self.stored_index = torch.zeros(hot.index_words(slots), dtype=torch.int64, device=device)
 
     @property
     def index(self) -> Tensor:
         """It follows the weight to its device, and is empty when it leaves the meta device."""
-        if self._index.device != (device := self.weight.device):
+        if self.stored_index.device != (device := self.weight.device):
             with torch.inference_mode(False):  # Or it could not be changed later.
-                index = self._index
-                self._index = torch.zeros_like(index, device=device) if index.is_meta else index.to(device)
-        return self._index
+                index = self.stored_index
+                self.stored_index = torch.zeros_like(index, device=device) if index.is_meta else index.to(device)
+        return self.stored_index
 
     @property
     def parts(self) -> hot.Index:
         return hot.Index.of(self.index, self.slots)
+
+    def follow_parameters(self) -> None:
+        _ = self.index
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -48,11 +53,14 @@ class HotRows(internals.ModuleWithState):
         if saved is None:
             missing.append(key)
             return
-        fits, is_void = (saved.shape, saved.dtype) == (self._index.shape, torch.int64), saved.is_meta or not self.slots
+        fits, is_void = (
+            (saved.shape, saved.dtype) == (self.stored_index.shape, torch.int64),
+            saved.is_meta or not self.slots,
+        )
         if not fits or not (is_void or hot.Index.of(saved.clone(), self.slots).is_sound(self.table_rows)):
             raise ValueError(f"{key} is damaged, or is not the index of {self.slots} hot rows")
         if self.weight.is_meta:  # The weight is about to be assigned.
-            self._index = saved.clone()
+            self.stored_index = saved.clone()
         else:
             self.index.data.copy_(saved)
 

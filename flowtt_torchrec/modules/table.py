@@ -93,6 +93,7 @@ class TTTable(internals.ModuleWithState):
 
     # For a table that was pickled before there were these.
     hashed, hot_rows = False, 0
+    __jit_unused_properties__ = ("order_bytes", "hot_bytes")
 
     def __init__(
         self,
@@ -110,6 +111,7 @@ class TTTable(internals.ModuleWithState):
         if hot_rows:
             self.hot = HotRows(hot_rows, shape.dim, shape.rows, device)
         self.define(shape, None if order is None else order.clone())
+        self.follow_parameters()
 
     @classmethod
     def of(cls, config: TTConfig, device: torch.device) -> "TTTable":
@@ -169,12 +171,24 @@ class TTTable(internals.ModuleWithState):
         if self.order is not None and self.order.device != device:
             if device.type == "meta":
                 return self.order.to(device)
-            if torch.compiler.is_compiling():
+            with torch.inference_mode(False):  # Or it could not be loaded into later.
                 self.order = self.order.to(device)
-            else:
-                with torch.inference_mode(False):  # Or it could not be loaded into later.
-                    self.order = self.order.to(device)
         return self.order
+
+    def follow_parameters(self) -> None:
+        """A graph would otherwise copy the order in every call."""
+        if self.cores[0].numel():
+            self.order_on(self.cores[0].device)
+
+    def list_tensors(self, lists: list[list[Tensor]]) -> None:
+        """For graphs and scripts: add to the lists of cores, hot weights, orders and hot indexes."""
+        for core in self.cores:
+            lists[0].append(core)
+        last, order = lists[0][-1], self.order
+        lists[2].append(last.new_empty([0], dtype=torch.int32) if order is None else order.to(last.device))
+        if hasattr(self, "hot"):
+            lists[1].append(self.hot.weight)
+            lists[3].append(self.hot.stored_index.to(last.device))
 
     def save_state(self, state: dict[str, Any], prefix: str) -> None:
         # A copy, because distributed checkpoints are read into the tensors of a state dict.
@@ -190,9 +204,8 @@ class TTTable(internals.ModuleWithState):
             if (saved := state.pop(key := f"{prefix}order", None)) is None:
                 missing.append(key)
             else:
-                # In place, as captured graphs hold its address; it may have moved in a compiled inference call.
-                with torch.inference_mode():
-                    self.order.copy_(checked_order(key, saved, self.shape.rows))
+                # In place, as captured graphs hold its address.
+                self.order.copy_(checked_order(key, saved, self.shape.rows))
 
     def extra_repr(self) -> str:
         shape = self.shape

@@ -75,10 +75,12 @@ def hashed_ids(ids: Tensor, rows: int) -> Tensor:
 
     Stored tables depend on this function, and csrc/call.cuh has its twin.
     """
-    mixed = ids.long() + (0x9E3779B97F4A7C15 - 2**64)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1):
-        mixed = (mixed ^ (mixed >> shift & 2 ** (64 - shift) - 1)) * factor
-    return (mixed >> 1 & 2**63 - 1) % rows
+    # Literals, as signed numbers, and masks that make each shift an unsigned one: TorchScript has no others.
+    mixed = ids.long() - 0x61C8864680B583EB
+    mixed = (mixed ^ (mixed >> 30 & 0x3FFFFFFFF)) * -0x40A7B892E31B1A47
+    mixed = (mixed ^ (mixed >> 27 & 0x1FFFFFFFFF)) * -0x6B2FB644ECCEEE15
+    mixed = mixed ^ (mixed >> 31 & 0x1FFFFFFFF)
+    return (mixed >> 1 & 0x7FFFFFFFFFFFFFFF) % rows
 
 
 def bad_id_message(name: str, rows: int, value: int | None) -> str:

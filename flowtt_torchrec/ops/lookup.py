@@ -125,14 +125,6 @@ class Lookup:
             for place in chosen:
                 hot.after_upkeep(*tables.each[place][-2:])  # type: ignore[arg-type]
 
-    def traced(
-        self, parameters: list[Tensor], orders: Sequence[Tensor | None], hot_indexes: list[Tensor], batch: Batch
-    ) -> Tensor:
-        """The same output through an operator that `torch.compile` can hold in a graph."""
-        listed = [batch.ids.new_empty(0, dtype=torch.int32) if order is None else order for order in orders]
-        arguments = batch.ids, batch.offsets, batch.weights, batch.size, list(batch.keys)
-        return _lookup(parameters, *arguments, listed + hot_indexes, self.spec)
-
     def backend_for(self, tables: Tables, batch: Batch) -> Backend:
         """Check `batch`, and return the backend for the device of `tables`."""
         check_batch(batch, tables.device)
@@ -210,7 +202,7 @@ class _LookupFunction(torch.autograd.Function):
 
 
 def _tables(parameters: list[Tensor], indexes: list[Tensor], spec: str) -> Tables:
-    """`indexes` has no order or one for each table, empty in place of None, and then those of the hot rows."""
+    """`indexes` has the order of each table, empty in place of None, and then those of the hot rows."""
     layout = _shared(spec).layout
     cores, orders = len(layout.core_shapes), len(indexes) - len(layout.hot_place)
     listed = [order if len(order) else None for order in indexes[:orders]]
@@ -218,6 +210,7 @@ def _tables(parameters: list[Tensor], indexes: list[Tensor], spec: str) -> Table
     return Tables(tt_tables(parameters[:cores], listed, layout.depths, hots), parameters[0].device)
 
 
+# Graphs and scripts hold this operator, with `Lookup.spec` as its last argument.
 @torch.library.custom_op("flowtt::lookup", mutates_args=())
 def _lookup(
     parameters: list[Tensor],

@@ -20,7 +20,7 @@ MAX_DEFAULT_GRAPH_SIZE = 1024
 GRAPH_HEADROOM = 1.5
 # What the allocator may add to the few large tensors that a request holds at once.
 SCRATCH_ROUNDING_BYTES = 8 * 2**20
-# What describes a table to the kernels, in all engines that can exist at once.
+# What describes a table to the kernels, for one lane of all engines that can exist at once.
 DESCRIPTOR_BYTES_PER_TABLE = 16 * 1024
 
 
@@ -61,12 +61,16 @@ def plan_graph(collection: FrozenCollection, size: int | None) -> tuple[Capacity
     return capacity if taken else None, 2 * taken
 
 
+def descriptor_bytes(collections: Sequence[FrozenCollection]) -> int:
+    return DESCRIPTOR_BYTES_PER_TABLE * sum(len(collection.tables.least) for collection in collections)
+
+
 def reserved_bytes(module: nn.Module, collections: Sequence[FrozenCollection]) -> int:
     """The parameters, the cores, and one more request: the copy that is counted, or the one that a rebalance times."""
     total = sum(allocation_bytes(each.nbytes) for each in itertools.chain(module.parameters(), module.buffers()))
     for collection in collections:
         tables = collection.tables
-        total += tables.least_bytes + DESCRIPTOR_BYTES_PER_TABLE * len(tables.least)
+        total += tables.least_bytes
         total += max((_request_bytes(each, tables.layout) for each in collection.log.requests()), default=0)
     return total + PIECE_BYTES
 

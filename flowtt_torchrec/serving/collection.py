@@ -1,37 +1,66 @@
-"""The module that takes the place of a collection in a frozen model."""
+"""The module that takes the place of a collection in a frozen model: how it answers requests, and what it stores."""
 
+import itertools
 import threading
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.modules.collection import adapter_for, configs_of
+from flowtt_torchrec.modules.collection import TTCollection, adapter_for, configs_of, tables_of, twin_maker
+from flowtt_torchrec.modules.table import Definition, TTTable
 from flowtt_torchrec.ops.batch import check_batch
-from flowtt_torchrec.serving.tables import Engine, FrozenTables
+from flowtt_torchrec.ops.cuda.graph import Capacity
+from flowtt_torchrec.ops.table import Table
+from flowtt_torchrec.serving.tables import Engine, Form, FrozenTables, Weights
 from flowtt_torchrec.serving.traffic import RequestLog
+from flowtt_torchrec.timing import synchronize
+from flowtt_torchrec.tt.shape import NUM_CORES
 
+MAX_LANES = 64
 _CPU = torch.device("cpu")
 
 
-class FrozenCollection(internals.ModuleWithState):
-    """Requests take turns under `lock`, which is also held to change `engine`."""
+class Stored(NamedTuple):
+    """All that a frozen collection needs beside its source's configs. `record` is JSON."""
 
-    def __init__(self, source: Any, device: torch.device, core_dtype: torch.dtype) -> None:
+    record: dict[str, Any]
+    tensors: Mapping[str, Tensor]
+
+
+class FrozenCollection(internals.ModuleWithState):
+    """A request has a lane to itself, with that lane's buffers. `lock` takes all lanes, as to change `engine`.
+
+    With `stored`, the weights of `source` are not read.
+    """
+
+    def __init__(
+        self, source: Any, device: torch.device, core_dtype: torch.dtype, stored: Stored | None = None
+    ) -> None:
         super().__init__()
-        self.device, self._configs, self._weighted = (
-            device,
-            configs_of(source),
-            isinstance(source, EmbeddingBagCollection) and source.is_weighted(),
-        )
+        self.device, self._core_dtype, self._configs = device, core_dtype, configs_of(source)
+        self._weighted = isinstance(source, EmbeddingBagCollection) and source.is_weighted()
+        is_tt, self._description = isinstance(source, TTCollection), describe(source)
+        self._make_source = twin_maker(source, self._configs, is_tt, **source.options if is_tt else {})
         self._adapter = adapter_for(source, looks_up_dense=True)
-        self.tables = FrozenTables(source, self._adapter.features, device, core_dtype)
+        weights = Weights.of(source, core_dtype) if stored is None else self._stored_weights(stored)
+        self.tables = FrozenTables(source, self._adapter.features, weights, device, core_dtype)
         self.engine = Engine(self.tables, self.tables.least_forms, self.tables.least)
-        self.lock, self.log = threading.Lock(), RequestLog(device)
-        self._turns = _StreamOrder(device) if device.type == "cuda" else None
+        self.log, self._log_lock = RequestLog(device), threading.Lock()
+        self.open_lanes(1)
+        if stored is not None:
+            self._restore(stored)
+
+    def open_lanes(self, count: int) -> None:
+        """Called before any request from another thread."""
+        self._lanes = [_Lane(place, self.device) for place in range(count)]
+        self._lane_of: dict[int, _Lane] = {}
+        self._next_lanes, self.lock = itertools.cycle(self._lanes), _AllLanes(self._lanes)
 
     def embedding_bag_configs(self) -> list[Any]:
         return self._configs
@@ -48,27 +77,107 @@ class FrozenCollection(internals.ModuleWithState):
         features = maybe_td_to_kjt(features, None)
         batch = self._adapter.batch(features, features.weights().detach().float() if self._weighted else None)
         check_batch(batch, _CPU if batch.ids.is_cpu else self.device)
-        with self.lock:
-            if self.tables.reports:
+        caller = internals.raw_stream(self.device) if self.device.type == "cuda" else threading.get_ident()
+        lane = self._lane_of.get(caller) or self._lane_of.setdefault(caller, next(self._next_lanes))
+        self.poll()
+        with lane.lock:
+            lane.follow(caller)
+            values = self.engine.lookup_for(lane.place)(batch)
+            with self._log_lock:
+                self.log.offer(batch)
+        return self._adapter.output(features, values, [])
+
+    def poll(self) -> None:
+        """Report the bad ids and offsets that the device has found."""
+        if self.tables.reports:
+            with self._log_lock:
                 self.tables.reports.poll()
-            if self._turns:
-                self._turns.follow()
-            values = self.engine.lookup(batch)
-            self.log.offer(batch)
-        return self._adapter.output(features, values, {})
 
     def save_state(self, state: dict[str, Any], prefix: str) -> None:
-        raise RuntimeError("a frozen model has no state dict; save the trained model, and prepare it again on loading")
+        raise RuntimeError("a frozen model has no state dict; call its save method, or save the trained model")
+
+    def stored(self) -> Stored:
+        """Caches are stored as their ids, since rebuilding them is quicker than reading them."""
+        engine, tensors = self.engine, dict[str, Tensor]()
+        for name, table, form in zip(self.tables.layout.names, self.tables.least, engine.forms, strict=True):
+            parts = {f"cores.{k}": core for k, core in enumerate(table.cores)} | table._asdict() | {"cores": None}
+            parts["cached_ids"] = None if form.ids is None else torch.from_numpy(form.ids)
+            tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items() if tensor is not None}
+        record = {
+            "tables": self._description,
+            "core_dtype": str(self._core_dtype).removeprefix("torch."),
+            "core_errors": self.tables.core_errors,
+            "forms": [form.kind for form in engine.forms],
+            "graph": engine.capacity,
+            "lanes": len(self._lanes),
+            "log": [self.log.every, self.log.size],
+        }
+        return Stored(record, tensors)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The device goes as a tensor, so that `map_location` applies to it.
+        return _from_pickle, (self._make_source, torch.empty(0, device=self.device), self._core_dtype, *self.stored())
+
+    def _stored_weights(self, stored: Stored) -> Weights:
+        tables, get = [], stored.tensors.get
+        for name in (config.name for config in self._configs):
+            cores = [core for k in range(NUM_CORES) if (core := get(f"{name}.cores.{k}")) is not None]
+            tables.append(Table(cores, *(get(f"{name}.{part}") for part in Table._fields[1:])))
+        return Weights(tables, stored.record["core_errors"])
+
+    def _restore(self, stored: Stored) -> None:
+        record, tables, forms = stored.record, self.tables, []
+        for name, kind in zip(tables.layout.names, record["forms"], strict=True):
+            ids = stored.tensors.get(f"{name}.cached_ids")
+            forms.append(Form(kind, None if ids is None else ids.cpu().numpy()))
+        capacity = record["graph"] and Capacity(*record["graph"])._replace(keys=tuple(record["graph"][2]))
+        self.engine = Engine(tables, forms, list(itertools.starmap(tables.build, enumerate(forms))), capacity)
+        self.log.roll(*record["log"])
+        self.open_lanes(record["lanes"])
+        synchronize(self.device)
 
 
-class _StreamOrder:
-    """Requests share a graph's buffers and the tables' descriptors, so each waits for one on another stream."""
+# Pickled models name this function.
+def _from_pickle(make_source: Any, anchor: Tensor, core_dtype: torch.dtype, *stored: Any) -> FrozenCollection:
+    return FrozenCollection(make_source(), anchor.device, core_dtype, Stored(*stored)).eval()
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._last = device, torch.cuda.current_stream(device)
 
-    def follow(self) -> None:
-        if internals.raw_stream(self._device) != self._last.cuda_stream:
-            current = torch.cuda.current_stream(self._device)
+def describe(source: Any) -> dict[str, str]:
+    """For each table of a collection, all that its stored weights depend on for their meaning."""
+    described, weighted = {}, isinstance(source, EmbeddingBagCollection) and source.is_weighted()
+    for config in configs_of(source):
+        table, pooling = tables_of(source)[config.name], getattr(config, "pooling", None)
+        if isinstance(table, TTTable):
+            shape = str(Definition.decode(config.name, table.definition))
+        else:
+            shape = f"num_embeddings={config.num_embeddings}, embedding_dim={config.embedding_dim}"
+        kind = "no" if pooling is None else "weighted " * weighted + pooling.name
+        described[config.name] = f"{shape}, feature_names={list(config.feature_names)} and {kind} pooling"
+    return described
+
+
+class _Lane:
+    """Its requests share a graph's buffers and the tables' descriptors, so each waits for one on another stream."""
+
+    def __init__(self, place: int, device: torch.device) -> None:
+        self.place, self.lock = place, threading.Lock()
+        self._last = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def follow(self, stream: int) -> None:
+        if self._last is not None and stream != self._last.cuda_stream:
+            current = torch.cuda.current_stream(self._last.device)
             current.wait_stream(self._last)
             self._last = current
+
+
+class _AllLanes:
+    def __init__(self, lanes: Sequence[_Lane]) -> None:
+        self._lanes = lanes
+
+    def __enter__(self) -> None:
+        for lane in self._lanes:
+            lane.lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        for lane in self._lanes:
+            lane.lock.release()

@@ -1,13 +1,15 @@
-"""The frozen model: how it is made from a trained one, keeps to a memory budget, and follows its traffic."""
+"""The frozen model: how it is made from a trained or a saved one, keeps to a memory budget, and follows its traffic."""
 
 import copy
 import functools
 import itertools
 import math
+import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,19 +19,22 @@ from torch import Tensor, nn
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.collection import TTEmbeddingCollection
-from flowtt_torchrec.modules.compress import find_collections, refuse_subclasses
-from flowtt_torchrec.modules.sizing import free_bytes
+from flowtt_torchrec.modules.compress import find_collections, refuse_meta, refuse_subclasses
+from flowtt_torchrec.modules.sizing import free_bytes, require_memory
 from flowtt_torchrec.ops.cuda.backend import CORE_FORMATS
 from flowtt_torchrec.serving import traffic
 from flowtt_torchrec.serving.balancer import Balancer
-from flowtt_torchrec.serving.budget import plan_graph, reserved_bytes, scratch_bytes
-from flowtt_torchrec.serving.collection import FrozenCollection
+from flowtt_torchrec.serving.budget import descriptor_bytes, plan_graph, reserved_bytes, scratch_bytes
+from flowtt_torchrec.serving.collection import MAX_LANES, FrozenCollection, Stored, describe
+from flowtt_torchrec.serving.folder import read_folder, write_folder
 from flowtt_torchrec.timing import latencies_ms, synchronize
 
 # All samples are kept in host memory, so an endless loader is refused.
 MAX_SAMPLES = 10_000
 MAX_GRAPH_BATCH_SIZE = 65_536
+DEFAULT_CONCURRENCY = 8
 # The whole model is timed this often, over all samples, or for this long.
 P99_CALLS, P99_SECONDS = 500, 1.0
 
@@ -44,6 +49,7 @@ def prepare_for_inference(
     core_dtype: torch.dtype = torch.float32,
     graph_batch_size: int | None = None,
     count_every: int = 200,
+    concurrency: int | None = None,
 ) -> "FrozenModel":
     """A frozen copy of an unsharded `model`, with each table in the form that gives the lowest latency.
 
@@ -58,6 +64,8 @@ def prepare_for_inference(
         graph_batch_size: batches up to this size are replayed as a CUDA graph, where that saves launches.
             By default it is the largest sample of up to 1,024 rows; 0 turns graphs off.
         count_every: one request in about this many is counted for `rebalance`; 0 counts none.
+        concurrency: this many requests on different streams run side by side, each with scratch memory of its own.
+            By default it is up to 8, as far as the tables leave room.
     """
     if not 0 <= gpu_bytes < math.inf:
         raise ValueError(f"gpu_bytes must be a finite number that is not negative, got {gpu_bytes}")
@@ -69,10 +77,55 @@ def prepare_for_inference(
         raise ValueError(f"graph_batch_size must be from 0 to {MAX_GRAPH_BATCH_SIZE}, got {graph_batch_size}")
     if count_every < 0:
         raise ValueError(f"count_every must not be negative, got {count_every}")
-    collections, samples, chosen = _collections(model), _samples(sample_batches), _device(model, device)
+    if concurrency is not None and not 1 <= concurrency <= MAX_LANES:
+        raise ValueError(f"concurrency must be from 1 to {MAX_LANES}, got {concurrency}")
+    collections = _collections(model)
+    refuse_meta(model)
+    samples, chosen = _samples(sample_batches), _device(model, device)
     frozen = {id(collection): FrozenCollection(collection, chosen, core_dtype) for collection in collections}
     served = FrozenModel(copy.deepcopy(model, frozen), chosen)
-    served._place(samples, int(gpu_bytes), p99_ms, graph_batch_size, count_every)
+    served._place(samples, int(gpu_bytes), p99_ms, graph_batch_size, count_every, concurrency)
+    return served
+
+
+def load_for_inference(
+    folder: str | os.PathLike[str], model: nn.Module, *, device: torch.device | str | None = None
+) -> "FrozenModel":
+    """Return the frozen model that `FrozenModel.save` wrote to `folder`, with its placement and caches.
+
+    Args:
+        model: built as the trained one was. Only its structure is used, so it may be on the meta device.
+        device: where it runs. By default that is the model's GPU, else the current one, else the CPU.
+
+    Raises:
+        ValueError: if the folder is damaged, is of a later format, or does not fit `model` or the device's memory.
+
+    Example::
+
+        served = load_for_inference("frozen", build_model(device=torch.device("meta")))
+    """
+    collections, chosen = _collections(model), _device(model, device)
+    record, tensors = read_folder(Path(folder))
+    paths = {path: module for path, module in model.named_modules() if any(module is each for each in collections)}
+    others = _other_tensors(model, collections)
+    saved = {key.removeprefix("model/"): each for key, each in tensors.items() if key.startswith("model/")}
+    _refuse_mismatch(
+        folder,
+        _contents({path: own["tables"] for path, own in record["collections"].items()}, saved),
+        _contents({path: describe(collection) for path, collection in paths.items()}, others),
+    )
+    require_memory(f"the frozen model in {folder}", record["placement"]["gpu_bytes"], chosen)
+    copies: dict[int, Any] = {}
+    for name, tensor in others.items():
+        copies[id(tensor)] = nn.Parameter(saved[name], False) if isinstance(tensor, nn.Parameter) else saved[name]
+    for place, (path, own) in enumerate(record["collections"].items()):
+        held = {key.partition("/")[2]: each for key, each in tensors.items() if key.startswith(f"{place}/")}
+        dtype = getattr(torch, own["core_dtype"])
+        copies[id(paths[path])] = FrozenCollection(paths[path], chosen, dtype, Stored(own, held))
+    served = FrozenModel(copy.deepcopy(model, copies), chosen)
+    served.budget = Budget(**record["budget"])
+    tables = {name: TablePlacement(**own) for name, own in record["placement"]["tables"].items()}
+    served.placement = Placement(**record["placement"] | {"tables": tables})
     return served
 
 
@@ -88,11 +141,12 @@ class TablePlacement:
 
 @dataclass(frozen=True)
 class Placement:
-    """On requests like the samples, the model takes at most `gpu_bytes`, and its predicted latency is `p99_ms`."""
+    """On `concurrency` requests like the samples, the model takes at most `gpu_bytes`. One is predicted `p99_ms`."""
 
     tables: dict[str, TablePlacement]
     gpu_bytes: int
     p99_ms: float
+    concurrency: int = 1
 
     def __str__(self) -> str:
         width = max(map(len, ["Table", *self.tables]))
@@ -108,10 +162,28 @@ class Placement:
         return "\n".join([*lines, total])
 
 
+@dataclass
+class Budget:
+    """What was asked for, and what the first placement learned.
+
+    Attributes:
+        reserved, room: the bytes that all placements need, and the most that the tables' forms may add.
+        other_ms: what the rest of the model adds to the P99.
+    """
+
+    gpu_bytes: int
+    p99_ms: float | None
+    reserved: int = 0
+    room: int = 0
+    other_ms: float = 0.0
+    concurrency: int = 1
+
+
 class FrozenModel(nn.Module):
     """Called as the trained model is, from any number of threads. `placement` says where its tables are."""
 
     placement: Placement
+    budget: Budget
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         super().__init__()
@@ -119,6 +191,13 @@ class FrozenModel(nn.Module):
         self._collections = {path: each for path, each in module.named_modules() if isinstance(each, FrozenCollection)}
         self._rebalancing = threading.Lock()
         self.eval()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_rebalancing": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        device = next(iter(state["_collections"].values())).device
+        super().__setstate__(state | {"_rebalancing": threading.Lock(), "device": device})
 
     def forward(self, *arguments: Any, **named: Any) -> Any:
         named = named and {name: self._moved(value) for name, value in named.items()}
@@ -132,19 +211,41 @@ class FrozenModel(nn.Module):
         """Wait for the GPU and report the bad ids that have not been reported yet."""
         synchronize(self.device)
         for collection in self._collections.values():
-            with collection.lock:
-                if collection.tables.reports:
-                    collection.tables.reports.poll()
+            collection.poll()
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model to a new or empty `folder`, for `load_for_inference`. No request is written.
+
+        Raises:
+            ValueError: if `folder` already holds anything.
+        """
+        with self._rebalancing:
+            stored = {path: collection.stored() for path, collection in self._collections.items()}
+            record = {"placement": asdict(self.placement), "budget": asdict(self.budget)}
+        tensors = {f"model/{name}": tensor for name, tensor in _other_tensors(self.module, []).items()}
+        for place, own in enumerate(stored.values()):
+            tensors |= {f"{place}/{key}": tensor for key, tensor in own.tensors.items()}
+        record["collections"] = {path: own.record for path, own in stored.items()}
+        write_folder(Path(folder), record, tensors)
 
     def rebalance(self) -> Placement:
-        """Place the tables again, for the latest requests that were counted. Requests may go on meanwhile."""
+        """Place the tables again, for the latest requests that were counted. Requests may go on meanwhile.
+
+        A model that was loaded or copied keeps its placement, with a warning, until it has counted enough requests.
+        """
+        collections = list(self._collections.values())
+        if not all(each.log.is_full for each in collections):
+            warnings.warn("too few requests have been counted since loading to rebalance", RuntimeWarning, stacklevel=2)
+            return self.placement
         with self._rebalancing:
             self._pause_logs(True)
             try:
-                self._report(self._balancer.balance(self._room))
+                self._report(
+                    Balancer(collections, [each.engine.capacity for each in collections]).balance(self.budget.room)
+                )
             finally:
                 self._pause_logs(False)
-            if self.placement.p99_ms > self._p99_ms:
+            if self.placement.p99_ms > (self.budget.p99_ms or math.inf):
                 warnings.warn(self._missed_objective(), RuntimeWarning, stacklevel=2)
             return self.placement
 
@@ -155,10 +256,11 @@ class FrozenModel(nn.Module):
         p99_ms: float | None,
         graph_batch_size: int | None,
         count_every: int,
+        concurrency: int | None,
     ) -> None:
         """The first placement, which also learns what the rest of the model takes in memory and time."""
         collections = list(self._collections.values())
-        self._gpu_bytes, self._p99_ms = gpu_bytes, math.inf if p99_ms is None else p99_ms
+        budget = self.budget = Budget(gpu_bytes, p99_ms, concurrency=concurrency or 1)
         calls = [functools.partial(self, *sample) for sample in samples]
         scratch = scratch_bytes(calls, collections, self.device)
         self._pause_logs(True)
@@ -166,36 +268,44 @@ class FrozenModel(nn.Module):
             collection.log.roll(count_every)
         logs = [collection.log.requests() for collection in collections]
         capacities, graph_bytes = zip(*(plan_graph(each, graph_batch_size) for each in collections), strict=True)
-        self._reserved = scratch + sum(graph_bytes) + reserved_bytes(self.module, collections)
-        if gpu_bytes < self._reserved:
+        lane_bytes = scratch + sum(graph_bytes) + descriptor_bytes(collections)
+        budget.reserved = budget.concurrency * lane_bytes + reserved_bytes(self.module, collections)
+        if gpu_bytes < budget.reserved:
             raise ValueError(
-                f"gpu_bytes={gpu_bytes:,} cannot be met: the model needs at least {self._reserved:,} bytes, with every "
-                f"dense table in host memory and no cache. Of those, {scratch:,} are a request's scratch memory"
+                f"gpu_bytes={gpu_bytes:,} cannot be met: the model needs at least {budget.reserved:,} bytes, with "
+                f"every dense table in host memory and no cache. Of those, {scratch:,} are a request's scratch memory"
             )
-        self._room = min(gpu_bytes - self._reserved, max(_free_bytes(self.device) - scratch, 0))
-        self._balancer = Balancer(collections, capacities)
-        tables_ms = self._balancer.balance(self._room)
+        free = _free_bytes(self.device) - budget.concurrency * scratch
+        budget.room, balancer = min(gpu_bytes - budget.reserved, max(free, 0)), Balancer(collections, capacities)
+        tables_ms = balancer.balance(budget.room)
+        if concurrency is None:
+            # A rebalance keeps at least half of what the tables have left.
+            left = (budget.room - sum(each.engine.added_bytes for each in collections)) // 2
+            budget.concurrency += (more := min(left // lane_bytes, DEFAULT_CONCURRENCY - 1))
+            budget.reserved, budget.room = budget.reserved + more * lane_bytes, budget.room - more * lane_bytes
+        for collection in collections:
+            collection.open_lanes(budget.concurrency)
 
         # The samples themselves never miss a cache, so they give only the time of all but the tables.
         share = (-(-P99_CALLS // len(calls)), P99_SECONDS / len(calls))
         times = [ms for call in calls for ms in latencies_ms([call], self.device, *share)]
-        on_samples = self._balancer.median_ms([each.engine for each in collections], list(map(traffic.largest, logs)))
-        self._other_ms = max(float(np.percentile(times, 99)) - on_samples, 0.0)
+        on_samples = balancer.median_ms([each.engine for each in collections], list(map(traffic.largest, logs)))
+        budget.other_ms = max(float(np.percentile(times, 99)) - on_samples, 0.0)
         self.check_ids()
         self._report(tables_ms)
-        if self.placement.p99_ms > self._p99_ms:
+        if self.placement.p99_ms > (self.budget.p99_ms or math.inf):
             raise ValueError(self._missed_objective())
         self._pause_logs(False)
 
     def _report(self, tables_ms: float) -> None:
         added = sum(collection.engine.added_bytes for collection in self._collections.values())
-        tables = describe_tables(self._collections)
-        self.placement = Placement(tables, self._reserved + added, self._other_ms + tables_ms)
+        tables, budget = describe_tables(self._collections), self.budget
+        self.placement = Placement(tables, budget.reserved + added, budget.other_ms + tables_ms, budget.concurrency)
 
     def _missed_objective(self) -> str:
         return (
-            f"p99_ms={self._p99_ms:g} cannot be met: the best placement within {self._gpu_bytes:,} bytes has a "
-            f"predicted P99 of {self.placement.p99_ms:.3g} ms"
+            f"p99_ms={self.budget.p99_ms:g} cannot be met: the best placement within {self.budget.gpu_bytes:,} bytes "
+            f"has a predicted P99 of {self.placement.p99_ms:.3g} ms"
         )
 
     def _pause_logs(self, paused: bool) -> None:
@@ -237,10 +347,36 @@ def _collections(model: nn.Module) -> list[Any]:
     advice = "load its checkpoint into an unsharded model, and prepare that"
     collections = find_collections(model, (EmbeddingBagCollection, TTEmbeddingCollection), advice)
     refuse_subclasses(collections)
-    for name, parameter in model.named_parameters():
-        if parameter.is_meta:
-            raise ValueError(f"{name} is on the meta device; load the trained weights first")
     return collections
+
+
+def _other_tensors(model: nn.Module, collections: list[Any]) -> dict[str, Tensor]:
+    """The parameters and buffers outside `collections`, by name."""
+    inside = {module for collection in collections for module in collection.modules()}
+    return {
+        name: tensor
+        for path, module in model.named_modules()
+        if module not in inside
+        for name, tensor in itertools.chain(module.named_parameters(path, False), module.named_buffers(path, False))
+    }
+
+
+def _contents(tables: Mapping[str, Mapping[str, str]], tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """A description of each table, given by its collection's path, and of each other tensor."""
+    found = {name: f"{tensor.dtype} {list(tensor.shape)}" for name, tensor in tensors.items()}
+    for path, own in tables.items():
+        found |= {f"table {name!r}" + f" of {path}" * bool(path): text for name, text in own.items()}
+        found[f"the collection {path}".strip()] = f"the tables {list(own)}"
+    return found
+
+
+def _refuse_mismatch(folder: str | os.PathLike[str], saved: Mapping[str, str], given: Mapping[str, str]) -> None:
+    for name in (*saved, *given):
+        if saved.get(name) != given.get(name):
+            raise InputError(
+                f"{folder} does not fit the model: for {name} it has {saved.get(name, 'nothing')}, "
+                f"and the model has {given.get(name, 'nothing')}"
+            )
 
 
 def _samples(batches: Iterable[Any]) -> list[tuple[Any, ...]]:

@@ -1,5 +1,6 @@
 """The frozen weights of one collection, and the forms in which the device can hold each table."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,10 +46,33 @@ def allocation_bytes(size: int) -> int:
     return round_up(size, 512) + (2**20 if size > 2**20 else 0)
 
 
+class Weights(NamedTuple):
+    """A collection's tables, on any device and with three cores each, and the errors of rounding those."""
+
+    tables: list[Table]
+    core_errors: list[float]
+
+    @classmethod
+    def of(cls, source: Any, core_dtype: torch.dtype) -> "Weights":
+        tables, errors = [], []
+        for name, bag in tables_of(source).items():
+            if isinstance(bag, TTTable):
+                cores = to_three([core.detach() for core in bag.cores])
+                weight, index = (bag.hot.weight.detach().float(), bag.hot.index) if bag.hot_rows else (None, None)
+                tables.append(Table(cores, bag.order, hot_weight=weight, hot_index=index))
+                errors.append(_rounding_error(name, cores, bag.shape.reduced, core_dtype))
+            else:
+                tables.append(Table(rows=bag.weight.detach()))
+                errors.append(0.0)
+        return cls(tables, errors)
+
+
 class FrozenTables:
     """TT tables stay on the device, and dense tables in host memory. Other forms are built from those."""
 
-    def __init__(self, source: Any, features: list[Feature], device: torch.device, core_dtype: torch.dtype) -> None:
+    def __init__(
+        self, source: Any, features: list[Feature], weights: Weights, device: torch.device, core_dtype: torch.dtype
+    ) -> None:
         configs = configs_of(source)
         bags = [tables_of(source)[config.name] for config in configs]
         self.device, self.gpu = device, runtime.gpu_of(device)
@@ -60,29 +84,19 @@ class FrozenTables:
         on_bad_id = getattr(source, "on_bad_id", "warn")
         self.reports = Reports(self.layout, on_bad_id, self.gpu.pinned) if self.gpu else None
 
-        reduced = {bag: to_three([core.detach() for core in bag.cores]) for bag in bags if isinstance(bag, TTTable)}
-        cores = [core for bag in bags for core in reduced.get(bag, ())]
+        cores, self.core_errors = [core for table in weights.tables for core in table.cores], weights.core_errors
         packed = _pack(cores, device, core_dtype)
         self.least: list[Table] = []
-        for bag in bags:
-            if isinstance(bag, TTTable):
-                order = None if bag.order is None else bag.order.to(device, copy=True)
-                self.least.append(Table([packed.pop(0) for _ in reduced[bag]], order))
-                if bag.hot_rows:
-                    weight = bag.hot.weight.detach().to(device, torch.float32, copy=True)
-                    index = bag.hot.index.to(device, copy=True)
-                    self.least[-1] = self.least[-1]._replace(hot_weight=weight, hot_index=index)
+        for own, *parts in weights.tables:
+            if own:
+                copies = (part if part is None else part.to(device, copy=True) for part in parts)
+                self.least.append(Table([packed.pop(0) for _ in own], *copies))
             else:
-                rows = torch.empty(bag.weight.shape, dtype=torch.float32, device="cpu")
-                self.least.append(Table(rows=rows.copy_(bag.weight.detach())))
+                self.least.append(Table(rows=parts[1].to("cpu", torch.float32, copy=True).contiguous()))  # type: ignore[union-attr]
         self.least_forms = [Form(TT if table.cores else HOST) for table in self.least]
         sizes = [sum(round_up(core.numel() * core_dtype.itemsize, 16) for core in cores)]
         sizes += [part.nbytes for table in self.least if table.cores for part in table[1:] if part is not None]
         self.least_bytes = sum(map(allocation_bytes, sizes))
-        self.core_errors = [
-            _rounding_error(name, reduced[bag], bag.shape.reduced, core_dtype) if bag in reduced else 0.0
-            for name, bag in zip(self.layout.names, bags, strict=True)
-        ]
 
     def added_bytes(self, table: int, kind: str, cached_rows: int = 0) -> int:
         """What a form takes on the device beyond the least one."""
@@ -124,10 +138,11 @@ class Engine:
     def __init__(
         self, tables: FrozenTables, forms: Sequence[Form], stored: Sequence[Table], capacity: Capacity | None = None
     ) -> None:
-        self.forms, self.stored = forms, stored
+        self.forms, self.stored, self.capacity = forms, stored, capacity
         self.added_bytes = sum(tables.bytes_of(table, form) for table, form in enumerate(forms))
         on_host = {table for table, form in enumerate(forms) if form.kind == HOST}
-        self.lookup = FrozenLookup(
+        self._make_lookup = functools.partial(
+            FrozenLookup,
             tables.layout,
             stored,
             tables.device,
@@ -137,8 +152,14 @@ class Engine:
             capacity,
             tables.allow_tf32,
         )
+        self.lookup = self._make_lookup()
+        self._lookups = {0: self.lookup}
         buffers = self.lookup.graph.buffers if self.lookup.graph else []
         self.graph_bytes = sum(allocation_bytes(len(buffer)) for buffer in buffers)
+
+    def lookup_for(self, lane: int) -> FrozenLookup:
+        """A lane's own graph and descriptors are made in its first request."""
+        return self._lookups.get(lane) or self._lookups.setdefault(lane, self._make_lookup())
 
 
 def _row_lookup(

@@ -33,15 +33,20 @@ class RequestLog:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.paused = False
+        self.paused, self.size = False, 0
         self._requests: collections.deque[Request] = collections.deque()
-        self._every, self._countdown, self._random = 1, 1, random.Random(0)
+        self.every, self._countdown, self._random = 1, 1, random.Random(0)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def roll(self, every: int) -> None:
-        """With 0, no more requests are taken."""
-        self._requests = collections.deque(self._requests, max(len(self._requests), 1))
-        self._every = every
+    @property
+    def is_full(self) -> bool:
+        return len(self._requests) >= self.size
+
+    def roll(self, every: int, size: int | None = None) -> None:
+        """From now on, keep `size` requests, or as many as there are. With an `every` of 0, no more are taken."""
+        self.size = len(self._requests) if size is None else size
+        self._requests = collections.deque(self._requests, max(self.size, 1))
+        self.every = every
         self._draw()
 
     def wait(self) -> None:
@@ -55,7 +60,7 @@ class RequestLog:
 
     def offer(self, batch: Batch) -> None:
         self._countdown -= 1
-        if self._countdown > 0 or not self._every or self.paused or not batch.size:
+        if self._countdown > 0 or not self.every or self.paused or not batch.size:
             return
         # The budget has room for one copy on the device.
         if self._stream and not self._stream.query():
@@ -68,7 +73,7 @@ class RequestLog:
 
     def _draw(self) -> None:
         """A fixed gap could fall in step with the traffic."""
-        self._countdown = self._every + self._random.randint(-(self._every // 2), self._every // 2)
+        self._countdown = self.every + self._random.randint(-(self.every // 2), self.every // 2)
 
     def _to_host(self, batch: Batch) -> Batch:
         if (stream := self._stream) is None or not batch.ids.is_cuda:

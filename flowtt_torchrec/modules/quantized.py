@@ -1,0 +1,117 @@
+"""What TorchRec's `quantize_inference_model` makes of a TT collection: quantized dense tables beside the TT ones."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.inference.modules import DEFAULT_QUANT_MAPPING
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
+from torchrec.quant import embedding_modules as quant
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+from flowtt_torchrec.modules.collection import (
+    TTEmbeddingBagCollection,
+    TTEmbeddingCollection,
+    configs_of,
+    meta_twin,
+    tables_of,
+)
+from flowtt_torchrec.modules.config import TTConfig
+
+# What TorchRec's `quant_prep_*` functions set on a collection.
+_PREPARATIONS = ["qconfig", *(value for name, value in vars(quant).items() if name.startswith("MODULE_ATTR_"))]
+
+
+def quantization_mapping() -> dict[str, type[nn.Module]]:
+    """Return TorchRec's default `quantization_mapping`, with entries for the TT collections.
+
+    Under it, dense tables are quantized and TT tables stay as they are. `shard_quant_model` shards the dense ones.
+
+    Example::
+
+        model = quantize_inference_model(model, quantization_mapping=quantization_mapping())
+    """
+    ours = {TTEmbeddingBagCollection: QuantizedBags, TTEmbeddingCollection: QuantizedSequences}
+    return DEFAULT_QUANT_MAPPING | {torch.typename(kind): quantized for kind, quantized in ours.items()}
+
+
+@torch.fx.wrap
+def _on_device_of(features: KeyedJaggedTensor, like: torch.Tensor) -> KeyedJaggedTensor:
+    """A sharded quantized collection takes its input on the host."""
+    return features if features.values().device == like.device else features.to(like.device)
+
+
+class _Quantized(nn.Module):
+    """Holds the collections `tt` and `dense`, either of which may be None."""
+
+    quantized_class: Any
+
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        self._configs = configs = configs_of(source)
+        self.output_keys = [key for keys in get_embedding_names_by_table(configs) for key in keys]
+        self.widths = [config.embedding_dim for config in configs for _ in config.feature_names]
+        self.is_tt = [isinstance(config, TTConfig) for config in configs for _ in config.feature_names]
+        parts, own_keys = {}, {}
+        for is_tt in True, False:
+            own = [config for config in configs if isinstance(config, TTConfig) == is_tt]
+            own_keys[is_tt] = iter([key for keys in get_embedding_names_by_table(own) for key in keys])
+            if own:
+                parts[is_tt] = meta_twin(source, own, is_tt, **source.options if is_tt else {})
+                tables_of(parts[is_tt]).update({config.name: tables_of(source)[config.name] for config in own})
+        # A feature that both parts read has its table's name only in the whole.
+        self.own_keys = [next(own_keys[is_tt]) for is_tt in self.is_tt]
+        self.tt, self.dense = parts.get(True), None
+        self.output_dtype = source.qconfig.activation().dtype
+        self.anchor = nn.Buffer(torch.empty(0, device=source.device), persistent=False)
+        if self.tt is not None:
+            self.tt.eval().requires_grad_(False).stays_whole = True
+        if dense := parts.get(False):
+            vars(dense).update({name: getattr(source, name) for name in _PREPARATIONS if hasattr(source, name)})
+            self.dense = self.quantized_class.from_float(dense)
+
+    @classmethod
+    def from_float(cls, module: Any, use_precomputed_fake_quant: bool = False) -> "_Quantized":
+        if not module.qconfig.activation().dtype.is_floating_point:
+            raise ValueError("a collection with TT tables needs a floating-point output_dtype")
+        return cls(module)
+
+
+class QuantizedBags(_Quantized):
+    quantized_class = quant.EmbeddingBagCollection
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        blocks: list[torch.Tensor] = []
+        tt = self.tt(_on_device_of(features, self.anchor)) if self.tt is not None else None
+        dense = self.dense(features) if self.dense is not None else None
+        for place, key in enumerate(self.own_keys):
+            part = tt if self.is_tt[place] else dense
+            assert part is not None
+            blocks.append(part[key].to(self.anchor.device, self.output_dtype))
+        return KeyedTensor(keys=self.output_keys, length_per_key=self.widths, values=torch.cat(blocks, dim=1))
+
+    def embedding_bag_configs(self) -> list[Any]:
+        return self._configs
+
+
+class QuantizedSequences(_Quantized):
+    quantized_class = quant.EmbeddingCollection
+
+    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        output: dict[str, JaggedTensor] = {}
+        tt = self.tt(_on_device_of(features, self.anchor)) if self.tt is not None else None
+        dense = self.dense(features) if self.dense is not None else None
+        for place, key in enumerate(self.own_keys):
+            part = tt if self.is_tt[place] else dense
+            assert part is not None
+            rows = part[key]
+            output[self.output_keys[place]] = JaggedTensor(
+                rows.values().to(self.output_dtype), weights=rows.weights_or_none(), lengths=rows.lengths()
+            )
+        return output
+
+    def embedding_configs(self) -> list[Any]:
+        return self._configs
+
+    def embedding_dim(self) -> int:
+        return self.widths[0]
