@@ -4,6 +4,9 @@ import dataclasses
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import nn
+from torchrec.models.dlrm import DLRM, InteractionArch
 from torchrec.modules.embedding_configs import EmbeddingBagConfig, PoolingType
 
 from flowtt_torchrec.data.interactions.examples import ExampleLoader, Examples
@@ -21,6 +24,10 @@ from flowtt_torchrec.tt.shape import TTShape, highest_rank
 
 # Half-widths of the tables' starting ranges. A user's row starts small and learns slowly, or it memorizes their items.
 ITEM_RANGE, USER_RANGE = 0.05, 0.005
+# The top MLP's last inputs are the products user-item, user-history and item-history.
+_CANDIDATE_PRODUCTS = [-3, -1]
+# Keeps the path's ReLUs open for products down to minus this.
+_PATH_BIAS = 1.0
 
 
 def load_log(options: Options) -> tuple[Prepared, Path]:
@@ -85,6 +92,25 @@ def interaction_tables(sequences: Sequences, options: Options) -> list[Embedding
             ("item", sequences.item_rows, ["item", "history"], ITEM_RANGE),
         )
     ]
+
+
+@torch.no_grad()
+def start_as_factorization(dlrm: DLRM) -> None:
+    """Give the top MLP one path on which the logit is the candidate's dot product with the user and the history.
+
+    From a random start the logit falls with that product as often as it rises, or hardly depends on it. The history
+    shares the candidate's table, which cannot learn to make related items unlike, so such a run stalls near AUC 0.5.
+    """
+    if not isinstance(dlrm.inter_arch, InteractionArch):
+        return
+    first, *others = (module for module in dlrm.over_arch.modules() if isinstance(module, nn.Linear))
+    first.weight[0], first.bias[0] = 0, _PATH_BIAS
+    first.weight[0, _CANDIDATE_PRODUCTS] = 1
+    for layer in others[:-1]:
+        layer.weight[0], layer.weight[:, 0], layer.bias[0] = 0, 0, 0
+    for layer in others:
+        layer.weight[0, 0] = 1
+    others[-1].bias -= _PATH_BIAS
 
 
 def _stored(table: EmbeddingBagConfig, options: Options) -> EmbeddingBagConfig:

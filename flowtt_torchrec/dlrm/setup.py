@@ -10,7 +10,7 @@ from flowtt_torchrec.data.interactions.prepare import Prepared
 from flowtt_torchrec.data.prepare import Progress, prepare
 from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.fingerprint import Fingerprint
-from flowtt_torchrec.dlrm.interactions import interaction_tables, load_log, split_sequences
+from flowtt_torchrec.dlrm.interactions import interaction_tables, load_log, split_sequences, start_as_factorization
 from flowtt_torchrec.dlrm.model import ClickModel, build_around, build_model
 from flowtt_torchrec.dlrm.options import Dataset, Options
 from flowtt_torchrec.dlrm.splits import Splits, click_features, split, training_rows
@@ -70,4 +70,5 @@ def _interactions(options: Options, world: World, console: Console) -> Setup:
     console.print(f"{len(sequences.items):,} interactions of {users:,} users with {items:,} items, in {folder}")
     tables = TTEmbeddingBagCollection(interaction_tables(sequences, options), device=torch.device("meta"))
     model, splits = build_around(tables, 1, options), split_sequences(sequences, options, world)
+    start_as_factorization(model.dlrm)
     return Setup(options, model, splits, Fingerprint.of(sequences.rows()), (1, 1, options.history), {}, log)

@@ -1,5 +1,6 @@
 """`flowtt train --dataset amazon` and `movielens`."""
 
+import numpy as np
 import pyarrow.parquet
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -55,3 +56,18 @@ def test_unusable_flags_are_named(tmp_path, flags, message):
 def test_a_log_without_histories_is_refused(tmp_path):
     with pytest.raises(SystemExit, match="no user has the 3 different items"):
         train(tmp_path, "--dataset", "amazon", "--data", write_log(tmp_path / "log.csv", [0, 1, 1], [0, 0, 1]))
+
+
+@pytest.fixture(scope="module")
+def small_log(tmp_path_factory):
+    """Four in five of a user's items are among 18 that 27 other users favour too."""
+    random, users = np.random.default_rng(0), np.arange(5500).repeat(12)
+    near = random.integers(18, size=len(users)) * 200 + users % 200
+    items = np.where(random.random(len(users)) < 0.8, near, random.integers(3600, size=len(users)))
+    return write_log(tmp_path_factory.mktemp("small") / "log.csv", users, items)
+
+
+@pytest.mark.parametrize("seed", [3, 4])
+def test_default_flags_learn_a_small_log_on_seeds_whose_mlp_starts_against_it(small_log, tmp_path, seed):
+    flags = ["--dataset", "amazon", "--data", small_log, "--cache", small_log.with_name("cache"), "--seed", seed]
+    assert train(tmp_path, *flags)["test_auc"] > 0.8
