@@ -14,6 +14,7 @@ from flowtt_torchrec.errors import InputError, InputWarning
 # Each is the function of that name in the module of that name, which is imported only when it is asked for.
 COMMANDS = {
     "train": "Train and test TorchRec's DLRM on your data.",
+    "compare": "Measure what compression costs on your data, and recommend a size.",
     "predict": "Score a file with a checkpoint of flowtt train.",
     "prepare": "Convert a click log into memory-mapped rows.",
     "bench": "Check and time TT tables beside dense FBGEMM.",

@@ -21,7 +21,11 @@ def refuse_urls(flags: dict[str, object]) -> None:
 
 
 class DoesNotFit(InputError):
-    """The tables need more memory than the job has."""
+    """The tables cannot be made as small as was asked, or need more memory than the job has."""
+
+    def __init__(self, summary: str, details: str = "") -> None:
+        super().__init__(f"{summary}. {details}" if details else summary)
+        self.summary = summary
 
 
 class InputWarning(UserWarning):

@@ -14,13 +14,13 @@ from flowtt_torchrec.data.interactions.prepare import MANIFEST, Prepared, prepar
 from flowtt_torchrec.data.interactions.reader import Interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
 from flowtt_torchrec.dlrm.checkpoints import LOG_FOLDER, find_step
-from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Options
+from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Options, Shape
 from flowtt_torchrec.dlrm.run_folder import CHECKPOINTS, LATEST
 from flowtt_torchrec.dlrm.splits import Splits
 from flowtt_torchrec.dlrm.world import World
-from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.errors import DoesNotFit, InputError
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, grouped_config, stock_fields
-from flowtt_torchrec.tt.shape import TTShape, highest_rank
+from flowtt_torchrec.modules.sizing import choose_sizing
 
 # Half-widths of the tables' starting ranges. A user's row starts small and learns slowly, or it memorizes their items.
 ITEM_RANGE, USER_RANGE = 0.05, 0.005
@@ -53,7 +53,7 @@ def _as_trained(log: Prepared, options: Options) -> Prepared:
     return stored if all(same) and stored[1:] == log[1:] else log
 
 
-_PREPARED_BY = ("validate", "order", "embedding", "embedding_dim", "tt_ranks", "tt_ratio", "min_rows")
+_PREPARED_BY = ("validate", "order", "embedding", "embedding_dim", "tt_ranks", "tt_ratio", "tt_shape", "min_rows")
 
 
 def to_sequences(log: Interactions, options: Options) -> Sequences:
@@ -67,7 +67,7 @@ def to_sequences(log: Interactions, options: Options) -> Sequences:
             f"{options.data}: no user has the {3 + options.validate} different items that it takes to both train and "
             f"test; there are {len(log.users):,} rows, {len(log.user_names):,} users and {len(log.item_names):,} items"
         )
-    sequences = sequences.ordered(row_factors) if options.order else sequences
+    sequences = sequences.ordered(row_factors, refine=options.tt_shape == Shape.default) if options.order else sequences
     left_out = (name for name in ("user_rows", "item_rows") if options.leaves_out(len(getattr(sequences, name))))
     return dataclasses.replace(sequences, **{name: np.zeros_like(getattr(sequences, name)) for name in left_out})
 
@@ -110,26 +110,24 @@ def start_as_factorization(dlrm: DLRM) -> None:
         layer.weight[0], layer.weight[:, 0], layer.bias[0] = 0, 0, 0
     for layer in others:
         layer.weight[0, 0] = 1
-    others[-1].bias -= _PATH_BIAS
+    others[-1].bias.sub_(_PATH_BIAS)
 
 
 def _stored(table: EmbeddingBagConfig, options: Options) -> EmbeddingBagConfig:
     if options.embedding != Embedding.tt or table.num_embeddings < options.min_rows:
         return table
+    ranks = None if options.tt_ranks == AUTO else options.sizes("tt_ranks", (1, 2))
     try:
-        if options.tt_ranks == AUTO and options.order:
+        if ranks:
+            return TTEmbeddingBagConfig(**stock_fields(table), tt_ranks=(ranks[0], ranks[-1]))
+        if options.order and options.tt_shape == Shape.grouped:
             return grouped_config(table, options.tt_ratio)
-        ranks = (_rank_for_ratio(table, options),) if options.tt_ranks == AUTO else options.sizes("tt_ranks", (1, 2))
-        return TTEmbeddingBagConfig(**stock_fields(table), tt_ranks=(ranks[0], ranks[-1]))
+        return choose_sizing([table], 1, {}, None, options.tt_ratio, None, options.hot_share).config_for(table)
     except ValueError as error:
-        raise InputError(str(error)) from error
-
-
-def _rank_for_ratio(table: EmbeddingBagConfig, options: Options) -> int:
-    rows, dim = table.num_embeddings, table.embedding_dim
-    if rank := highest_rank(lambda rank: TTShape.choose(rows, dim, rank).numel * options.tt_ratio <= rows * dim):
-        return rank
-    raise ValueError(f"table {table.name!r}: {rows} rows are too few for --tt-ratio {options.tt_ratio:g}")
+        if ranks:
+            raise InputError(str(error)) from error
+        summary = f"table {table.name!r}: {table.num_embeddings} rows are too few for --tt-ratio {options.tt_ratio:g}"
+        raise DoesNotFit(summary) from error
 
 
 def split_sequences(sequences: Sequences, options: Options, world: World) -> Splits:

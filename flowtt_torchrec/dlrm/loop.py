@@ -1,6 +1,7 @@
 """The order of a run: stretches of steps, with reports, saves and validations between them, then the test."""
 
 import signal
+from collections.abc import Callable
 from typing import Any
 
 from rich.console import Console
@@ -23,6 +24,7 @@ def train_and_test(
     checkpoints: Checkpoints,
     options: Options,
     console: Console,
+    on_step: Callable[[str], None],
     record: Record,
     keep_model: bool,
 ) -> dict[str, Any]:
@@ -62,7 +64,7 @@ def train_and_test(
 
     for pause in filter(pauses, range(step + 1, total + 1)):
         loss, step = stepper.train(splits.train, range(step, pause))
-        console.print(f"Step {step:,}/{total:,}: loss {loss:.4f}, {stepper.samples_per_second:,.0f} samples/s")
+        on_step(f"Step {step:,}/{total:,}: loss {loss:.4f}, {stepper.samples_per_second:,.0f} samples/s")
         record(step, {"train/loss": loss, "train/samples_per_second": stepper.samples_per_second})
         stop_if_asked()
         if saves(step):

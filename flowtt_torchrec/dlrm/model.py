@@ -12,7 +12,7 @@ from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES
 from flowtt_torchrec.data.loader import ClickBatch
 from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Interaction, Options
 from flowtt_torchrec.dlrm.table import column_tables
-from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.errors import DoesNotFit, InputError
 from flowtt_torchrec.modules.compress import compress
 
 
@@ -37,10 +37,11 @@ def build_model(options: Options, dense_features: int = len(DENSE_NAMES)) -> Cli
     collection = EmbeddingBagCollection(click_tables(options), device=torch.device("meta"))
     model = build_around(collection, dense_features, options)
     if options.embedding == Embedding.tt and max(options.table_rows) >= options.min_rows:
+        arguments = compress_arguments(options)
         try:
-            compress(model, **compress_arguments(options))
+            compress(model, **arguments)
         except ValueError as error:
-            raise InputError(str(error)) from error
+            raise (DoesNotFit if "ratio" in arguments else InputError)(str(error)) from error
     return model
 
 

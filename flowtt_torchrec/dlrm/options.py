@@ -19,6 +19,7 @@ Dataset = Enum(
 )
 Embedding = Enum("Embedding", {"tt": "tt", "dense": "dense", "none": "none"}, type=str)
 Interaction = Enum("Interaction", {"original": "original", "dcn": "dcn", "projection": "projection"}, type=str)
+Shape = Enum("Shape", {"default": "default", "grouped": "grouped"}, type=str)
 Distribution = Enum("Distribution", {"uniform": "uniform", "pareto": "pareto"}, type=str)
 
 DEFAULT_GLOBAL_BATCH_SIZE = 256
@@ -34,8 +35,6 @@ INTERACTION_DEFAULTS: dict[str, Any] = {
     "tt_learning_rate": 0.1,
 }
 INTERACTION_BATCH_SIZE = 4096
-# How release 4e16c81 behaved, for the flags that its checkpoints do not record.
-FIRST_RELEASE: dict[str, Any] = {"hot_share": 0}
 TABLE_ONLY = ("label", "dense", "sparse", "list_separator")
 _CLICKS, _INTERACTIONS = (Dataset.criteo, Dataset.table), (Dataset.amazon, Dataset.movielens)
 # The flags that apply to some kinds of data only.
@@ -43,7 +42,7 @@ _KINDS = {
     ("multi_hot_sizes", "multi_hot_distribution_type"): (Dataset.criteo,),
     TABLE_ONLY: (Dataset.table,),
     ("test_fraction", "validation_fraction", "num_embeddings", "num_embeddings_per_feature"): _CLICKS,
-    ("columns", "history", "order", "validate", "user_rate_factor"): _INTERACTIONS,
+    ("columns", "history", "order", "validate", "tt_shape", "user_rate_factor"): _INTERACTIONS,
 }
 
 
@@ -88,6 +87,7 @@ class Options:
     history: Annotated[int, Option(min=1, max=2**20, help="Amazon, MovieLens: most items in a history.")] = 20
     order: Annotated[bool, Option(help="Amazon, MovieLens: give related ids the same prefix.")] = True
     validate: Annotated[bool, Option("--validate", help="Amazon, MovieLens: score second-to-last items.")] = False
+    tt_shape: Annotated[Shape, Option(help="Amazon, MovieLens: grouped is that of grouped_config.")] = Shape.default
     user_rate_factor: Annotated[float, Option(min=0, help="Amazon, MovieLens: scales the user table's rate.")] = 0.1
 
     embedding: Annotated[Embedding, Option(help="How large tables are stored, if at all.")] = Embedding.tt
@@ -150,6 +150,8 @@ class Options:
             raise InputError("give --tt-ranks or --tt-ratio, not both")
         if self.tt_ranks != AUTO and self.hot_share:
             raise InputError("--hot-share is a share of the bytes that --tt-ratio allows, so leave --tt-ranks out")
+        if self.tt_shape == Shape.grouped and self.hot_share:
+            raise InputError("give --tt-shape grouped or --hot-share, not both")
         if self.has_interactions and self.validation_freq_within_epoch and not self.validate:
             raise InputError(
                 f"--validation-freq-within-epoch needs --validate with --dataset {Dataset(self.dataset).value}"

@@ -79,7 +79,7 @@ def _plan(model: ClickModel, options: Options, world: World, bag_sizes: Sequence
         dist.broadcast_object_list(outcome, src=0)
     if isinstance(outcome[0], str):
         room = " and ".join(f"{size / 1e9:.3g} GB of {_MEMORIES[name]} memory" for name, size in memory.items())
-        raise DoesNotFit(f"the tables cannot be placed in a rank's {room}. {outcome[0]}")
+        raise DoesNotFit(f"the tables do not fit in a rank's {room}", outcome[0])
     return place_on_own_gpus(outcome[0], world)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from flowtt_torchrec.dlrm.options import FIRST_RELEASE, Options, flag
+from flowtt_torchrec.dlrm.options import Options, flag
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.records import read_record
@@ -87,13 +87,20 @@ def stored_settings(saved: dict[str, Any], where: object) -> dict[str, Any]:
     """`saved`, with the flags that its release did not have yet, as they then behaved."""
     if unknown := sorted(saved.keys() - {field.name for field in fields(Options)}):
         raise InputError(f"{where}: it was trained with {flag(unknown[0])}, which this release does not have")
-    return FIRST_RELEASE | saved
+    shape = "grouped" if saved.get("dataset") in ("amazon", "movielens") else "default"
+    return {"hot_share": 0, "tt_shape": shape} | saved
 
 
 def job_names() -> list[str]:
     """What the schedulers call this job. A requeued one keeps its names."""
     names = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "TORCHX_JOB_ID")
     return [f"{name}={os.environ[name]}" for name in names if os.environ.get(name, "none") != "none"]
+
+
+def is_requeued(record: dict[str, Any]) -> bool:
+    """Whether a scheduler has started this job again, and `record` is not known to be another job's."""
+    restarted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
+    return restarted and (not record.get("job") or not set(record["job"]).isdisjoint(job_names()))
 
 
 def resumed_flags(flags: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
@@ -105,12 +112,10 @@ def resumed_flags(flags: dict[str, Any], given: Collection[str]) -> dict[str, An
     if latest is None:
         return flags
     if not flags["resume"]:
-        restarted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
-        same = set(latest.get("job", ())) & set(job_names())
-        if not (restarted and (same or not latest.get("job"))):
+        if not is_requeued(latest):
             return flags
         flags = flags | {"resume": True, "overwrite": False}
-        if not same:  # It may be an earlier job's, so every setting has to match as it stands.
+        if not latest.get("job"):  # It may be an earlier job's, so every setting has to match as it stands.
             return flags
     stored = stored_settings(latest["settings"], folder)
     stored["data"] = latest.get("data") and Path(latest["data"])

@@ -1,5 +1,6 @@
 """One training run, from the data to metrics.json."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,13 +30,16 @@ METRICS_VERSION = 1
 def run(options: Options) -> None:
     world = World.from_environment()
     with owned(options.output, world):
-        train(options, world, plain_console(quiet=world.rank > 0))
+        console = plain_console(quiet=world.rank > 0)
+        train(options, world, console, console.print)
 
 
-def train(options: Options, world: World, console: Console, keep_model: bool = True) -> dict[str, Any]:
+def train(
+    options: Options, world: World, console: Console, on_step: Callable[[str], None], keep_model: bool = True
+) -> dict[str, Any]:
     """Train into an `--output` that the job owns, and return the entries of metrics.json.
 
-    Without `keep_model`, the checkpoints serve only to resume, and none is left at the end.
+    `on_step` takes the lines of progress. Without `keep_model`, checkpoints serve only to resume, and none is left.
     """
     refuse_foreign(options.output / METRICS, "steps")
     torch.manual_seed(options.seed)
@@ -79,7 +83,7 @@ def train(options: Options, world: World, console: Console, keep_model: bool = T
         }
         board = options.output / "tensorboard" if world.rank == 0 else None
         with curves(board, checkpoints.step) as record, handling_signals(stepper.stop.receive):
-            results = train_and_test(stepper, splits, checkpoints, options, console, record, keep_model)
+            results = train_and_test(stepper, splits, checkpoints, options, console, on_step, record, keep_model)
             metrics = results | setting | described
             if world.rank == 0:
                 write_record(options.output / METRICS, METRICS_VERSION, metrics)

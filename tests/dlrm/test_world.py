@@ -76,5 +76,5 @@ def test_the_planners_keep_to_the_limit(tmp_path, monkeypatch):
     with joined(World(0, 1, 1, torch.device("cpu"))):
         assert make_planner()._topology.devices[0].storage.ddr == 500 * 2**20
     if not torch.cuda.is_available():
-        with pytest.raises(SystemExit, match=r"cannot be placed in a rank's 0\.524 GB of host memory"):
+        with pytest.raises(SystemExit, match=r"do not fit in a rank's 0\.524 GB of host memory"):
             train(tmp_path, "--embedding", "dense")

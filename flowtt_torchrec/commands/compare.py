@@ -1,0 +1,50 @@
+"""`flowtt compare`."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+from flowtt_torchrec.commands.train import given_flags, hush_torchrec, take_flags
+from flowtt_torchrec.dlrm.options import Options
+from flowtt_torchrec.errors import InputError
+
+
+@dataclass(frozen=True)
+class _Flags:
+    output: Annotated[Path, Option(help="Folder for compare.json, compare.png and the runs.")] = Path("runs/compare")
+    ratios: Annotated[str, Option(help="How many times smaller the tables get, with commas.")] = "10,30,100"
+    seeds: Annotated[int, Option(min=1, help="Runs of each candidate, from --seed on.")] = 3
+    hot_share: Annotated[float, Option(min=0, max=0.99, help="Share of the bytes for hot rows; 0 tries none.")] = 0.5
+    tolerance: Annotated[float, Option(min=0, max=1, help="The AUC that you would give up for smaller tables.")] = 0.001
+    overwrite: Annotated[bool, Option("--overwrite", help="Discard the comparison in --output.")] = False
+    # A comparison always resumes, and tries every kind of table.
+    resume: Annotated[bool, Option("--resume", hidden=True)] = False
+    embedding: Annotated[str, Option(hidden=True)] = "tt"
+
+
+def compare(context: Context, ratios: str, seeds: int, hot_share: float, tolerance: float, **flags: Any) -> None:
+    """Train with dense tables, TT, TT with hot rows and no large tables, and recommend a compress(...) call.
+
+    It takes the flags of flowtt train. Run it again to resume, or to add ratios or seeds.
+    """
+    from flowtt_torchrec.dlrm.compare.run import run
+
+    hush_torchrec()
+    given = given_flags(context)
+    try:
+        numbers = [float(part) for part in ratios.split(",")]
+    except ValueError:
+        numbers = [0]
+    if not all(1 < number < math.inf for number in numbers):
+        raise InputError(f"--ratios takes numbers above 1 with commas between them, got {ratios!r}")
+    if math.isnan(tolerance + hot_share):
+        raise InputError("--tolerance and --hot-share must be numbers")
+    numbers += [flags["tt_ratio"]] * ("tt_ratio" in given)
+    del flags["tt_ratio"], flags["embedding"]
+    run(Options(**flags), given, numbers, hot_share, seeds, tolerance)
+
+
+take_flags(compare, _Flags, Options)

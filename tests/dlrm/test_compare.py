@@ -1,0 +1,136 @@
+"""`flowtt compare`."""
+
+import contextlib
+import io
+import json
+import re
+import shutil
+import signal
+from unittest import mock
+
+import pytest
+import torch
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+
+from flowtt_torchrec import compress
+from flowtt_torchrec.dlrm import steps
+from flowtt_torchrec.dlrm.compare.advice import advise
+from flowtt_torchrec.dlrm.compare.candidates import choose_candidates
+from flowtt_torchrec.dlrm.options import Options
+from flowtt_torchrec.modules.config import table_bytes
+from tests.communities import communities, write_log
+from tests.data.avazu import write_avazu
+from tests.dlrm.doomed_job import signalling_at_step
+from tests.dlrm.runs import flowtt, job
+
+ROWS = {"site_id": 1000, "device_id": 60_000, "device_ip": 60_000}
+FLAGS = ["--dataset", "table", "--label", "click", "--sparse", ",".join(ROWS), "--ratios", 20, "--seeds", 1]
+FLAGS += ["--num-embeddings-per-feature", "1000,60000,60000", "--lr-warmup-steps", 3, "--over-arch-layer-sizes", "32,1"]
+
+
+def compare(output, *flags):
+    """What it printed, and compare.json."""
+    with contextlib.redirect_stdout(printed := io.StringIO()):
+        flowtt("compare", "--output", output, *flags)
+    return printed.getvalue(), json.loads((output / "compare.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    return [*FLAGS, "--data", write_avazu(tmp_path_factory.mktemp("data") / "train.gz", 8000)]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, flags):
+    output = tmp_path_factory.mktemp("compare")
+    return output, *compare(output, *flags)
+
+
+def test_it_shows_that_only_the_large_tables_matter_and_ends_with_a_call_that_gives_its_choice(finished):
+    output, printed, results = finished
+    aucs = {name.split("-")[0]: run["auc"] for name, run in results["runs"].items()}
+    assert min(aucs["dense"], aucs["tt"], aucs["hot0.5"]) > 0.65 > 0.56 > aucs["none"]
+    assert "Large: device_id, device_ip" in printed and "The large tables are worth" in printed
+    tables = [EmbeddingBagConfig(rows, 16, name) for name, rows in ROWS.items()]
+    names = {"compress": compress, "model": EmbeddingBagCollection(tables, device=torch.device("meta"))}
+    exec(printed.splitlines()[-1], names)
+    chosen = results["runs"][results["recommendation"]["candidate"] + "-seed0"]
+    assert sum(map(table_bytes, names["model"].embedding_bag_configs())) == chosen["bytes"] <= 121_000 * 64 / 20
+    assert (output / "compare.png").read_bytes().startswith(b"\x89PNG")
+    assert not list(output.rglob("*.distcp"))
+
+
+def test_it_resumes_inside_a_run_and_repeats_none(finished, flags, tmp_path):
+    expected = finished[2]["runs"]
+    output = shutil.copytree(finished[0], tmp_path / "copy")
+    fewer = {name: run for name, run in expected.items() if name != "dense-seed0"}
+    (output / "compare.json").write_text(json.dumps(finished[2] | {"runs": fewer}))
+    with (
+        mock.patch.object(steps, "rate_factor", signalling_at_step(9, signal.SIGTERM)),
+        pytest.raises(SystemExit, match="143"),
+    ):
+        compare(output, *flags)
+    assert "recommendation" not in json.loads((output / "compare.json").read_text())
+    with mock.patch.object(steps, "rate_factor", wraps=steps.rate_factor) as rates:
+        printed, results = compare(output, *flags)
+    assert min(call.args[1] for call in rates.call_args_list) > 8 and printed.count("from an earlier run") == 3
+    assert results["runs"]["dense-seed0"]["logloss"] == pytest.approx(expected["dense-seed0"]["logloss"], abs=1e-5)
+    with pytest.raises(SystemExit, match=r"holds another comparison.*--epochs was 1 and is now 2"):
+        compare(output, *flags, "--epochs", 2)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="limits the host's memory")
+def test_two_ranks_go_on_where_dense_does_not_fit_and_a_ratio_cannot_be_met(flags, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1000")
+    more = ["--num-embeddings-per-feature", "1000,60000,100000000", "--ratios", "10000,1e8", "--hot-share", 0]
+    result = job(2, "-m", "flowtt_torchrec", "compare", "--output", tmp_path, *flags, *more, "--limit-train-batches", 2)
+    assert "Dense: left out: the tables do not fit" in result.stdout, result.stderr
+    assert "TT, 1e+08x: left out: the tables cannot fit" in result.stdout
+    assert result.stdout.endswith("model = compress(model, ratio=10000, min_rows=50000)\n")
+
+
+def test_a_log_of_users_and_items_is_compared_too(tmp_path):
+    log = write_log(tmp_path / "log.csv", *communities(count=64)[:2])
+    flags = [
+        "--dataset",
+        "amazon",
+        "--data",
+        log,
+        "--ratios",
+        5,
+        "--seeds",
+        1,
+        "--global-batch-size",
+        1024,
+        "--epochs",
+        1,
+    ]
+    printed, results = compare(tmp_path, *flags)
+    dense, without, *compressed = results["runs"].values()
+    assert without["auc"] == pytest.approx(0.5) and without["bytes"] == 2 * 32 * 4
+    assert len(compressed) == 2 and all(5 * run["bytes"] <= dense["bytes"] and run["auc"] > 0.7 for run in compressed)
+    assert "order_from_interactions" in printed
+
+
+@pytest.mark.parametrize(
+    ("aucs", "call", "reason"),
+    [
+        # Dense, no large tables, then 10x and 100x, each without and with hot rows.
+        ((0.8, 0.7, 0.8, 0.8, 0.7992, 0.79), "ratio=100, min", "loses at most 0.001"),
+        ((0.8, 0.7, 0.79, 0.7995, 0.78, 0.7987), "ratio=10, hot_share=0.5", "loses at most 0.001"),
+        ((0.8, 0.7, 0.75, 0.74, 0.71, 0.72), "ratio=10, min", "Keep the tables dense.*loses 0.0500. It keeps 50%"),
+        ((0.8, 0.8, 0.8, 0.8, 0.8, 0.7), "ratio=100, min", "cannot show what compression costs"),
+        ((None, 0.7, 0.79, 0.8, 0.78, 0.7995), "ratio=100, hot_share=0.5", "Dense tables did not fit"),
+    ],
+)
+def test_the_advice_is_the_highest_ratio_that_keeps_up_and_says_what_it_cannot_know(aucs, call, reason):
+    candidates = choose_candidates(Options(), [10**7, 100], [100, 10], 0.5, ())
+    for candidate, auc in zip(candidates, aucs, strict=True):
+        candidate.runs = [{"auc": auc + shift, "bytes": 1000} for shift in (-1e-4, 1e-4) if auc]
+    advice = advise(candidates, 0.001)
+    assert call in advice.call and re.search(reason, " ".join(advice.reasons))
+
+
+def test_smaller_tables_are_compressed_too_where_a_ratio_needs_it():
+    candidates = choose_candidates(Options(), [10**6, 20_000, 3000], [10, 100], 0, ())
+    assert [candidate.options.min_rows for candidate in candidates[1:]] == [50_000, 50_000, 20_000]
