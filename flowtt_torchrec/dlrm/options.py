@@ -54,7 +54,7 @@ def _choose_defaults(context: Context, dataset: Dataset) -> str:
 
 
 _DATASET = Option(
-    help="The kind of --data. amazon and movielens have their own defaults; see docs/interactions.md.",
+    help="The kind of --data. amazon and movielens have their own defaults; see docs/training.md.",
     is_eager=True,
     callback=_choose_defaults,
 )

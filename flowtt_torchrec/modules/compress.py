@@ -113,6 +113,13 @@ def decompress(model: Model) -> Model:
 
     Each table is rebuilt on the device of its cores; dense tables keep their parameters.
     `model` is changed in place, unless it is itself a collection. On an error it is left as it was.
+
+    Raises:
+        ValueError: if the model is sharded, a table hashes its ids, or the dense tables would not fit their device.
+
+    Example::
+
+        torch.save(decompress(model).state_dict(), "dense.pt")
     """
     advice = "load its checkpoint into an unsharded model, and decompress that"
     collections = find_collections(model, (TTEmbeddingBagCollection, TTEmbeddingCollection), advice)

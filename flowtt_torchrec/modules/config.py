@@ -176,7 +176,11 @@ def grouped_config(table: BaseEmbeddingConfig, ratio: float = 30) -> Any:
 
     The ids of a group share a direction and differ in length only, so this needs an order learned for its
     `tt_p_shapes`, whether that is applied to the data or attached as `tt_order`. On very large tables the limits
-    on ranks and row factors make the cores smaller than asked.
+    on ranks and row factors make the cores smaller than asked. The default shape is faster and, on retrieval, more
+    accurate.
+
+    Raises:
+        ValueError: if the table has too few rows for `ratio`.
     """
     if not 1 <= ratio < math.inf:
         raise ValueError(f"ratio says how many times smaller the table gets, so it is 1 or more; got {ratio}")

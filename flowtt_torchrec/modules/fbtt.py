@@ -46,6 +46,13 @@ def load_fbtt(
         cached_rows: what to do about rows that were trained in FBTT's cache, apart from the cores. "refuse" raises,
             "skip" loads the cores alone, and "refit" fits the cores by TT-SVD to the table with those rows in it.
             A table with `hot_rows` needs neither: by default it keeps those rows exactly, as its hot ones.
+
+    Raises:
+        ValueError: if the checkpoint does not fit the configs, or has cached rows that would be lost.
+
+    Example::
+
+        load_fbtt("fbtt.pt", collection, {"emb_l.2": "item"})
     """
     if cached_rows not in ("refuse", "skip", "refit"):
         raise ValueError(f"cached_rows must be 'refuse', 'skip' or 'refit', got {cached_rows!r}")

@@ -53,8 +53,6 @@ def prepare_for_inference(
 ) -> "FrozenModel":
     """A frozen copy of an unsharded `model`, with each table in the form that gives the lowest latency.
 
-    A budget or an objective that cannot be met raises `ValueError`, with the best that can.
-
     Args:
         sample_batches: typical inputs, the largest among them. Each is the model's argument, or a tuple of them.
         gpu_bytes: the most that the copy may allocate: tables, other parameters, scratch memory and its output.
@@ -66,6 +64,13 @@ def prepare_for_inference(
         count_every: one request in about this many is counted for `rebalance`; 0 counts none.
         concurrency: this many requests on different streams run side by side, each with scratch memory of its own.
             By default it is up to 8, as far as the tables leave room.
+
+    Raises:
+        ValueError: if the budget or the objective cannot be met, with the best that can.
+
+    Example::
+
+        served = prepare_for_inference(model, [(dense, sparse)], gpu_bytes=2e9)
     """
     if not 0 <= gpu_bytes < math.inf:
         raise ValueError(f"gpu_bytes must be a finite number that is not negative, got {gpu_bytes}")

@@ -74,7 +74,15 @@ def order_from_interactions(
 
 
 def order_from_table(weight: Tensor, *, tt_p_shapes: Sequence[int] | None = None) -> Tensor:
-    """The order that brings together the close rows of a trained `[num_embeddings, embedding_dim]` table."""
+    """The order that brings together the close rows of a trained `[num_embeddings, embedding_dim]` table.
+
+    Args:
+        tt_p_shapes: the table's row factors, if they are not the default ones.
+
+    Example::
+
+        model = compress(model, tt_ranks=32, orders={"item": order_from_table(weight)})
+    """
     if weight.dim() != 2 or weight.is_meta or not weight.is_floating_point():
         raise ValueError(
             f"weight must be a matrix of trained floats, got {weight.dim()}-D {weight.dtype} on {weight.device}"

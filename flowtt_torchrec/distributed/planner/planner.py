@@ -111,6 +111,13 @@ def make_planner(
     Args:
         cost_model: a file written by `flowtt calibrate`, in place of the shipped one.
         zipf_exponent: how skewed the ids are taken to be, from which unique rows are estimated; 0 is uniform.
+
+    Raises:
+        ValueError: if `cost_model` is not such a file.
+
+    Example::
+
+        plan = make_planner(topology=Topology(8, "cuda"), batch_size=8192).collective_plan(model)
     """
     if not 0 <= zipf_exponent < math.inf:
         raise ValueError(f"zipf_exponent must be 0 or more, got {zipf_exponent}")

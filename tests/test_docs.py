@@ -1,0 +1,47 @@
+"""The manual: its tutorial runs, its reference is current, and its links lead somewhere."""
+
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from tests.dlrm.runs import ROOT, job_environment
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def test_the_tutorial_runs_and_its_models_learn(tmp_path):
+    blocks = BLOCK.findall((ROOT / "docs/tutorial.md").read_text())
+    shell = f'flowtt() {{ "{sys.executable}" -m flowtt_torchrec "$@"; }}\n'
+    steps = [text if kind == "python" else f"run(['bash', '-ec', {shell + text!r}], check=True)" for kind, text in blocks]
+    command = [sys.executable, "-uc", "\n".join(["from subprocess import run", *steps])]
+    result = subprocess.run(command, env=job_environment(), cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    assert "The large tables are worth" in result.stdout and "model = compress(model, ratio=100" in result.stdout
+    assert float(re.search(r"has not seen: (\S+)", result.stdout)[1]) > 0.7
+    assert len((tmp_path / "scores.csv").read_text().splitlines()) == 10_001
+
+
+def test_the_api_reference_is_current():
+    script = runpy.run_path(str(ROOT / "scripts/api_reference.py"))
+    assert script["PAGE"].read_text() == script["reference"](), "run scripts/api_reference.py"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert not [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme]
