@@ -11,8 +11,9 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 demo: $(VENV)/.has-launch
 	$(VENV)/bin/flowtt train --output runs/demo --overwrite
 
+# Each worker may start four ranks of its own, so more workers than this only run out of memory.
 test: $(VENV)/.has-test
-	$(VENV)/bin/python -m pytest $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .

@@ -16,7 +16,9 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 def test_the_tutorial_runs_and_its_models_learn(tmp_path):
     blocks = BLOCK.findall((ROOT / "docs/tutorial.md").read_text())
     shell = f'flowtt() {{ "{sys.executable}" -m flowtt_torchrec "$@"; }}\n'
-    steps = [text if kind == "python" else f"run(['bash', '-ec', {shell + text!r}], check=True)" for kind, text in blocks]
+    steps = [
+        text if kind == "python" else f"run(['bash', '-ec', {shell + text!r}], check=True)" for kind, text in blocks
+    ]
     command = [sys.executable, "-uc", "\n".join(["from subprocess import run", *steps])]
     result = subprocess.run(command, env=job_environment(), cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr

@@ -35,7 +35,8 @@ class Collection(nn.Module):
         self.collection = collection
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.collection(KeyedJaggedTensor(["t"], ids, lengths=ids.new_full((1,), len(ids))))["t"].values()
+        features = KeyedJaggedTensor(["t"], ids, lengths=ids.new_full((1,), len(ids)), length_per_key=[len(ids)])
+        return self.collection(features)["t"].values()
 
 
 def _stock(rows: int, dim: int, std: float) -> EmbeddingCollection:
