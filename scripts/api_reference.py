@@ -15,8 +15,8 @@ from flowtt_torchrec.serving.model import FrozenModel, Placement
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 INTRODUCTION = """# API reference
 
-`scripts/api_reference.py` makes this page from the docstrings. Import everything from `flowtt_torchrec`, except the last
-three classes, which only describe what other entries take or return.
+`scripts/api_reference.py` makes this page from the docstrings. Import everything from `flowtt_torchrec`, except the
+last three classes, which only describe what other entries take or return.
 """
 METHODS = {FrozenModel: ("save", "rebalance", "check_ids"), flowtt_torchrec.TTEmbeddingBagCollection: ("check_ids",)}
 
@@ -52,7 +52,7 @@ def entry(name: str, thing: Any, level: str = "##") -> str:
     # A dataclass's constructor has no source, and users do not make frozen models themselves.
     shown = function and thing is not FrozenModel and not function.__code__.co_filename.startswith("<")
     call = textwrap.fill(f"{name}({signature(function)})", 100, subsequent_indent="    ") if shown else None
-    parts = [f"{level} `{name}`", *([f"```python\n{call}\n```"] if call else []), markdown(inspect.getdoc(thing))]
+    parts = [f"{level} `{name}`", *([f"```\n{call}\n```"] if call else []), markdown(inspect.getdoc(thing))]
     methods = (entry(f"{name}.{method}", getattr(thing, method), "###") for method in METHODS.get(thing, ()))
     return "\n\n".join([*parts, *methods])
 
