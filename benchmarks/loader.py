@@ -18,14 +18,14 @@ import numpy as np
 import torch
 from torchrec.streamable import Pipelineable
 
-from benchmarks.dlrm_step import MLPERF
+from flowtt_torchrec.bench.step import MODELS
 from flowtt_torchrec.data.criteo import ROW
 from flowtt_torchrec.data.features import SparseFeatures
 from flowtt_torchrec.data.feed import raw_batches
 from flowtt_torchrec.data.loader import ClickBatch, Loader
 from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.model import build_model
-from flowtt_torchrec.dlrm.options import Interaction, Options
+from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.parallel import shard
 from flowtt_torchrec.dlrm.steps import Stepper
 from flowtt_torchrec.dlrm.world import World, joined
@@ -35,7 +35,7 @@ RESIDENT_BATCHES, TURNS, TURN_SECONDS = 8, 7, 0.25
 # Each model, with its batch sizes and whether the rows are shuffled.
 CASES = {
     "Default DLRM": (Options(batch_size=8192), [(2048, False), (8192, False), (8192, True), (65_536, False)]),
-    "MLPerf DCN-v2, multi-hot": (dataclasses.replace(MLPERF, interaction_type=Interaction.dcn), [(8192, False)]),
+    "MLPerf DCN-v2, multi-hot": (MODELS["mlperf"], [(8192, False)]),
 }
 
 

@@ -1,5 +1,6 @@
 """The manual: its tutorial runs, its reference is current, and its links lead somewhere."""
 
+import importlib
 import re
 import runpy
 import subprocess
@@ -47,3 +48,12 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert not [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme]
+
+
+def test_the_benchmarks_that_pages_name_exist_and_import():
+    named = {name for page in PAGES for name in re.findall(r"benchmarks[./](\w+)", page.read_text())}
+    assert len(named) > 5
+    for name in named:
+        module = importlib.import_module(f"benchmarks.{name}")
+        if hasattr(module, "__path__"):
+            importlib.import_module(f"benchmarks.{name}.__main__")

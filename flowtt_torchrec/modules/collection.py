@@ -175,7 +175,7 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
         return out.float()
 
     def _is_compiled_for_training(self) -> bool:
-        compiles = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+        compiles = torch.compiler.is_dynamo_compiling() and not _is_exporting()
         return compiles and torch.is_grad_enabled() and any(tables_of(self)[name].training for name in self._hot_names)
 
     @torch.compiler.disable(reason="hot rows are admitted outside the graph; pass fullgraph=False to train them")
@@ -392,6 +392,12 @@ _DERIVED = {
 
 
 _COLLECTIONS: weakref.WeakSet[TTCollection] = weakref.WeakSet()
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked outside the trace, since within one torch 2.11 says yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()
 
 
 @torch.compiler.assume_constant_result
