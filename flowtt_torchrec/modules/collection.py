@@ -170,7 +170,9 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
         if not torch.jit.is_scripting():  # noqa: SIM102, as TorchScript skips only such a block
             if self._hot_names and self._is_compiled_for_training():
                 self._keep_up(Batch(ids, offsets, None, size, tuple(keys)))
-        parameters, indexes = lists[0] + lists[1], lists[2] + lists[3] if self._has_orders else lists[3]
+        # Each tensor costs AOTInductor host time, but it cannot pass an empty list.
+        orders = lists[2] if self._has_orders else lists[2][:1]
+        parameters, indexes = lists[0] + lists[1], orders + lists[3]
         out: Tensor = torch.ops.flowtt.lookup(parameters, ids, offsets, weights, size, keys, indexes, self._spec)
         return out.float()
 

@@ -202,10 +202,11 @@ class _LookupFunction(torch.autograd.Function):
 
 
 def _tables(parameters: list[Tensor], indexes: list[Tensor], spec: str) -> Tables:
-    """`indexes` has the order of each table, empty in place of None, if any has one; then those of the hot rows."""
+    """`indexes` has each table's order, empty in place of None, or one empty order for all; then the hot rows'."""
     layout = _shared(spec).layout
     cores, orders = len(layout.core_shapes), len(indexes) - len(layout.hot_place)
     listed = [order if order.numel() else None for order in indexes[:orders]]
+    listed = listed if any(order is not None for order in listed) else []
     hots = zip(layout.hot_place, parameters[cores:], indexes[orders:], strict=True)
     return Tables(tt_tables(parameters[:cores], listed, layout.depths, hots), parameters[0].device)
 

@@ -154,9 +154,10 @@ def test_a_bad_id_gives_zeros_in_a_portable_copy(kind, bad):
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA], indirect=True)
-@pytest.mark.parametrize("kind", ["weighted", "sequences"])
+@pytest.mark.parametrize("kind", ["weighted", "sequences", "plain"])
 def test_aot_inductor(device, kind, tmp_path):
-    module = collection(kind, device)
+    plain = TTEmbeddingBagCollection([tt(name, ROWS, 16, [name], 8) for name in ("user", "item")], device=device)
+    module = plain if kind == "plain" else collection(kind, device)
     package = torch._inductor.aoti_compile_and_package(export(module, device), package_path=str(tmp_path / "model.pt2"))
     loaded = torch._inductor.aoti_load_package(package)
     for features in batch(3, device), batch(40, device):
