@@ -11,7 +11,7 @@ from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from flowtt_torchrec import TTEmbeddingCollection, TTEmbeddingConfig, compress
 
 # The recipe of docs/accuracy.md for ids that have no order. Hot rows over hashing split their bytes alike.
-HOT_SHARE = 0.9
+HOT_SHARE = 0.95
 
 
 class Need(NamedTuple):
