@@ -13,6 +13,7 @@ from flowtt_torchrec.bench import report
 from flowtt_torchrec.bench.custom import table_of
 from flowtt_torchrec.bench.measure import Settings, compare
 from flowtt_torchrec.bench.workloads import WORKLOADS, Workload, uniform_ids
+from flowtt_torchrec.tt.shape import ORDERED_GROUP_SIZE
 
 BASE = WORKLOADS["meta-40"]
 SETTINGS = Settings(torch.device("cuda", 0), repeats=15)
@@ -31,7 +32,10 @@ def cases() -> Iterator[tuple[str, Workload, Settings]]:
         if (dim, rank) != (32, 32):
             yield f"dimension {dim}, rank {rank}", reshaped([(dim, rank)]), SETTINGS
     yield "three shapes mixed", reshaped([(16, 16), (32, 32), (64, 32)]), SETTINGS
+    grouped = tuple(dataclasses.replace(table, group_size=ORDERED_GROUP_SIZE) for table in BASE.tables)
+    yield f"`group_size={ORDERED_GROUP_SIZE}`", dataclasses.replace(BASE, tables=grouped), SETTINGS
     yield "weighted bags", BASE, dataclasses.replace(SETTINGS, weighted=True)
+    yield "`allow_tf32`", BASE, dataclasses.replace(SETTINGS, allow_tf32=True)
     yield "Adagrad", BASE, dataclasses.replace(SETTINGS, optimizer="adagrad")
     yield "uniform ids", dataclasses.replace(BASE, sampler=uniform_ids), SETTINGS
 

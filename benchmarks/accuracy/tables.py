@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,8 @@ from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 
 from flowtt_torchrec import TTEmbeddingCollection, TTEmbeddingConfig, compress
 
-# The recipe of docs/accuracy.md for ids that have no order. Hot rows over hashing split their bytes alike.
-HOT_SHARE = 0.95
+# The recipe of docs/accuracy.md, for ids with an order and without. Hot rows over hashing split their bytes alike.
+GROUP_SIZE, HOT_SHARE = 16, 0.95
 
 
 class Need(NamedTuple):
@@ -52,13 +52,13 @@ def narrow(need: Need) -> nn.Module | None:
     return Collection(_stock(need.rows, dim, need.std)) if (dim := need.floats // need.rows) else None
 
 
-def plain_tt(need: Need, hot_share: float = 0.0) -> nn.Module:
-    options = {"min_rows": 1, "from_weights": False, "sequences": True}
-    return Collection(compress(_stock(need.rows, need.dim, need.std), ratio=need.ratio, hot_share=hot_share, **options))
+def plain_tt(need: Need, **options: Any) -> nn.Module:
+    options |= {"min_rows": 1, "from_weights": False, "sequences": True}
+    return Collection(compress(_stock(need.rows, need.dim, need.std), ratio=need.ratio, **options))
 
 
 def recipe(need: Need) -> nn.Module:
-    return plain_tt(need, 0.0 if need.ordered else HOT_SHARE)
+    return plain_tt(need, group_size=GROUP_SIZE) if need.ordered else plain_tt(need, hot_share=HOT_SHARE)
 
 
 class Hashed(nn.Module):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, softplus
 
-from benchmarks.accuracy.tables import Method, Need
+from benchmarks.accuracy.tables import GROUP_SIZE, Method, Need
 from flowtt_torchrec import order_from_interactions
 
 
@@ -37,7 +37,8 @@ class Retrieval:
     @functools.cached_property
     def order(self) -> Tensor:
         """It is applied to the data, so it takes no bytes."""
-        return order_from_interactions(self.items, self.users, self.item_count, refine=True).long().to(self.device)
+        order = order_from_interactions(self.items, self.users, self.item_count, refine=True, group_size=GROUP_SIZE)
+        return order.long().to(self.device)
 
     def tables(self, method: Method, ratio: float) -> list[nn.Module | None]:
         return [method.make(Need(self.item_count, self.DIM, self.STD, ratio, method.takes_order))]

@@ -122,7 +122,8 @@ def _stored(table: EmbeddingBagConfig, options: Options) -> EmbeddingBagConfig:
             return TTEmbeddingBagConfig(**stock_fields(table), tt_ranks=(ranks[0], ranks[-1]))
         if options.order and options.tt_shape == Shape.grouped:
             return grouped_config(table, options.tt_ratio)
-        return choose_sizing([table], 1, {}, None, options.tt_ratio, None, options.hot_share).config_for(table)
+        sizing = choose_sizing([table], 1, {}, None, options.tt_ratio, None, options.hot_share, options.group_size)
+        return sizing.config_for(table)
     except ValueError as error:
         if ranks:
             raise InputError(str(error)) from error

@@ -47,8 +47,8 @@ def build_model(options: Options, dense_features: int = len(DENSE_NAMES)) -> Cli
 
 def compress_arguments(options: Options) -> dict[str, Any]:
     if options.tt_ranks == AUTO:
-        hot = {"hot_share": options.hot_share} if options.hot_share else {}
-        return {"ratio": options.tt_ratio, **hot, "min_rows": options.min_rows}
+        optional = {name: value for name in ("hot_share", "group_size") if (value := getattr(options, name))}
+        return {"ratio": options.tt_ratio, **optional, "min_rows": options.min_rows}
     ranks = options.sizes("tt_ranks", (1, 2))
     return {"tt_ranks": (ranks[0], ranks[-1]), "min_rows": options.min_rows}
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Context, Option
 
 from flowtt_torchrec.errors import InputError, refuse_urls
+from flowtt_torchrec.tt.shape import ORDERED_GROUP_SIZE
 
 # The readers are imported where they are used, since `--help` would wait for them.
 if TYPE_CHECKING:
@@ -170,6 +171,12 @@ class Options:
         if counts and len(parts) not in counts:
             raise InputError(f"{flag(name)} takes {' or '.join(map(str, counts))} numbers, got {len(parts)}")
         return tuple(map(int, parts))
+
+    @property
+    def group_size(self) -> int | None:
+        """That of `compress`."""
+        is_recipe = self.has_interactions and self.order and self.tt_shape == Shape.default and self.tt_ranks == AUTO
+        return ORDERED_GROUP_SIZE if is_recipe else None
 
     @property
     def has_interactions(self) -> bool:

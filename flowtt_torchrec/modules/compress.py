@@ -48,6 +48,7 @@ def compress(
     sequences: bool = False,
     hot_share: float = 0.0,
     id_counts: Mapping[str, Tensor] | None = None,
+    group_size: int | None = None,
 ) -> Model:
     """Replace the large tables of every `EmbeddingBagCollection` in `model` with TT tables, and return the model.
 
@@ -67,6 +68,8 @@ def compress(
         hot_share: the new tables spend this share of the bytes that `ratio` or `max_bytes` gives them on hot rows.
         id_counts: how often each id of some of the new tables is used, by name. With `hot_share`, the most used rows
             of those tables start out hot, and keep their weights exactly.
+        group_size: the rows of a prefix group in the new tables, by default near the cube root of all rows.
+            Take 16 for ordered ids, and learn the order with the same value.
 
     Raises:
         ValueError: if the model is sharded or holds no collection, a size cannot be met, or a table cannot be swapped.
@@ -81,7 +84,7 @@ def compress(
     tables = [table for collection in collections for table in configs_of(collection)]
     _refuse_misplaced_configs(collections)
     orders, id_counts = orders or {}, id_counts or {}
-    sizing = choose_sizing(tables, min_rows, orders, tt_ranks, ratio, max_bytes, hot_share)
+    sizing = choose_sizing(tables, min_rows, orders, tt_ranks, ratio, max_bytes, hot_share, group_size)
     planned = {}
     for collection in collections:
         configs = list(map(sizing.config_for, configs_of(collection)))

@@ -176,8 +176,8 @@ def grouped_config(table: BaseEmbeddingConfig, ratio: float = 30) -> Any:
 
     The ids of a group share a direction and differ in length only, so this needs an order learned for its
     `tt_p_shapes`, whether that is applied to the data or attached as `tt_order`. On very large tables the limits
-    on ranks and row factors make the cores smaller than asked. The default shape is faster and, on retrieval, more
-    accurate.
+    on ranks and row factors make the cores smaller than asked. `compress` with `group_size` is faster and, on
+    retrieval, more accurate.
 
     Raises:
         ValueError: if the table has too few rows for `ratio`.

@@ -13,7 +13,7 @@ from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
 from flowtt_torchrec.modules.config import TTConfig, dense_bytes, table_bytes, tt_config
 from flowtt_torchrec.ops.hot import MAX_HOT_ROWS, hot_bytes
-from flowtt_torchrec.tt.shape import highest_rank
+from flowtt_torchrec.tt.shape import group_factors, highest_rank
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Sizing:
     min_rows: int
     orders: Mapping[str, Tensor]
     ranks: int | Sequence[int]
+    group_size: int | None
     hot_fraction: float = 0.0
 
     def config_for(self, table: BaseEmbeddingConfig) -> BaseEmbeddingConfig:
@@ -31,7 +32,8 @@ class Sizing:
             return table
         counts, dim = range(1, min(table.num_embeddings, MAX_HOT_ROWS) + 1), table.embedding_dim
         hot_rows = bisect.bisect(counts, self.hot_fraction * dense_bytes(table), key=lambda rows: hot_bytes(rows, dim))
-        config = tt_config(table, tt_ranks=self.ranks, tt_order=self.orders.get(table.name), hot_rows=hot_rows)
+        factors, order = group_factors(table.num_embeddings, self.group_size), self.orders.get(table.name)
+        config = tt_config(table, tt_ranks=self.ranks, tt_p_shapes=factors, tt_order=order, hot_rows=hot_rows)
         return config if table_bytes(config) < table_bytes(table) else table
 
 
@@ -43,6 +45,7 @@ def choose_sizing(
     ratio: float | None,
     max_bytes: int | None,
     hot_share: float,
+    group_size: int | None,
 ) -> Sizing:
     """The arguments are those of `compress`."""
     if sum(size is not None for size in (tt_ranks, ratio, max_bytes)) > 1:
@@ -57,9 +60,9 @@ def choose_sizing(
     if max_bytes is None:
         if hot_share:
             raise ValueError("hot_share is a share of the bytes that ratio or max_bytes allows, so give one of them")
-        return Sizing(min_rows, orders, 32 if tt_ranks is None else tt_ranks)
+        return Sizing(min_rows, orders, 32 if tt_ranks is None else tt_ranks, group_size)
 
-    least = Sizing(min_rows, orders, 1)
+    least = Sizing(min_rows, orders, 1, group_size)
     if hot_share and (swapped := [table for table in tables if least.config_for(table) is not table]):
         fixed = sum(map(table_bytes, tables)) - (replaced := sum(map(dense_bytes, swapped)))
         fixed += sum(torch.int32.itemsize * table.num_embeddings for table in swapped if table.name in orders)

@@ -14,7 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from flowtt_torchrec.tt.ordering_bisect import arrange, arrange_graph, renumbered
-from flowtt_torchrec.tt.shape import TTShape
+from flowtt_torchrec.tt.shape import TTShape, group_factors
 
 MAX_ORDERED_ROWS = 2**31 - 1
 # On Amazon CDs, twice the components or twice the iterations order no better.
@@ -32,6 +32,7 @@ def order_from_interactions(
     tt_p_shapes: Sequence[int] | None = None,
     seed: int = 0,
     refine: bool = False,
+    group_size: int | None = None,
 ) -> Tensor:
     """The order that brings together the ids that occur in the same contexts. Ids that never occur come last.
 
@@ -42,15 +43,16 @@ def order_from_interactions(
         tt_p_shapes: the table's row factors, if they are not the default ones.
         seed: seeds the randomized SVD.
         refine: learns a better order, in about three times as long, and shows its progress on standard error.
+        group_size: that of `compress`, in place of `tt_p_shapes`.
 
     Raises:
         ValueError: for an id outside the table, or inputs that are not integers of one length.
 
     Example::
 
-        rows = order_from_interactions(item_ids, user_ids, num_items, refine=True)[item_ids]
+        rows = order_from_interactions(item_ids, user_ids, num_items, refine=True, group_size=16)[item_ids]
     """
-    p = _row_factors(num_embeddings, tt_p_shapes)
+    p = _row_factors(num_embeddings, tt_p_shapes, group_size)
     ids, contexts = _integers("ids", ids), _integers("contexts", contexts)
     if len(ids) != len(contexts) or not len(ids):
         raise ValueError(f"each interaction needs an id and a context, got {len(ids)} ids and {len(contexts)} contexts")
@@ -73,11 +75,14 @@ def order_from_interactions(
     return _inverse(np.concatenate([seen[sequence], np.flatnonzero(counts == 0)]))
 
 
-def order_from_table(weight: Tensor, *, tt_p_shapes: Sequence[int] | None = None) -> Tensor:
+def order_from_table(
+    weight: Tensor, *, tt_p_shapes: Sequence[int] | None = None, group_size: int | None = None
+) -> Tensor:
     """The order that brings together the close rows of a trained `[num_embeddings, embedding_dim]` table.
 
     Args:
         tt_p_shapes: the table's row factors, if they are not the default ones.
+        group_size: that of `compress`, in place of `tt_p_shapes`.
 
     Example::
 
@@ -87,7 +92,7 @@ def order_from_table(weight: Tensor, *, tt_p_shapes: Sequence[int] | None = None
         raise ValueError(
             f"weight must be a matrix of trained floats, got {weight.dim()}-D {weight.dtype} on {weight.device}"
         )
-    p = _row_factors(len(weight), tt_p_shapes)
+    p = _row_factors(len(weight), tt_p_shapes, group_size)
     points = weight.detach().to("cpu", torch.float32)
     norms = points.norm(dim=1).numpy()
     if not np.isfinite(norms).all():
@@ -95,8 +100,10 @@ def order_from_table(weight: Tensor, *, tt_p_shapes: Sequence[int] | None = None
     return _inverse(arrange(points.numpy(), norms, p))
 
 
-def _row_factors(rows: int, given: Sequence[int] | None) -> tuple[int, ...]:
-    shape = TTShape.choose(rows, 1, 1, given).reduced
+def _row_factors(rows: int, given: Sequence[int] | None, group_size: int | None) -> tuple[int, ...]:
+    if given is not None and group_size is not None:
+        raise ValueError("give only one of tt_p_shapes and group_size")
+    shape = TTShape.choose(rows, 1, 1, group_factors(rows, group_size) or given).reduced
     if rows > MAX_ORDERED_ROWS:
         raise ValueError(f"an order holds at most {MAX_ORDERED_ROWS} ids, got {rows}")
     return shape.p

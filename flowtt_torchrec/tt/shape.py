@@ -17,6 +17,8 @@ MAX_COLUMN_FACTOR = 16
 MAX_RANK = 128
 MAX_DIM = MAX_COLUMN_FACTOR**NUM_CORES
 WIDE_DIM = 256
+# The `group_size` for ordered ids, chosen on Gowalla's validation split.
+ORDERED_GROUP_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,17 @@ class TTShape:
 def highest_rank(fits: Callable[[int], bool]) -> int | None:
     """The highest rank that the kernels take and that `fits`, if there is one."""
     return next(filter(fits, range(MAX_RANK, 0, -1)), None)
+
+
+def group_factors(rows: int, group_size: int | None) -> tuple[int, int, int] | None:
+    """The row factors whose prefix groups hold `group_size` rows. None stands for the default ones."""
+    if group_size is None:
+        return None
+    last = min(_bounded("group_size", group_size, MAX_ROW_FACTOR), _bounded("num_embeddings", rows, MAX_ROWS))
+    if rows > last * MAX_ROW_FACTOR**2:
+        raise ValueError(f"{rows} rows need a group_size of at least {-(-rows // MAX_ROW_FACTOR**2)}, got {last}")
+    first, middle = _row_factors(-(-rows // last), 2)
+    return first, middle, last
 
 
 def _bounded(name: str, value: object, limit: int) -> int:

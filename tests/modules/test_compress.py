@@ -72,6 +72,16 @@ def test_a_size_gives_the_highest_rank_that_fits(size):
     assert parameter_bytes(model) <= budget < parameter_bytes(compress(huge_model(), tt_ranks=rank + 1))
 
 
+@pytest.mark.parametrize("size", [{"ratio": 5000}, {"tt_ranks": 8}], ids=["ratio", "tt_ranks"])
+def test_group_size_sets_the_last_row_factor_and_the_others_stay_even(size):
+    model = compress(huge_model(), group_size=16, **size)
+    assert [each.embedding_bags["big"].shape.p for each in (model[0], model[1][0])] == [
+        (791, 791, 16),
+        (7906, 7906, 16),
+    ]
+    assert parameter_bytes(model) * 5000 <= parameter_bytes(huge_model())
+
+
 def test_a_table_stays_dense_below_min_rows_or_where_cores_would_be_larger():
     assert "embedding_bags.small.weight" in compress(collection(), min_rows=1).state_dict()
     stock = collection()
@@ -105,6 +115,7 @@ def test_a_half_precision_table_gets_fp32_cores():
         ({"ratio": 0.01}, "1 or more"),
         ({"max_bytes": 1000}, r"the least is \d+ bytes"),
         ({"tt_ranks": 0}, "table 'big'"),
+        ({"group_size": 0}, "group_size must be an integer from 1"),
     ],
 )
 def test_an_impossible_size_is_refused(options, message):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -42,6 +44,17 @@ def test_close_rows_of_a_table_share_a_prefix():
     community = communities()[2]
     weight = torch.randn(16, 8)[community] + 0.01 * torch.randn(256, 8)
     assert purity(order_from_table(weight.requires_grad_().half(), tt_p_shapes=P), community) > 0.95
+
+
+def test_group_size_stands_for_its_row_factors():
+    users, items, _ = communities()
+    weight = torch.randn(256, 8)
+    for learn in partial(order_from_interactions, items, users, 256), partial(order_from_table, weight):
+        assert torch.equal(learn(group_size=16), learn(tt_p_shapes=P)) and not torch.equal(
+            learn(group_size=16), learn()
+        )
+        with pytest.raises(ValueError, match="only one of tt_p_shapes and group_size"):
+            learn(group_size=16, tt_p_shapes=P)
 
 
 def test_many_tiny_islands_do_not_hide_the_communities():
