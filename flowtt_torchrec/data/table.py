@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -161,7 +162,7 @@ def _bags(column: pa.Array, separator: str) -> _Bags:
         raise ValueError("not an id")
     places = column.indices.fill_null(len(names)).to_numpy()
     present = np.append(names.is_valid().to_numpy(zero_copy_only=False), False)
-    texts = names.fill_null("").view(pa.binary()).to_pylist()
+    texts = (unicodedata.normalize("NFC", name).encode() for name in names.fill_null("").to_pylist())
     hashes = np.frombuffer(b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts]), "<u8")
     lengths = np.bincount(owners[present[places]], minlength=count)
     if lengths.max(initial=0) > MAX_LIST:

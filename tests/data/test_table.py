@@ -73,6 +73,7 @@ def assert_holds_the_rows(table):
 
 FORMS = {
     "commas": text(),
+    "accents as separate characters": text().replace("é", "e\u0301"),
     "tabs": text(delimiter="\t"),
     "Windows": "\ufeff" + text(delimiter=";").replace("\n", "\r\n"),
     "no final line break": text()[:-1],
