@@ -111,7 +111,8 @@ def load_checkpoint(
     with on_every_rank(process_group):
         if on_meta := [key for key, value in state.items() if _is_meta(value)]:
             raise InputError(
-                f"{on_meta[0]} is on the meta device. First shard the model, or call model.to_empty(device=...)"
+                f"{on_meta[0]} is on the meta device. First shard the model, or call to_empty(device=...) on that "
+                "collection alone: on the whole model, it would wipe the buffers that no checkpoint holds"
             )
         reader = Reader(Folder(folder))
         header = read_header(reader)
