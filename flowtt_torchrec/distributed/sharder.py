@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torchrec.distributed import sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embedding_types import BaseEmbeddingSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.fused_embeddingbag import FusedEmbeddingBagCollectionSharder
@@ -130,13 +131,16 @@ def get_default_sharders(
     options = {"fused_params": fused_params, **codecs}
     bags, sequences = TTEmbeddingBagCollectionSharder(**options), TTEmbeddingCollectionSharder(**options)
     given = [
-        EmbeddingBagCollectionSharder(**options),
         FeatureProcessedEmbeddingBagCollectionSharder(bags, **codecs),
-        EmbeddingCollectionSharder(**options),
         FusedEmbeddingBagCollectionSharder(**codecs),
         TTCollisionBagsSharder(bags),
         TTCollisionSequencesSharder(sequences),
     ]
     by_module = {sharder.module_type: sharder for sharder in given}
-    stock = [by_module.get(sharder.module_type, sharder) for sharder in sharding_plan.get_default_sharders()]
-    return [*stock, sequences, bags]
+
+    def with_options(stock: ModuleSharder[nn.Module]) -> ModuleSharder[nn.Module]:
+        if stock.module_type in by_module:
+            return by_module[stock.module_type]
+        return type(stock)(**options) if isinstance(stock, BaseEmbeddingSharder) else stock
+
+    return [*map(with_options, sharding_plan.get_default_sharders()), sequences, bags]

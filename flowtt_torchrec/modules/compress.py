@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torchrec.distributed.types import ShardedModule
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
-from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection, ITEPEmbeddingCollection
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.collection import (
@@ -30,8 +29,8 @@ from flowtt_torchrec.tt.svd import tt_svd
 Model = TypeVar("Model", bound=nn.Module)
 
 _COLLECTIONS = (EmbeddingBagCollection, EmbeddingCollection)
-# These move rows about inside the table that they wrap.
-_PRUNERS = (ITEPEmbeddingBagCollection, ITEPEmbeddingCollection)
+# These reach into the rows of the tables that they wrap. They go by name, since not every TorchRec has them all.
+_ROW_WRAPPERS = {"ITEPEmbeddingBagCollection", "ITEPEmbeddingCollection", "PECEmbeddingCollection"}
 
 
 def compress(
@@ -212,7 +211,7 @@ def _check_swappable(model: nn.Module, collection: nn.Module, configs: list[Base
     if _is_subclass(collection):
         raise ValueError(f"table {names[0]!r} is in a {type(collection).__name__}, whose own methods would be lost")
     for module in model.modules():
-        if isinstance(module, _PRUNERS) and collection in module.children():
+        if collection in module.children() and _ROW_WRAPPERS & {kind.__name__ for kind in type(module).__mro__}:
             raise ValueError(f"table {names[0]!r} is in a {type(module).__name__}, which cannot hold TT tables")
     children = (child for module in model.modules() for child in internals.every_child(module))
     uses = Counter(parameter for module in (model, *children) for parameter in module.parameters(recurse=False))

@@ -237,5 +237,5 @@ def test_a_checkpoint_loads_into_the_model_inside_what_was_saved(tmp_path):
 
 def test_loading_into_a_meta_model_says_what_to_do(tmp_path):
     save_checkpoint(tmp_path, Model(tables()))
-    with pytest.raises(ValueError, match=r"is on the meta device.*to_empty"):
+    with pytest.raises(ValueError, match=r"is on the meta device.*to_empty.*collection alone"):
         load_checkpoint(tmp_path, Model(tables(), device=META))

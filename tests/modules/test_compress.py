@@ -1,7 +1,15 @@
 import pytest
 import torch
 from torch import nn
-from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+from torchrec import (
+    DataType,
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    KeyedJaggedTensor,
+    PoolingType,
+)
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig, compress
@@ -147,3 +155,13 @@ def test_a_table_that_cannot_be_swapped_is_named_and_the_model_is_left_as_it_was
 def test_a_model_without_tables_is_refused():
     with pytest.raises(ValueError, match="Linear holds no EmbeddingBagCollection"):
         compress(nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize("name", ["itep_embedding_modules.ITEP", "pec_embedding_modules.PEC"])
+def test_a_wrapper_that_reaches_into_rows_is_refused(name):
+    file, kind = name.split(".")
+    wrapper = getattr(pytest.importorskip(f"torchrec.modules.{file}"), f"{kind}EmbeddingCollection")
+    inner = EmbeddingCollection([EmbeddingConfig(10**6, 16, "item")], device=torch.device("meta"))
+    model = wrapper(inner, *[nn.Identity()] * (kind == "ITEP"))
+    with pytest.raises(ValueError, match=f"'item' is in a {kind}EmbeddingCollection"):
+        compress(model, sequences=True)
