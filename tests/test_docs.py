@@ -24,7 +24,8 @@ def test_the_tutorial_runs_and_its_models_learn(tmp_path):
     result = subprocess.run(command, env=job_environment(), cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     assert "The large tables are worth" in result.stdout and "model = compress(model, ratio=100" in result.stdout
-    assert float(re.search(r"has not seen: (\S+)", result.stdout)[1]) > 0.7
+    # Always guessing "no click" gives 0.53, and seeds give 0.69 to 0.72.
+    assert float(re.search(r"has not seen: (\S+)", result.stdout)[1]) > 0.65
     assert len((tmp_path / "scores.csv").read_text().splitlines()) == 10_001
 
 
