@@ -140,7 +140,14 @@ def stop(output, *flags, number=signal.SIGTERM):
     assert not (output / "metrics.json").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.fixture(params=[signal.SIGTERM, signal.SIGINT])
+def number(request):
+    """A shell starts its background jobs with SIGINT ignored, and the trainer would leave it so."""
+    before = signal.signal(request.param, signal.default_int_handler)
+    yield request.param
+    signal.signal(request.param, before)
+
+
 def test_a_signal_saves_and_stops_and_the_stored_settings_resume(tmp_path, uninterrupted, capsys, number):
     stop(tmp_path, number=number)
     assert saved(tmp_path) == ["step-1"] and "after step 1, which is saved" in capsys.readouterr().err
