@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 
 from flowtt_torchrec import TTEmbeddingCollection, TTEmbeddingConfig, compress
+from flowtt_torchrec.tt.shape import ORDERED_GROUP_SIZE
 
-# The recipe of docs/accuracy.md, for ids with an order and without. Hot rows over hashing split their bytes alike.
-GROUP_SIZE, HOT_SHARE = 16, 0.95
+# The recipe of docs/accuracy.md for ids that have no order. Hot rows over hashing split their bytes alike.
+HOT_SHARE = 0.95
 
 
 class Need(NamedTuple):
@@ -58,7 +59,7 @@ def plain_tt(need: Need, **options: Any) -> nn.Module:
 
 
 def recipe(need: Need) -> nn.Module:
-    return plain_tt(need, group_size=GROUP_SIZE) if need.ordered else plain_tt(need, hot_share=HOT_SHARE)
+    return plain_tt(need, group_size=ORDERED_GROUP_SIZE) if need.ordered else plain_tt(need, hot_share=HOT_SHARE)
 
 
 class Hashed(nn.Module):

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, softplus
 
-from benchmarks.accuracy.tables import GROUP_SIZE, Method, Need
+from benchmarks.accuracy.tables import Method, Need
 from flowtt_torchrec import order_from_interactions
+from flowtt_torchrec.tt.shape import ORDERED_GROUP_SIZE
 
 
 class Retrieval:
@@ -37,7 +38,9 @@ class Retrieval:
     @functools.cached_property
     def order(self) -> Tensor:
         """It is applied to the data, so it takes no bytes."""
-        order = order_from_interactions(self.items, self.users, self.item_count, refine=True, group_size=GROUP_SIZE)
+        order = order_from_interactions(
+            self.items, self.users, self.item_count, refine=True, group_size=ORDERED_GROUP_SIZE
+        )
         return order.long().to(self.device)
 
     def tables(self, method: Method, ratio: float) -> list[nn.Module | None]:
