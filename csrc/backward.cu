@@ -2,9 +2,7 @@
 // summing each unique row's gradient into it (scatter.cuh), and adding the cores' gradients to Call::gradient
 // (gradients.cuh). The phases share their shared memory. Given Call::rates, the kernel also steps the middle cores
 // (step.cuh); else the cores are only read. In a sequence, the first two phases take only the repeated rows.
-// Hot rows take their gradients in a phase before the cores do (hot_rows.cuh).
 #include "gradients.cuh"
-#include "hot_rows.cuh"
 #include "repeats.cuh"
 #include "scatter.cuh"
 
@@ -45,20 +43,6 @@ __device__ __forceinline__ void sum_row_gradients(const Call& call, int round, P
   });
 }
 
-// Given Call::hot_rates, it steps the hot rows; else it adds their gradients to Call::gradient.
-__device__ __forceinline__ void differentiate_hot_rows(const Call& call, const ChunkRange& range, Phases& phases) {
-  const auto row_of = [&](int slot) {
-    if (SEQUENCES && !(call.homes[slot] & REPEATED)) return row_at(call, position_of(call, call.homes[slot]));
-    return call.rows + i64(slot - range.first_slot) * ROW_STRIDE;
-  };
-  for_each_hot_vector(call, range, phases, row_of, [&](const Hot& hot, auto vector, i64 at, const float* row) {
-    constexpr int N = sizeof(vector) / 4;
-    const Floats<N> gradient = load_coherent<N>(row);
-    if (!call.rates) return add_atomically(call.gradient + hot.gradient + at, gradient);
-    if (call.hot_rates) step_floats(hot.weight, call.hot_rates[hot.rate], at, floats<N>(hot.weight + at), gradient);
-  });
-}
-
 template <typename Gradients>
 __device__ __forceinline__ void backward_with(const Call& call, Gradients& gradients) {
   Phases phases(call);
@@ -66,7 +50,6 @@ __device__ __forceinline__ void backward_with(const Call& call, Gradients& gradi
   for (int round = 0; round <= last; ++round) {
     clear_rows(call, round, phases);
     sum_row_gradients(call, round, phases);
-    if constexpr (HOT) differentiate_hot_rows(call, {call, round}, phases);
     gradients.run_phase(call, round, phases, round == last && !long_slices(call));
   }
   if (long_slices(call)) step_long_slices(call, phases);

@@ -1,8 +1,6 @@
 // The fused forward kernel. Persistent blocks alternate between two phases, once per round: rebuilding as many unique
 // rows as the row buffer holds (rows.cuh), and pooling from them (pool.cuh). The phases share their shared memory.
 // A sequence needs no row buffer: all its rows are rebuilt into the output, and then its repeats are copied.
-// Hot rows are added in a phase between the two (hot_rows.cuh).
-#include "hot_rows.cuh"
 #include "pool.cuh"
 #include "repeats.cuh"
 #include "rows.cuh"
@@ -20,7 +18,6 @@ __device__ __forceinline__ void rebuild_and_consume(const Call& call, Consume co
   Phases phases(call);
   for (int round = 0; round <= last_round(call); ++round) {
     rebuild_rows(call, {call, round}, phases, memory.rows[warp_id()]);
-    if constexpr (HOT) add_hot_rows(call, {call, round}, phases);
     run_task_phase(call, round, phases, round == last_round(call),
                    [&](const Task& task) { consume(call, task, memory.bags); });
   }
@@ -30,7 +27,6 @@ __device__ __forceinline__ void rebuild_and_copy(const Call& call) {
   ForwardMemory& memory = shared_memory<ForwardMemory>();
   Phases phases(call);
   rebuild_rows(call, {call, 0, last_round(call) + 1}, phases, memory.rows[warp_id()]);
-  if constexpr (HOT) add_hot_rows(call, {call, 0, last_round(call) + 1}, phases);
   run_task_phase(call, 0, phases, true, [&](const Task& task) { memory.repeats.run(call, task); }, true);
 }
 

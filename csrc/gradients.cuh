@@ -6,6 +6,7 @@
 #pragma once
 
 #include "digits.cuh"
+#include "hot_rows.cuh"
 #include "row_gradients.cuh"
 #include "step.cuh"
 
@@ -40,6 +41,7 @@ struct CoreGradients {
       request_rate(call, *next);
       if (current->chunk.groups && current->rate.sum) prefetch_slice(current->rate.sum, *current);
       rows.run(prefixes);
+      if constexpr (HOT) differentiate_hot_rows(call, *current);
       auto digits = request_digits(call, *next);
       prefetch_rows(call, *next);
       __syncthreads();
@@ -70,6 +72,36 @@ struct CoreGradients {
     const float* rows = call.rows + i64(header.first_row) * ROW_STRIDE;
     for (int i = thread_id() * LINE_FLOATS; i < header.chunk.rows * ROW_STRIDE; i += THREADS * LINE_FLOATS)
       prefetch_line(SEQUENCES ? header.gradient_of(call, rows, i / ROW_STRIDE, i % ROW_STRIDE) : rows + i);
+  }
+
+  // Given Call::hot_rates, it steps the chunk's hot rows; else it adds their gradients to Call::gradient.
+  __device__ __forceinline__ static void differentiate_hot_rows(const Call& call, const Header& header) {
+    constexpr int WARP_ROWS = clamped(1024 / ROW_STRIDE, 8, WARP);
+    const Chunk& chunk = header.chunk;
+    if (warp_id() * WARP_ROWS >= chunk.rows || header.pass() || (call.rates && !call.hot_rates)) return;
+    const Hot hot = call.hots[chunk.table];
+    if (!hot.slots) return;
+    const Rate rate = call.rates ? call.hot_rates[hot.rate] : Rate{};
+    const Group group = lane_id() < chunk.groups ? header.groups[lane_id()] : Group{0, chunk.first_slot + chunk.rows};
+    const float* rows = call.rows + i64(header.first_row) * ROW_STRIDE;
+#pragma unroll 1
+    for (int first = warp_id() * WARP_ROWS; first < chunk.rows; first += WARPS * WARP_ROWS) {
+      const auto load = [&](auto vector, i64 at, u32 lane, u32 column) {
+        constexpr int N = sizeof(vector) / 4;
+        const Floats<N> gradient = load_coherent<N>(header.gradient_of(call, rows, first + lane, column));
+        return Vector<Floats<N>, 2>{gradient, rate.sum ? floats<N>(rate.sum + at) : vector};
+      };
+      // An atomic addition spares the wait for the weights.
+      const auto take = [&](i64 at, u32, u32, const auto& loaded) {
+        const auto gradient = loaded.at[0], sums = loaded.at[1];
+        if (!call.rates) return add_atomically(call.gradient + hot.gradient + at, gradient);
+        Floats<sizeof(gradient) / 4> change = {};
+        add_scaled(change, -rate.lr, rate.sum ? adapt(rate, at, sums, gradient) : gradient);
+        if (rate.lr != 0) add_atomically(const_cast<float*>(hot.weight) + at, change);
+      };
+      for_each_hot_vector<4>(hot, header.table, chunk.d2, group, chunk.first_slot + first,
+                             least(chunk.rows - first, WARP_ROWS), header.d3 + first, load, take);
+    }
   }
 
   __device__ __forceinline__ void add_outer_products(const Call& call, const Header& header, const Slices& staged) {

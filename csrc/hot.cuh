@@ -39,15 +39,20 @@ struct HotIndex {
 
   // The slot of `row`, or -1.
   __device__ __forceinline__ int find(i64 row) const {
-    // Independent loads, to cover the latency of L2.
-    constexpr int KEYS_IN_FLIGHT = 16;
+    // Independent loads, to cover the latency of L2. An aligned pair may take in the clock or the first counts.
+    constexpr int PAIRS_IN_FLIGHT = 12;
     const auto [first, end] = ways_of(bucket_of(row));
     int slot = -1;
-    for (int base = first; base < end; base += KEYS_IN_FLIGHT) {
+    for (int base = first - int(u64(keys + first) / sizeof(i64) % 2); base < end; base += 2 * PAIRS_IN_FLIGHT) {
+      Vector<i64, 2> pairs[PAIRS_IN_FLIGHT] = {};
 #pragma unroll
-      for (int i = 0; i < KEYS_IN_FLIGHT; ++i) {
-        const int at = least(base + i, end - 1);
-        slot = keys[at] == row + 1 ? at : slot;
+      for (int i = 0; i < PAIRS_IN_FLIGHT; ++i) {
+        if (base + 2 * i < end) pairs[i] = load_vector<2>(keys + base + 2 * i);
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * PAIRS_IN_FLIGHT; ++i) {
+        const int at = base + i;
+        slot = pairs[i / 2].at[i % 2] == row + 1 && at >= first && at < end ? at : slot;
       }
     }
     return slot;

@@ -8,6 +8,7 @@
 #include "digits.cuh"
 #include "edges.cuh"
 #include "homes.cuh"
+#include "hot_rows.cuh"
 #include "items.cuh"
 #include "part.cuh"
 
@@ -44,6 +45,7 @@ class alignas(16) RowBuilder {
       const Items<8> items(clamped(part.slot_of(lane) - first, 0, rows),
                            clamped(part.slot_of(lane + 1) - first, 0, rows));
       multiply_rows(call, items, first, pass);
+      if (HOT && pass == PASSES - 1) add_hot_rows(call, first, rows);
       const bool done = (first += DIGIT_ROWS) >= part.end_slot;
       __syncwarp();
       if (done) return;
@@ -194,6 +196,27 @@ class alignas(16) RowBuilder {
     });
   }
 
+  // To the `rows` from `first_slot`, whose digits are listed.
+  __device__ __forceinline__ void add_hot_rows(const Call& call, int first_slot, int rows) {
+    __syncwarp();
+    const Hot hot = call.hots[part.table_place];
+    const Group group = lane_id() < TILE ? part.group[lane_id()] : Group{0, part.end_slot};
+#pragma unroll 1
+    for (int done = 0; hot.slots && done < rows; done += WARP) {
+      const int first = first_slot + done;
+      const auto load = [&](auto vector, i64 at, u32, u32) {
+        return load_constant<sizeof(vector) / 4>(hot.weight + at);
+      };
+      const auto add = [&](i64, u32 lane, u32 column, const auto& addend) {
+        float* row = SEQUENCES ? row_at(call, position_of(call, __ldg(call.homes + first + lane)))
+                               : call.rows + i64(first + int(lane) - part.round_slot) * ROW_STRIDE;
+        add_atomically(row + column, addend);
+      };
+      for_each_hot_vector<8>(hot, call.tables[part.table_place], part.d2, group, first, least(rows - done, WARP),
+                             d3_ + done, load, add);
+    }
+  }
+
   float c_[TILE * PASS_Q2 * SEGMENT + TILE / 2 * 8];
   u16 d3_[DIGIT_ROWS];
 };
@@ -203,14 +226,12 @@ class alignas(16) RowBuilder {
 template <typename Build>
 __device__ __forceinline__ void for_each_part(const Call& call, const ChunkRange& range, u32 ticket, Part& part,
                                               Build build) {
-  const int at = range.first_chunk + ticket / call.chunk_tickets;
-  for (u32 index = ticket % call.chunk_tickets;;) {
-    const Chunk chunk = call.chunks[at];
-    const u32 count = Part::count_in(chunk);
-    if (index >= count) return;
-    part.fetch(call, chunk, index, range.first_slot);
+  int at = range.first_chunk + ticket / call.chunk_tickets, index = ticket % call.chunk_tickets;
+  while (part.fetch(call, at, index, range.first_slot)) {
     build();
-    if ((index += call.chunk_tickets) >= count) return;
+    at = part.chunk_place, index = part.next;
+    __syncwarp();
+    if (!index) return;
   }
 }
 

@@ -6,19 +6,23 @@
 
 #include "chunk.cuh"
 
+// Adagrad's: adds to the `sums` of the N floats at `at`, and returns their scaled gradient.
+template <int N>
+__device__ __forceinline__ Floats<N> adapt(const Rate& rate, i64 at, Floats<N> sums, Floats<N> gradient) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    sums.at[i] += gradient.at[i] * gradient.at[i];
+    gradient.at[i] /= sqrtf(sums.at[i]) + rate.eps;
+  }
+  floats<N>(rate.sum + at) = sums;
+  return gradient;
+}
+
 // Steps the N floats at `at` in `parameter`, whose values are `weights`.
 template <int N>
 __device__ __forceinline__ void step_floats(const float* parameter, const Rate& rate, i64 at, Floats<N> weights,
                                             Floats<N> gradient) {
-  if (rate.sum) {
-    Floats<N> sums = floats<N>(rate.sum + at);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      sums.at[i] += gradient.at[i] * gradient.at[i];
-      gradient.at[i] /= sqrtf(sums.at[i]) + rate.eps;
-    }
-    floats<N>(rate.sum + at) = sums;
-  }
+  if (rate.sum) gradient = adapt(rate, at, floats<N>(rate.sum + at), gradient);
   add_scaled(weights, -rate.lr, gradient);
   if (rate.lr != 0) floats<N>(const_cast<float*>(parameter) + at) = weights;
 }

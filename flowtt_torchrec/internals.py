@@ -133,10 +133,19 @@ def ddp_world_size() -> int:
     return 1 if ddp is None else int(ddp.process_group.size())
 
 
+def listed_children(modules: nn.ModuleDict, names: Iterable[str], attribute: str) -> Iterable[nn.Module]:
+    """The child at `attribute` of each named module, without `nn.Module`'s slow getters."""
+    return map(itemgetter(attribute), map(attrgetter("_modules"), map(modules._modules.__getitem__, names)))
+
+
+def own_parameters(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """Those that each of `modules` holds itself, as quickly."""
+    return list(chain.from_iterable(map(dict.values, map(attrgetter("_parameters"), modules))))
+
+
 def listed_parameters(modules: nn.ModuleDict, names: Iterable[str], attribute: str) -> list[Tensor]:
-    """The entries of the `ParameterList` at `attribute` of each named module, without `nn.Module`'s slow getters."""
-    lists = map(itemgetter(attribute), map(attrgetter("_modules"), map(modules._modules.__getitem__, names)))
-    return list(chain.from_iterable(map(dict.values, map(attrgetter("_parameters"), lists))))
+    """The entries of the `ParameterList` at `attribute` of each named module."""
+    return own_parameters(listed_children(modules, names, attribute))
 
 
 def every_child(module: nn.Module) -> list[nn.Module]:

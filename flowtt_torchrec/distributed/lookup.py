@@ -138,8 +138,8 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         if weights is not None and weights.requires_grad:
             weights = CommOpGradientScaling.apply(weights, self._weight_scale)
         grouping, batch = ahead.take(tables, features) if ahead else None, to_batch(features, self._keys, weights)
-        if self.lookup.layout.hot_place:
-            self.lookup.upkeep(tables, batch, self._upkeep.choose(tables.hots))
+        if self.lookup.layout.hot_place and self._upkeep.is_due():
+            self.lookup.upkeep(tables, batch, tables.with_trained_hot_rows())
         out = self.lookup(tables, batch, self._update_of, grouping)
         if sequences:
             return cut_columns(out, self._columns, features)

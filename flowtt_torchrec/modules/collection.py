@@ -183,7 +183,7 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
     @torch.compiler.disable(reason="hot rows are admitted outside the graph; pass fullgraph=False to train them")
     def _keep_up(self, batch: Batch, tables: ModuleTables | None = None) -> None:
         tables = tables or self.tt_tables()
-        if chosen := self._upkeep.choose(tables.hots):
+        if self._upkeep.is_due() and (chosen := tables.with_trained_hot_rows()):
             if internals.ddp_world_size() > 1:
                 raise RuntimeError(
                     f"the hot rows of the tables {self._hot_names} would hold other ids on each rank, so "

@@ -1,6 +1,5 @@
 """The module that holds a table's hot rows, and the rule for which calls may change them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,8 +23,11 @@ class HotRows(internals.ModuleWithState):
 
     @property
     def index(self) -> Tensor:
+        return self.index_beside(self.weight)
+
+    def index_beside(self, weight: Tensor) -> Tensor:
         """It follows the weight to its device, and is empty when it leaves the meta device."""
-        if self.stored_index.device != (device := self.weight.device):
+        if self.stored_index.device != (device := weight.device):
             with torch.inference_mode(False):  # Or it could not be changed later.
                 index = self.stored_index
                 self.stored_index = torch.zeros_like(index, device=device) if index.is_meta else index.to(device)
@@ -69,17 +71,14 @@ class HotRows(internals.ModuleWithState):
 
 
 class UpkeepRule:
-    """Says which tables get an upkeep in a call: those that it trains, and once for each batch."""
+    """Says which calls get an upkeep: those that train, and once for each batch."""
 
     def __init__(self) -> None:
         self._counted = False
 
-    def choose(self, hots: Sequence[tuple[int, HotRows]]) -> list[int]:
-        """The places of those among `hots`."""
+    def is_due(self) -> bool:
         # Activation checkpointing repeats a call in backward. The first one had gradients, unless it is reentrant.
         repeats = internals.backward_pass_id() >= 0
         if not repeats:
             self._counted = torch.is_grad_enabled()
-        if not torch.is_grad_enabled() or (repeats and self._counted):
-            return []
-        return [place for place, rows in hots if rows.training and rows.weight.requires_grad]
+        return torch.is_grad_enabled() and not (repeats and self._counted)

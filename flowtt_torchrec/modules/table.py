@@ -228,13 +228,8 @@ class ModuleTables(Tables):
         return internals.listed_parameters(self._bags, self._names, "cores")
 
     @functools.cached_property
-    def parameters(self) -> list[Tensor]:
-        return self.cores + [weight for _, weight, _ in self._hot_tensors] if self._layout.hot_place else self.cores
-
-    @functools.cached_property
     def tensors(self) -> list[Tensor]:
-        indexes = [index for *_, index in self._hot_tensors] if self._layout.hot_place else []
-        return self.parameters + self.orders + indexes
+        return self.parameters + self.orders + [index for _, _, index in self.hot_tensors]
 
     @property
     def orders(self) -> list[Tensor]:
@@ -242,17 +237,22 @@ class ModuleTables(Tables):
 
     @functools.cached_property
     def each(self) -> list[Table]:  # type: ignore[override]
-        return tt_tables(self.cores, self._orders, self._layout.depths, self._hot_tensors)
+        return tt_tables(self.cores, self._orders, self._layout.depths, self.hot_tensors)
 
     @functools.cached_property
-    def hots(self) -> list[tuple[int, HotRows]]:
-        """The hot rows of each table that has any, with its place."""
-        bags: Any = self._bags
-        return [(place, bags[self._names[place]].hot) for place in self._layout.hot_place]
+    def hot_tensors(self) -> list[tuple[int, Tensor, Tensor]]:
+        weights = internals.own_parameters(self._hot_rows)
+        indexes = map(HotRows.index_beside, self._hot_rows, weights)
+        return list(zip(self._layout.hot_place, weights, indexes, strict=True))
+
+    def with_trained_hot_rows(self) -> list[int]:
+        """The places of the tables whose hot rows are being trained."""
+        pairs = zip(self._hot_rows, self.hot_tensors, strict=True)
+        return [place for rows, (place, weight, _) in pairs if rows.training and weight.requires_grad]
 
     @functools.cached_property
-    def _hot_tensors(self) -> list[tuple[int, Tensor, Tensor]]:
-        return [(place, rows.weight, rows.index) for place, rows in self.hots]
+    def _hot_rows(self) -> list[Any]:
+        return list(internals.listed_children(self._bags, map(self._names.__getitem__, self._layout.hot_place), "hot"))
 
     @functools.cached_property
     def _orders(self) -> list[Tensor | None]:

@@ -6,6 +6,7 @@ comes to the same index. This file is the PyTorch twin of csrc/hot.cuh and csrc/
 """
 
 import functools
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from flowtt_torchrec.ops.batch import hashed_ids
 
@@ -166,14 +166,15 @@ def fill(weight: Tensor, index: Index, rows: Tensor, addends: Tensor) -> None:
     weight[taken] = addends[by_bucket].to(weight.dtype)
 
 
-# The index of each hot weight that has been trained.
-_INDEXES = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+# The index of each hot weight that has been trained, by the weight's id. Every step looks each one up.
+_INDEXES: dict[int, Tensor] = {}
 
 
 def watch(weight: Tensor, index: Tensor) -> None:
     """See to it that no optimizer steps a row with the state of the row whose slot it took."""
-    if _INDEXES.get(weight) is not index:
-        _INDEXES[weight] = index
+    if _INDEXES.get(id(weight)) is not index:
+        _INDEXES[id(weight)] = index
+        weakref.finalize(weight, _INDEXES.pop, id(weight), None)
         _watch_optimizers()
 
 
@@ -186,7 +187,7 @@ def after_upkeep(weight: Tensor, index: Tensor) -> None:
 
 def flags_of(weight: Tensor) -> Tensor | None:
     """Those of the slots of a hot `weight`; None for any other parameter."""
-    index = _INDEXES.get(weight)
+    index = _INDEXES.get(id(weight))
     return None if index is None else Index.of(index, len(weight)).flags
 
 
@@ -203,7 +204,7 @@ def _watch_optimizers() -> None:
 
 @torch.compiler.disable
 def _restart_stale_state(optimizer: Optimizer, *_: Any) -> None:
-    groups: Iterable[dict[str, Any]] = optimizer.param_groups if len(_INDEXES) else ()
+    groups: Iterable[dict[str, Any]] = optimizer.param_groups if _INDEXES else ()
     for options, weight in ((group, each) for group in groups for each in group["params"]):
         if weight.grad is None or (flags := flags_of(weight)) is None:
             continue

@@ -112,8 +112,8 @@ class Lookup:
         out, grouping = backend.forward(tables, batch, trains, grouping)
         if not trains:
             return out
-        for place in self.layout.hot_place:
-            hot.watch(*tables.each[place][-2:])  # type: ignore[arg-type]
+        for _, weight, index in tables.hot_tensors:
+            hot.watch(weight, index)
         call, update = ForwardCall(backend, tables, grouping), update_of(tables.parameters)
         leaves = (None, *tables.parameters) if update is None else update.watch(call)
         return _LookupFunction.apply([out], call, update, batch, batch.weights, *leaves)
@@ -123,7 +123,7 @@ class Lookup:
         if chosen := tuple(filter(self.layout.features_of.__getitem__, chosen)):
             self.backend_for(tables, batch).upkeep(tables, batch, chosen)
             for place in chosen:
-                hot.after_upkeep(*tables.each[place][-2:])  # type: ignore[arg-type]
+                hot.after_upkeep(*tables.hot_tensors[self.layout.hot_place[place]][1:])
 
     def backend_for(self, tables: Tables, batch: Batch) -> Backend:
         """Check `batch`, and return the backend for the device of `tables`."""

@@ -51,7 +51,13 @@ class Tables:
     @functools.cached_property
     def parameters(self) -> list[Tensor]:
         """What has a gradient: the cores of all tables, and then their hot weights."""
-        return self.cores + [table.hot_weight for table in self.each if table.hot_weight is not None]
+        return self.cores + [weight for _, weight, _ in self.hot_tensors]
+
+    @functools.cached_property
+    def hot_tensors(self) -> list[tuple[int, Tensor, Tensor]]:
+        """The place, weight and index of each table that has hot rows."""
+        listed = ((place, table.hot_weight, table.hot_index) for place, table in enumerate(self.each))
+        return [(place, weight, index) for place, weight, index in listed if weight is not None and index is not None]
 
     @functools.cached_property
     def tensors(self) -> list[Tensor]:

@@ -20,8 +20,8 @@ SCAN_BLOCK = THREADS * SCAN_ITEMS
 # times, but no more blocks than the whole batch could keep busy.
 ID_BLOCKS, IDS_PER_BLOCK = 8192, 2048
 ALIGNMENT = 256
-# Two counters for each phase: at most four in a round, and one at the end.
-TICKET_BYTES_PER_ROUND, LAST_TICKET_BYTES = 2 * 4 * 4, 2 * 4
+# Two counters for each phase: at most three in a round, and one at the end.
+TICKET_BYTES_PER_ROUND, LAST_TICKET_BYTES = 3 * 2 * 4, 2 * 4
 # Runs grow until the long slices' gradients fit this part of the workspace. Longer ones would end a phase unevenly.
 LONG_SLICES_SHARE, MAX_RUN_CHUNKS = 1 / 2, 12
 # In the forward kernel, a chunk may have a ticket for each this many parts' worth of its slice's ids.
