@@ -54,6 +54,7 @@ struct alignas(16) Bags {
   float weight[WINDOW];
   u16 bag[WINDOW];
   float output_buffer[(TASK_BAGS + 1 + TEAMS) * TEAM_COLUMNS];  // a line per bag, for NO_BAG, and per team
+  u64 overlaps;  // a byte for each warp
   int start[TASK_BAGS + 1];
 
   __device__ __forceinline__ float* line(int index) { return output_buffer + index * TEAM_COLUMNS + team_column(); }
@@ -72,13 +73,18 @@ struct alignas(16) Bags {
   template <typename Visit>
   __device__ __forceinline__ void for_each_window(const Call& call, const Task& task, Visit visit) {
     const Table table = call.tables[task.feature.table];
-    bool falls = false;
-    for (int i = thread_id(); i <= task.bags; i += THREADS) {
-      const int own = start[i] = bag_start(call, task.feature, task.first_bag + i);
-      falls |= own > bag_start(call, task.feature, task.first_bag + least(i + 1, task.bags));
-    }
+    static_assert(TASK_BAGS <= THREADS && WARPS == sizeof(overlaps), "a thread has one bag, and a warp one flag");
+    const int own = least<int>(thread_id(), task.bags - 1);
+    const int from = bag_start(call, task.feature, task.first_bag + own);
+    const int to = bag_start(call, task.feature, task.first_bag + own + 1);
+    if (thread_id() == 0) start[0] = from;
+    if (int(thread_id()) == own) start[own + 1] = to;
     // Bags that overlap would read lines that nothing wrote, so such a task is taken to be empty.
-    const int end = __syncthreads_or(falls) ? 0 : least(start[task.bags], call.end_lookup);
+    // With __syncthreads_or in place of the flags, the forward kernel spills registers.
+    const bool falls = __ballot_sync(ALL_LANES, from > to);
+    if (lane_id() == 0) reinterpret_cast<char*>(&overlaps)[warp_id()] = falls;
+    __syncthreads();
+    const int end = overlaps ? 0 : least(start[task.bags], call.end_lookup);
     for (int first = most(start[0], call.first_lookup);; first += WINDOW) {
       const Window window = {first, clamped(end - first, 0, WINDOW)};
       if (window.size) stage(call, task, table, window);

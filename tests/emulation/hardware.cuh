@@ -176,16 +176,6 @@ void launch(void (*kernel)(Argument), unsigned blocks, unsigned threads, int sha
 // CUDA's built-in functions.
 
 inline void __syncthreads() { emulation::meet(emulation::block_meeting, blockDim.x); }
-inline int __syncthreads_or(int vote) {
-  static int votes;
-  __syncthreads();
-  votes |= vote;
-  __syncthreads();
-  const int result = votes;
-  __syncthreads();
-  votes = 0;
-  return result;
-}
 inline void __syncwarp() { emulation::exchange(ALL_LANES, "", 0); }
 inline void __threadfence() {}
 inline void __threadfence_system() {}

@@ -97,7 +97,8 @@ class Tiling:
         prefixes = FLOAT * self.height * (-(-self.width // r2) * (r2 + BANK_SHIFT) | BANK_SHIFT)
         core_gradients = CHUNKS_UNDER_WAY * header + self.slices_bytes + prefixes
         output_buffer = FLOAT * (self.task_bags + 1 + self.teams) * THREADS // self.teams * self.vector
-        bags = round_up((INT + FLOAT + SHORT) * self.window + output_buffer + INT * (self.task_bags + 1), ALIGNMENT)
+        offsets = THREADS // WARP + INT * (self.task_bags + 1)
+        bags = round_up((INT + FLOAT + SHORT) * self.window + output_buffer + offsets, ALIGNMENT)
         return max(THREADS // WARP * row_builder, bags), max(core_gradients, bags + INT * self.window)
 
     @property
