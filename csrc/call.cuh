@@ -67,6 +67,8 @@ struct alignas(16) Hot {
   int buckets, width;
   int rate;          // its entry in Call::hot_rates
   i64 first_ballot;  // in Call::ballots
+  u64 reciprocal;    // (2^64 - 1) / buckets
+  int ways, spare;   // slots / buckets, and the remainder, which is below 16
 };
 
 // The counts of one slice; after the scan, those of all slices before it.
@@ -163,13 +165,15 @@ __device__ __forceinline__ i64 load_index(const void* values, bool wide, i64 at)
   return wide ? __ldg(static_cast<const i64*>(values) + at) : __ldg(static_cast<const int*>(values) + at);
 }
 
-// The twin of `hashed_ids` in ops/batch.py.
-__device__ __forceinline__ i64 hashed_id(u64 id, u64 rows) {
+__device__ __forceinline__ u64 hash_of(u64 id) {
   id += 0x9e3779b97f4a7c15;
   id = (id ^ id >> 30) * 0xbf58476d1ce4e5b9;
   id = (id ^ id >> 27) * 0x94d049bb133111eb;
-  return ((id ^ id >> 31) >> 1) % rows;
+  return (id ^ id >> 31) >> 1;
 }
+
+// The twin of `hashed_ids` in ops/batch.py.
+__device__ __forceinline__ i64 hashed_id(u64 id, u64 rows) { return hash_of(id) % rows; }
 
 // The ids at `first`, `first + step`, ..., hashed if the feature says so; the one at `last` stands in for those beyond
 // it. No branch separates the loads, so all are in flight at once.

@@ -18,7 +18,8 @@ struct HotIndex {
   i64 *clock, *keys;
   int *counts, *shifts;
   unsigned char* flags;
-  int slots, buckets;
+  int slots, buckets, ways, spare;
+  u64 reciprocal;
 
   __device__ __forceinline__ explicit HotIndex(const Hot& hot)
       : clock(hot.index),
@@ -27,13 +28,21 @@ struct HotIndex {
         shifts(counts + hot.slots),
         flags(reinterpret_cast<unsigned char*>(shifts + hot.buckets + 1)),
         slots(hot.slots),
-        buckets(hot.buckets) {}
+        buckets(hot.buckets),
+        ways(hot.ways),
+        spare(hot.spare),
+        reciprocal(hot.reciprocal) {}
 
-  __device__ __forceinline__ int bucket_of(i64 row) const { return hashed_id(row, buckets); }
+  // hashed_id(row, buckets), without a division of 64 bits: the quotient here is at most one too small.
+  __device__ __forceinline__ int bucket_of(i64 row) const {
+    const u64 hash = hash_of(row);
+    const u32 rest = u32(hash) - u32(__umul64hi(hash, reciprocal)) * buckets;
+    return least(rest, rest - buckets);
+  }
 
-  // A damaged index never leads outside the slots.
+  // Bucket b starts at b * slots / buckets, plus its shift. A damaged index never leads outside the slots.
   __device__ __forceinline__ Ways ways_of(int bucket) const {
-    const auto start = [&](int at) { return int(clamped<i64>(i64(at) * slots / buckets + shifts[at], 0, slots)); };
+    const auto start = [&](u32 at) { return int(least<u32>(at * ways + at * spare / buckets + shifts[at], slots)); };
     return {start(bucket), start(bucket + 1)};
   }
 
@@ -42,19 +51,18 @@ struct HotIndex {
     // Independent loads, to cover the latency of L2. An aligned pair may take in the clock or the first counts.
     constexpr int PAIRS_IN_FLIGHT = 12;
     const auto [first, end] = ways_of(bucket_of(row));
-    int slot = -1;
     for (int base = first - int(u64(keys + first) / sizeof(i64) % 2); base < end; base += 2 * PAIRS_IN_FLIGHT) {
       Vector<i64, 2> pairs[PAIRS_IN_FLIGHT] = {};
 #pragma unroll
       for (int i = 0; i < PAIRS_IN_FLIGHT; ++i) {
-        if (base + 2 * i < end) pairs[i] = load_vector<2>(keys + base + 2 * i);
+        if (2 * i < end - base) pairs[i] = load_vector<2>(keys + base + 2 * i);
       }
+      u32 matches = 0;
 #pragma unroll
-      for (int i = 0; i < 2 * PAIRS_IN_FLIGHT; ++i) {
-        const int at = base + i;
-        slot = pairs[i / 2].at[i % 2] == row + 1 && at >= first && at < end ? at : slot;
-      }
+      for (int i = 0; i < 2 * PAIRS_IN_FLIGHT; ++i) matches |= pairs[i / 2].at[i % 2] == row + 1 ? 1u << i : 0;
+      const int slot = base + __ffs(matches &= ~u32(base < first)) - 1;
+      if (matches && slot < end) return slot;
     }
-    return slot;
+    return -1;
   }
 };

@@ -348,7 +348,10 @@ class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
                 table.list_tensors(lists)
             else:
                 for name in self._table_features[place]:
-                    dense.append(table(jagged[name].values()).float())
+                    if torch.jit.is_scripting():
+                        dense.append(table(jagged[name].values()).float())
+                    else:
+                        dense.append(_traced_rows(table, jagged[name].values()).float())
         rows: Tensor | None = None
         if self._has_tt:
             batch = sequence_input(features, places_of(features, self._served_names))
@@ -365,6 +368,14 @@ class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
     def embedding_configs(self) -> list[EmbeddingConfig]:
         self._refuse_stock_caller()
         return super().embedding_configs()  # type: ignore[no-any-return]
+
+
+def _traced_rows(table: Any, ids: Tensor) -> Tensor:
+    """AOTInductor tunes its GPU kernel for `nn.Embedding` on made-up ids, whose bounds check then ends the process."""
+    if not _is_exporting():
+        return table(ids)  # type: ignore[no-any-return]
+    offsets = torch.arange(ids.shape[0] + 1, dtype=ids.dtype, device=ids.device)
+    return torch.nn.functional.embedding_bag(ids, table.weight, offsets, mode="sum", include_last_offset=True)
 
 
 def meta_twin(collection: Any, configs: list[Any], tt: bool, **options: Any) -> Any:

@@ -222,6 +222,8 @@ class ModuleTables(Tables):
     def __init__(self, bags: nn.ModuleDict, layout: Layout, has_orders: bool) -> None:
         self._bags, self._layout, self._names, self._has_orders = bags, layout, layout.names, has_orders
         self.device, self.frozen = internals.listed_parameters(bags, layout.names[:1], "cores")[0].device, False
+        if not layout.hot_place:
+            self.hot_tensors = []
 
     @functools.cached_property
     def cores(self) -> list[Tensor]:
@@ -229,6 +231,8 @@ class ModuleTables(Tables):
 
     @functools.cached_property
     def tensors(self) -> list[Tensor]:
+        if not (self._has_orders or self.hot_tensors):
+            return self.cores
         return self.parameters + self.orders + [index for _, _, index in self.hot_tensors]
 
     @property

@@ -44,6 +44,7 @@ class FrozenLookup:
         self._kernels, self.graph = None, None
         if not (gpu and reports and self._tables.tensors):
             return
+        gpu = gpu.for_requests()
         self._kernels = CudaBackend(gpu, layout, self._tables, reports, workspace_bytes, allow_tf32)
         if capacity is None:
             return

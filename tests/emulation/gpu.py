@@ -54,6 +54,9 @@ class EmulatedGpu(Gpu):
         self.device, self.processors, self.shared_bytes = torch.device("cpu"), 1, shared_bytes
         self.launched = []
 
+    def for_requests(self):
+        return self
+
     def current_stream(self):
         return contextlib.nullcontext()
 

@@ -1,10 +1,12 @@
 """Loads and launches kernels through the CUDA driver, on PyTorch's current stream."""
 
+import copy
 import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from ctypes import c_size_t, c_uint, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +32,25 @@ class Clear(NamedTuple):
     size: int
 
 
+# The driver's functions that every step calls, with the types of their arguments.
+_FREQUENT_CALLS = {
+    "cuCtxPushCurrent_v2": [c_void_p],
+    "cuCtxPopCurrent_v2": [c_void_p],
+    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
+    "cuMemsetD32Async": [c_void_p, c_uint, c_size_t, c_void_p],
+    "cuGraphLaunch": [c_void_p, c_void_p],
+}
+
+
+@functools.cache
+def _frequent_calls(keeps_interpreter: bool) -> ctypes.CDLL:
+    """`cuda.bindings` has them too, but lets other Python threads run during each."""
+    library = (ctypes.PyDLL if keeps_interpreter else ctypes.CDLL)("libcuda.so.1")
+    for name, arguments in _FREQUENT_CALLS.items():
+        getattr(library, name).argtypes = arguments
+    return library
+
+
 class Gpu:
     """One device. Launches and clears need the stream that `current_stream` gives."""
 
@@ -46,6 +67,16 @@ class Gpu:
         self._driver = driver
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index))))
         self._modules: dict[tuple[Any, ...], Any] = {}
+        self._handle, self._calls = int(self._context), _frequent_calls(False)
+
+    def for_requests(self) -> "Gpu":
+        """The same device, whose launches keep the interpreter's lock: handing that over takes longer than they do.
+
+        A launch into a full queue waits for the device, so training, whose queue may wait for other ranks, lets go.
+        """
+        twin = copy.copy(self)
+        twin._calls = _frequent_calls(True)
+        return twin
 
     def describe(self) -> str:
         return f"CUDA kernels for sm_{self.architecture} ({self.name}), compiled by NVRTC {nvrtc_version()}"
@@ -55,11 +86,15 @@ class Gpu:
         return self
 
     def __enter__(self) -> Any:
-        checked(self._driver.cuCtxPushCurrent(self._context))
-        return self._driver.CUstream(internals.raw_stream(self.device))
+        self._check(self._calls.cuCtxPushCurrent_v2(self._handle))
+        return internals.raw_stream(self.device)
 
     def __exit__(self, *_: object) -> None:
-        self._driver.cuCtxPopCurrent()
+        self._calls.cuCtxPopCurrent_v2(None)
+
+    def _check(self, status: int) -> None:
+        if status:
+            checked((self._driver.CUresult(status),))
 
     def kernel(self, source: str | Path, name: str, constants: Mapping[str, int], shared_bytes: int = 0) -> Any:
         driver, key = self._driver, (source, *constants.items())
@@ -70,16 +105,15 @@ class Gpu:
             function = checked(driver.cuModuleGetFunction(self._modules[key], name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-        return function, shared_bytes
+        return int(function), shared_bytes
 
     def launch(self, kernel: Any, blocks: int, threads: int, argument: ctypes.Structure, stream: Any) -> None:
         function, shared_bytes = kernel
-        arguments = ctypes.c_void_p(ctypes.addressof(argument))
-        address = ctypes.addressof(arguments)
-        checked(self._driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, address, 0))
+        listed = ctypes.byref(c_void_p(ctypes.addressof(argument)))
+        self._check(self._calls.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, listed, 0))
 
     def clear(self, address: int, size: int, stream: Any) -> None:
-        checked(self._driver.cuMemsetD32Async(address, 0, size // 4, stream))
+        self._check(self._calls.cuMemsetD32Async(address, 0, size // 4, stream))
 
     def graph(self, *chains: Sequence[Launch | Clear]) -> Callable[[Any], None]:
         """A function that runs `chains` side by side, the steps of each in order, on the stream that it is given."""
@@ -94,7 +128,7 @@ class Gpu:
             checked(driver.cuGraphDestroy(graph))
 
         def replay(stream: Any) -> None:
-            checked(driver.cuGraphLaunch(executable, stream))
+            self._check(self._calls.cuGraphLaunch(int(executable), stream))
 
         weakref.finalize(replay, driver.cuGraphExecDestroy, executable)
         return replay
@@ -105,10 +139,10 @@ class Gpu:
             node.dst, node.elementSize, node.width, node.height = step.address, 4, step.size // 4, 1
             return checked(self._driver.cuGraphAddMemsetNode(graph, after, len(after), node, self._context))
         node = self._driver.CUDA_KERNEL_NODE_PARAMS()
-        node.func, node.sharedMemBytes = step.kernel
+        node.func, node.sharedMemBytes = self._driver.CUfunction(step.kernel[0]), step.kernel[1]
         node.gridDimX, node.blockDimX = step.blocks, step.threads
         node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
-        arguments = ctypes.c_void_p(ctypes.addressof(step.argument))
+        arguments = c_void_p(ctypes.addressof(step.argument))
         node.kernelParams = ctypes.addressof(arguments)
         return checked(self._driver.cuGraphAddKernelNode(graph, after, len(after), node))
 

@@ -41,6 +41,8 @@ class HotRecord(ctypes.Structure):
         ("gradient", c_int64),
         *_fields(c_int, "slots buckets width rate"),
         ("first_ballot", c_int64),
+        ("reciprocal", c_uint64),
+        *_fields(c_int, "ways spare"),
     )
 
 

@@ -35,6 +35,8 @@ def _hot_records(layout: Layout, tables: Sequence[int]) -> np.ndarray:
             record.slots, record.width = layout.hot_rows[table], layout.shapes[table].dim
             record.buckets, record.rate, record.first_ballot = buckets_of(record.slots), place, ballots
             record.gradient = layout.gradient_offsets[len(layout.core_shapes) + place]
+            record.reciprocal = (2**64 - 1) // record.buckets
+            record.ways, record.spare = divmod(record.slots, record.buckets)
             ballots += record.buckets + 1
     return np.frombuffer(bytearray(records), np.dtype(structs.HotRecord))
 
