@@ -117,9 +117,13 @@ class Reports:
     def add_bad_offsets(self) -> None:
         self._entries[1::-1] = 1
 
+    @property
+    def pending(self) -> bool:
+        return bool(self._entries[0])
+
     def poll(self) -> None:
         """Warn or raise for what has been found since the last call."""
-        if not self._entries[0]:
+        if not self.pending:
             return
         self._entries[0] = 0
         bad_offsets, self._entries[1] = self._entries[1], 0

@@ -36,6 +36,8 @@ class Stored(NamedTuple):
 class FrozenCollection(internals.ModuleWithState):
     """A request has a lane to itself, with that lane's buffers. `lock` takes all lanes, as to change `engine`.
 
+    Requests share no other lock: threads that once queue for one go on waking each other, at twice the time of each.
+
     With `stored`, the weights of `source` are not read.
     """
 
@@ -51,7 +53,7 @@ class FrozenCollection(internals.ModuleWithState):
         weights = Weights.of(source, core_dtype) if stored is None else self._stored_weights(stored)
         self.tables = FrozenTables(source, self._adapter.features, weights, device, core_dtype)
         self.engine = Engine(self.tables, self.tables.least_forms, self.tables.least)
-        self.log, self._log_lock = RequestLog(device), threading.Lock()
+        self.log, self._poll_lock = RequestLog(device), threading.Lock()
         self.open_lanes(1)
         if stored is not None:
             self._restore(stored)
@@ -83,14 +85,13 @@ class FrozenCollection(internals.ModuleWithState):
         with lane.lock:
             lane.follow(caller)
             values = self.engine.lookup_for(lane.place)(batch)
-            with self._log_lock:
-                self.log.offer(batch)
+            self.log.offer(batch)
         return self._adapter.output(features, values, [])
 
     def poll(self) -> None:
         """Report the bad ids and offsets that the device has found."""
-        if self.tables.reports:
-            with self._log_lock:
+        if self.tables.reports and self.tables.reports.pending:
+            with self._poll_lock:
                 self.tables.reports.poll()
 
     def save_state(self, state: dict[str, Any], prefix: str) -> None:

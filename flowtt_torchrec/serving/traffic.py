@@ -2,6 +2,7 @@
 
 import collections
 import random
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ class RequestLog:
         self._requests: collections.deque[Request] = collections.deque()
         self.every, self._countdown, self._random = 1, 1, random.Random(0)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._taking = threading.Lock()
 
     @property
     def is_full(self) -> bool:
@@ -59,9 +61,15 @@ class RequestLog:
         return [request for request in list(self._requests) if has_sound_offsets(request.batch)]
 
     def offer(self, batch: Batch) -> None:
+        """No thread waits here: a request that meets another one being taken is passed over."""
         self._countdown -= 1
-        if self._countdown > 0 or not self.every or self.paused or not batch.size:
-            return
+        if self._countdown <= 0 and self.every and not self.paused and batch.size and self._taking.acquire(False):
+            try:
+                self._take(batch)
+            finally:
+                self._taking.release()
+
+    def _take(self, batch: Batch) -> None:
         # The budget has room for one copy on the device.
         if self._stream and not self._stream.query():
             return

@@ -13,6 +13,7 @@ from torch import nn
 from flowtt_torchrec import TTEmbeddingBagCollection, load_for_inference, prepare_for_inference
 from flowtt_torchrec.serving import folder as folder_module
 from flowtt_torchrec.serving.tables import Engine, Form
+from flowtt_torchrec.serving.traffic import RequestLog
 from tests.conftest import CUDA
 from tests.modules.helpers import tt
 from tests.modules.test_export import batch, collection
@@ -145,3 +146,22 @@ def test_threads_on_their_own_streams_do_not_take_turns(device, monkeypatch, con
         for outputs, own in zip(pool.map(serve, range(4)), wanted, strict=True):
             for out in outputs:
                 assert_close(out, own)
+
+
+def test_a_request_does_not_wait_for_another_that_is_being_logged(monkeypatch):
+    features = requests(1)[0]
+    served = prepare_for_inference(trained(), [features], gpu_bytes=PLENTY, count_every=1, concurrency=2, device=CPU)
+    inside, answered = threading.Event(), threading.Event()
+
+    def slow_copy(log, batch):
+        inside.set()
+        assert answered.wait(30)
+        return batch
+
+    monkeypatch.setattr(RequestLog, "_to_host", slow_copy)
+    with ThreadPoolExecutor(1) as pool:
+        logged = pool.submit(served, features)
+        assert inside.wait(30)
+        output = served(features).values()
+        answered.set()
+        assert torch.equal(logged.result().values(), output)
