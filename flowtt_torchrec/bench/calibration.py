@@ -43,8 +43,8 @@ class Sample:
     forward_ms: float
     train_ms: float
 
-    def errors(self, model: CostModel) -> dict[str, float]:
-        terms = all_terms(self.expected)
+    def errors(self, model: CostModel, counted: bool = False) -> dict[str, float]:
+        terms = all_terms(self.counted if counted else self.expected)
         return {
             "forward": model.forward_ms(terms) / self.forward_ms - 1,
             "train": model.train_ms(terms) / self.train_ms - 1,
@@ -74,7 +74,7 @@ def measure_benchmark(workload: Workload, device: torch.device) -> Sample:
 def summarize(samples: Sequence[Sample], benchmarks: Mapping[str, Sample], device: str) -> dict[str, Any]:
     """The cost model's file: the coefficients, their relative errors on what they were not fitted to, and the samples.
 
-    The errors are those that a planner makes, which has to estimate the unique rows and prefixes.
+    The errors are those of a planner, which has to estimate the unique rows and prefixes, unless they are `counted`.
     """
     held_out = samples[::HELD_OUT_EVERY]
     fitted = [sample for place, sample in enumerate(samples) if place % HELD_OUT_EVERY]
@@ -86,6 +86,7 @@ def summarize(samples: Sequence[Sample], benchmarks: Mapping[str, Sample], devic
         "held_out_workloads": len(held_out),
         "held_out_median_error": {mode: statistics.median(abs(each[mode]) for each in errors) for mode in errors[0]},
         "benchmark_errors": {name: sample.errors(model) for name, sample in benchmarks.items()},
+        "counted_benchmark_errors": {name: sample.errors(model, counted=True) for name, sample in benchmarks.items()},
         "samples": [dataclasses.asdict(sample) for sample in samples],
         "benchmark_samples": {name: dataclasses.asdict(sample) for name, sample in benchmarks.items()},
     }

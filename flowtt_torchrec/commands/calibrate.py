@@ -40,4 +40,8 @@ def calibrate(
         f"{errors['forward']:.1%} forward, {errors['train']:.1%} training."
     )
     for name, errors in summary["benchmark_errors"].items():
-        print(f"Error on {name}: {errors['forward']:+.1%} forward, {errors['train']:+.1%} training.")
+        counted = summary["counted_benchmark_errors"][name]
+        print(
+            f"Error on {name}: {errors['forward']:+.1%} forward, {errors['train']:+.1%} training; "
+            f"{counted['forward']:+.1%} and {counted['train']:+.1%} with its unique rows counted."
+        )

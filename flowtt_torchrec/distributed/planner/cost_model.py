@@ -17,8 +17,8 @@ from flowtt_torchrec.tt.shape import TTShape
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("cost_model.json")
-# Ids are grouped through a bitmap of all rows, or sorted where that is cheaper. A sort costs about this many rows.
-_ROWS_PER_SORT, _ROWS_PER_SORTED_LOOKUP = 256_000_000, 640
+# Ids are grouped through a bitmap of all rows, or sparsely, which costs about as much as this many rows do.
+_SPARSE_ROWS, _SPARSE_ROWS_PER_LOOKUP = 64_000_000, 64
 
 Terms = Mapping[str, float]
 
@@ -34,7 +34,7 @@ def lookup_terms(work: Work) -> Terms:
         "row_products": work.unique_rows * q1 * q2 * q3 * r2,
         "prefixes": work.prefixes,
         "prefix_products": work.prefixes * q1 * r1 * q2 * r2,
-        "scanned_rows": min(work.shape.rows, _ROWS_PER_SORT + _ROWS_PER_SORTED_LOOKUP * work.lookups),
+        "scanned_rows": min(work.shape.rows, _SPARSE_ROWS + _SPARSE_ROWS_PER_LOOKUP * work.lookups),
     }
 
 
