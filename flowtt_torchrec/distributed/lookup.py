@@ -139,6 +139,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
             weights = CommOpGradientScaling.apply(weights, self._weight_scale)
         grouping, batch = ahead.take(tables, features) if ahead else None, to_batch(features, self._keys, weights)
         if self.lookup.layout.hot_place and self._upkeep.is_due():
+            grouping = grouping or self.lookup.group(tables, batch)
             self.lookup.upkeep(tables, batch, tables.with_trained_hot_rows())
         out = self.lookup(tables, batch, self._update_of, grouping)
         if sequences:
@@ -148,7 +149,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
     def group_ahead(self, features: KeyedJaggedTensor) -> GroupedAhead:
         """Group the ids on the current stream, for a later `forward` on another."""
         tables, batch = self._tables(), to_batch(features, self._keys, None)
-        grouping = self.lookup.backend_for(tables, batch).group(tables, batch)
+        grouping = self.lookup.group(tables, batch)
         done = torch.cuda.current_stream(tables.device).record_event() if batch.ids.is_cuda else None
         return GroupedAhead(grouping, done, _order_version(tables))
 

@@ -145,10 +145,11 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
         return ModuleTables(tables_of(self), self.lookup.layout, self._has_orders)
 
     def _look_up(self, batch: Batch) -> Tensor:
-        tables = self.tt_tables()
+        tables, grouping = self.tt_tables(), None
         if self._hot_names:
+            grouping = self.lookup.group(tables, batch) if torch.is_grad_enabled() else None
             self._keep_up(batch, tables)
-        return self.lookup(tables, batch, self._update.of).float()
+        return self.lookup(tables, batch, self._update.of, grouping).float()
 
     def _needs_graph(self, features: KeyedJaggedTensor) -> bool:
         """Whether this call is being traced, or has only shapes. It then goes through the operator."""

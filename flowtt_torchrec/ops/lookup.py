@@ -106,7 +106,7 @@ class Lookup:
 
         `update_of(parameters)` gives the update that takes their gradient, or None to send it through autograd. It is
         asked once the device has work, since going over hundreds of tables takes the host a while. `grouping` comes
-        from the backend's `group`, or is None.
+        from `group`, or is None.
         """
         trains, backend = torch.is_grad_enabled(), self.backend_for(tables, batch)
         out, grouping = backend.forward(tables, batch, trains, grouping)
@@ -117,6 +117,10 @@ class Lookup:
         call, update = ForwardCall(backend, tables, grouping), update_of(tables.parameters)
         leaves = (None, *tables.parameters) if update is None else update.watch(call)
         return _LookupFunction.apply([out], call, update, batch, batch.weights, *leaves)
+
+    def group(self, tables: Tables, batch: Batch) -> Any:
+        """Start grouping the ids of a later call, so that the device has work meanwhile."""
+        return self.backend_for(tables, batch).group(tables, batch)
 
     def upkeep(self, tables: Tables, batch: Batch, chosen: Sequence[int]) -> None:
         """Before a call that trains them: let `batch` decide which rows of the `chosen` tables are hot."""

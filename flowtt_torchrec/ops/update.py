@@ -27,7 +27,7 @@ from flowtt_torchrec.tt.shape import NUM_CORES
 
 # Cores that are also inputs of the lookup's autograd node let a pass that asks for their gradients by name reach it.
 # On a GPU each costs the host 10 to 30 microseconds a step, so beyond this many only the first tables' middle ones are.
-LINKED_CORES, LINKED_TABLES = 12, 24
+LINKED_CORES, LINKED_TABLES = 12, 8
 _CHANGED = (
     "the TT cores were modified by an inplace operation between a forward call and its backward, which needs their "
     "earlier values. Step the optimizer or load the weights after backward."

@@ -18,6 +18,7 @@ from flowtt_torchrec import (
     grow,
     prepare_for_inference,
 )
+from flowtt_torchrec.ops.cuda import backend
 from tests.modules.helpers import tt
 from tests.reference import addends_of, assert_close, doubles, rows_of
 from tests.serving.helpers import assert_same_output, in_forms
@@ -64,6 +65,26 @@ def trained(device="cpu", **more):
 def whole(model):
     with torch.no_grad():
         return model(features(torch.arange(ROWS), next(model.parameters()).device)).values()
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_many_tables_may_move_between_steps(kernel_device, monkeypatch, ordered):
+    monkeypatch.setattr(backend, "MANY_TENSORS", 1)
+    more = {"tt_order": torch.randperm(ROWS)} if ordered else {}
+    still = collection(**more).to(kernel_device)
+    moved, old = copy.deepcopy(still), []
+    table = moved.embedding_bags["t"]
+    for model in still, moved:
+        apply_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.01})
+    for step in range(9):
+        for tensor in [*table.parameters(), table.hot.index, *[table.order] * ordered] * (step % 4 == 3):
+            old.append(tensor.data)
+            tensor.data = tensor.data.clone()
+            old[-1].zero_()
+        for model in still, moved:
+            model(features(drifting(step), kernel_device)).values().sin().sum().backward()
+    assert torch.equal(keys_of(moved), keys_of(still))
+    assert_close(whole(moved), whole(still))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

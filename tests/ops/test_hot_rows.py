@@ -66,6 +66,15 @@ def test_orders_hashes_shared_tables_and_other_depths(device, ranks):
     draw(device, [TTShape.choose(900, 16, ranks)] * 2, [20, 5], features, orders=orders).check()
 
 
+def test_the_words_around_the_keys_are_not_taken_for_keys(device):
+    case = draw(device, SHAPES[:1], [20], size=100, longest=10)
+    index = hot.Index.of(case.hots[0][2], 20)
+    cold = sorted(set(case.ids.tolist()) - set(index.held()[0].tolist()))
+    index.clock.fill_(cold[0] + 1)
+    index.counts[:2] = torch.tensor([cold[1] + 1, 0])
+    case.check()
+
+
 @pytest.mark.parametrize("longest", [1, 6])
 def test_without_grouping(kernel_device, longest):
     case = draw(kernel_device, [TTShape.choose(900, 14, 8, None, (2, 2, 4)), *SHAPES[1:]], SLOTS, longest=longest)

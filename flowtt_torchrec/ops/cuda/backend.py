@@ -144,7 +144,9 @@ class CudaBackend:
         groupings = self._plan(batch, self.families) if batch.ids.numel() and batch.size else []
         if not self._can_keep(groupings):
             return None
-        call, addresses = self._checking_call(batch, batch.ids), self.locate(tables)
+        # Of the tables, grouping reads only their orders.
+        call, guess = self._checking_call(batch, batch.ids), self._addresses.likely
+        addresses = self.locate(tables) if guess is None or guess["order"].any() else guess
         with self._gpu.current_stream() as stream:
             for grouping in groupings:
                 grouping.span.wave.describe(call, batch, addresses)
