@@ -11,6 +11,7 @@ from flowtt_torchrec.ops.layout import Layout, PlacedFeature
 
 # The kernels hold a position in the ids, and a bag's index, in 32 bits.
 MAX_LOOKUPS = 2**31 - 2**16
+_INDEX_TYPES = torch.int64, torch.int32
 ON_BAD_ID = ("warn", "raise")
 BAD_OFFSETS = "the batch is malformed: its bag lengths must not be negative, and must add up to the number of its ids"
 
@@ -32,23 +33,25 @@ class Batch(NamedTuple):
 def check_batch(batch: Batch, device: torch.device) -> None:
     """Kernels take raw addresses, so what they assume about a batch is checked here."""
     ids, offsets, weights, size, keys = batch
-    for name, tensor in ("ids", ids), ("offsets", offsets), ("weights", weights):
-        if tensor is None:
-            continue
-        if tensor.device != device:
-            raise RuntimeError(f"the tables are on {device}, but the {name} are on {tensor.device}")
-        if tensor is not weights and (tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != 1):
-            raise TypeError(f"{name} must be a 1-D int32 or int64 tensor, got {tensor.dim()}-D {tensor.dtype}")
-        if not tensor.is_contiguous():
-            raise ValueError(f"{name} must be contiguous")
-        if tensor.numel() > MAX_LOOKUPS:
-            raise ValueError(f"a batch holds at most {MAX_LOOKUPS} {name}, got {tensor.numel()}")
-    if weights is not None and weights.numel() != ids.numel():
-        raise ValueError(f"the batch has {ids.numel()} ids but {weights.numel()} weights")
-    if offsets.numel() <= (bags := (max(keys, default=-1) + 1) * size):
-        raise ValueError(f"{bags} bags need {bags + 1} offsets, got {offsets.numel()}")
-    if ids.numel() and offsets.numel() == 1:
+    lookups, ends = _checked_size("ids", ids, device), _checked_size("offsets", offsets, device)
+    if weights is not None and _checked_size("weights", weights, device, is_index=False) != lookups:
+        raise ValueError(f"the batch has {lookups} ids but {weights.numel()} weights")
+    if ends <= (bags := (max(keys) + 1) * size if keys else 0):
+        raise ValueError(f"{bags} bags need {bags + 1} offsets, got {ends}")
+    if lookups and ends == 1:
         raise ValueError(BAD_OFFSETS)
+
+
+def _checked_size(name: str, tensor: Tensor, device: torch.device, is_index: bool = True) -> int:
+    if tensor.device != device:
+        raise RuntimeError(f"the tables are on {device}, but the {name} are on {tensor.device}")
+    if is_index and (tensor.dtype not in _INDEX_TYPES or tensor.dim() != 1):
+        raise TypeError(f"{name} must be a 1-D int32 or int64 tensor, got {tensor.dim()}-D {tensor.dtype}")
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous")
+    if (size := tensor.numel()) > MAX_LOOKUPS:
+        raise ValueError(f"a batch holds at most {MAX_LOOKUPS} {name}, got {size}")
+    return size
 
 
 def has_sound_offsets(batch: Batch) -> bool:

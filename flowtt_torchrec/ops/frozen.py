@@ -8,13 +8,15 @@ from torch import Tensor
 from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
-from flowtt_torchrec.ops.cuda.graph import REPLAY_LAUNCHES, Capacity, Graph
+from flowtt_torchrec.ops.cuda.graph import REPLAY_LAUNCHES, Capacity, Graph, Launches
 from flowtt_torchrec.ops.layout import Feature, Layout
 from flowtt_torchrec.ops.table import Table, Tables
 from flowtt_torchrec.ops.torch_backend import TorchBackend
 
 # Up to this many ids, copying all of them to the host is quicker than first learning where the needed ones are.
 FEW_IDS = 2**16
+# The forms of batch whose launches are kept, at about 1 KB of host memory each.
+KEPT_FORMS = 1024
 
 
 class FrozenLookup:
@@ -41,10 +43,10 @@ class FrozenLookup:
         on_host = on_host if gpu else range(len(tables))
         self._tables = Tables([Table() if at in on_host else each for at, each in enumerate(tables)], device, True)
         self._host = _HostTables(layout, tables, on_host, reports, workspace_bytes, device) if on_host else None
-        self._kernels, self.graph = None, None
+        self._kernels, self.graph, self._launches = None, None, dict[object, Launches]()
         if not (gpu and reports and self._tables.tensors):
             return
-        gpu = gpu.for_requests()
+        self._gpu = gpu = gpu.for_requests()
         self._kernels = CudaBackend(gpu, layout, self._tables, reports, workspace_bytes, allow_tf32)
         if capacity is None:
             return
@@ -67,9 +69,19 @@ class FrozenLookup:
             )
         if batch.ids.device != self._device:
             batch = batch.map(lambda tensor: tensor.to(self._device))
+        ids, offsets, _, size, keys = batch
+        lookups, ends = ids.numel(), offsets.numel()
+        form = size, keys, ends, lookups < ends, ids.dtype, offsets.dtype
+        if (kept := self._launches.get(form)) and 0 < lookups <= kept.lookups:
+            return kept(batch)
         if graph and graph.capacity.holds(batch) and kernels.launches(batch) > REPLAY_LAUNCHES:
             return graph(batch)
-        return kernels.forward(self._tables, batch, False)[0]
+        if not (launches := kernels.direct_launches(self._tables, batch)):
+            return kernels.forward(self._tables, batch, False)[0]
+        if len(self._launches) >= KEPT_FORMS:
+            self._launches.clear()
+        kept = self._launches[form] = Launches(self._gpu, launches, batch, self._layout.width)
+        return kept(batch)
 
 
 class _HostTables:

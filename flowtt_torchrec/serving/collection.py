@@ -36,7 +36,7 @@ class Stored(NamedTuple):
 class FrozenCollection(internals.ModuleWithState):
     """A request has a lane to itself, with that lane's buffers. `lock` takes all lanes, as to change `engine`.
 
-    Requests share no other lock: threads that once queue for one go on waking each other, at twice the time of each.
+    Requests share no other lock: threads that once queue for one go on waking each other.
 
     With `stored`, the weights of `source` are not read.
     """
@@ -46,6 +46,7 @@ class FrozenCollection(internals.ModuleWithState):
     ) -> None:
         super().__init__()
         self.device, self._core_dtype, self._configs = device, core_dtype, configs_of(source)
+        self._on_gpu = device.type == "cuda"
         self._weighted = isinstance(source, EmbeddingBagCollection) and source.is_weighted()
         is_tt, self._description = isinstance(source, TTCollection), describe(source)
         self._make_source = twin_maker(source, self._configs, is_tt, **source.options if is_tt else {})
@@ -76,10 +77,10 @@ class FrozenCollection(internals.ModuleWithState):
         return self._weighted  # type: ignore[no-any-return]
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
-        features = maybe_td_to_kjt(features, None)
+        features = features if type(features) is KeyedJaggedTensor else maybe_td_to_kjt(features, None)
         batch = self._adapter.batch(features, features.weights().detach().float() if self._weighted else None)
         check_batch(batch, _CPU if batch.ids.is_cpu else self.device)
-        caller = internals.raw_stream(self.device) if self.device.type == "cuda" else threading.get_ident()
+        caller = internals.raw_stream(self.device) if self._on_gpu else threading.get_ident()
         lane = self._lane_of.get(caller) or self._lane_of.setdefault(caller, next(self._next_lanes))
         self.poll()
         with lane.lock:

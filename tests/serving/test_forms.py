@@ -1,5 +1,6 @@
 """Every form, on every path, gives the trained model's output."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
 from flowtt_torchrec import TTEmbeddingBagCollection
+from flowtt_torchrec.ops import frozen
 from flowtt_torchrec.ops.cuda import family, runtime
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
 from tests.modules.helpers import stock_twin, tt
@@ -42,6 +44,21 @@ def test_one_hot_few_and_long_bags(device, kinds, weighted):
     for longest, dtype in (1, torch.int64), (20, torch.int32), (200, torch.int64):
         (features,) = requests(size=3, longest=longest, weighted=weighted, dtype=dtype)
         assert_same_output(served, twin, features, device)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_requests_of_one_form_share_their_launches(kernel_device, monkeypatch, weighted):
+    monkeypatch.setattr(frozen, "KEPT_FORMS", 5)
+    model = trained(weighted)
+    served, twin = in_forms(model, kernel_device, PLACEMENTS[1]), expected_of(model)
+    for size, longest, dtype in itertools.product((2, 3), (1, 9, 0, 4, 200), (torch.int64, torch.int32)):
+        for features in requests(3, size, longest, weighted, dtype=dtype):
+            assert_same_output(served, twin, features, kernel_device)
+    (features,) = requests(1, 3, 4, weighted, dtype=torch.int32)
+    features.values().fill_(-1)
+    assert not served(features.to(kernel_device)).values().cpu().any()
+    with pytest.warns(RuntimeWarning, match="id -1 is out of range"):
+        served.poll()
 
 
 def test_each_size_of_request_takes_its_own_path(emulated):

@@ -14,7 +14,7 @@ from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.family import SORT, Family, by_family, vector_of
 from flowtt_torchrec.ops.cuda.grouping import Grouping
-from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
+from flowtt_torchrec.ops.cuda.runtime import Gpu, Launch, check_operand
 from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP
 from flowtt_torchrec.ops.cuda.upkeep import Upkeep
 from flowtt_torchrec.ops.cuda.wave import ADDRESSES, Wave
@@ -222,6 +222,18 @@ class CudaBackend:
         direct = sum(family.direct_kernel(batch) is not None for family in self.families)
         return direct + (len(self.families) - direct) * GROUPED_LAUNCHES + self.has_dense
 
+    def direct_launches(self, tables: Tables, batch: Batch) -> list[Launch]:
+        """Those of a pooled call without gradients, if it needs no grouping. Each is still to be given the output."""
+        kernels = [family.direct_kernel(batch) for family in self.families]
+        if not all(kernels) or self._layout.sequences or not batch.ids.numel() or not batch.size:
+            return []
+        addresses, call = self.locate(tables), self._checking_call(batch, batch.ids)
+        call.pooled_stride, launches = self._layout.width, []
+        for family, kernel in zip(self.families, filter(None, kernels), strict=True):
+            launches.append(family.direct_launch(kernel, structs.Call.from_buffer_copy(call), batch, addresses))
+            call.checked_bags = 0
+        return [*launches, self._dense_launch(self._dense, call, batch, addresses)] if self._dense else launches
+
     def sorts(self, batch: Batch) -> bool:
         """Whether a call without gradients uses PyTorch's sort."""
         return any(family.direct_kernel(batch) is None and family.method(batch) == SORT for family in self.families)
@@ -238,15 +250,16 @@ class CudaBackend:
         with self._gpu.current_stream() as stream:
             for family, kernel in zip(self.families, direct, strict=True):
                 if kernel:
-                    family.whole.describe(call, batch, addresses)
-                    family.launch_direct(kernel, call, stream)
+                    self._gpu.launch(*family.direct_launch(kernel, call, batch, addresses), stream)
                     call.checked_bags = 0
             self._launch("forward", call, batch, addresses, groupings, stream, trains)
             if self._dense:
-                self._dense.describe(call, batch, addresses)
-                bags = -(-batch.ids.numel() // call.num_features) if self._layout.sequences else batch.size
-                blocks = call.num_features * -(-bags // self._bags_per_block)
-                self._gpu.launch(self._gather, blocks, THREADS, call, stream)
+                self._gpu.launch(*self._dense_launch(self._dense, call, batch, addresses), stream)
+
+    def _dense_launch(self, wave: Wave, call: structs.Call, batch: Batch, addresses: np.ndarray) -> Launch:
+        wave.describe(call, batch, addresses)
+        bags = -(-batch.ids.numel() // call.num_features) if self._layout.sequences else batch.size
+        return Launch(self._gather, call.num_features * -(-bags // self._bags_per_block), THREADS, call)
 
     def _gradient(
         self,

@@ -5,9 +5,11 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import structs, tiling
-from flowtt_torchrec.ops.cuda.runtime import Gpu
+from flowtt_torchrec.ops.cuda.runtime import Gpu, Launch
 from flowtt_torchrec.ops.cuda.wave import Wave, bitmap_cells, coarse_words
 from flowtt_torchrec.ops.layout import Layout
 
@@ -129,11 +131,12 @@ class Family:
             return "one_hot" if self._num_features * batch.size <= self._max_direct else None
         return "few_bags" if lookups <= min(self._max_direct, FEW_BAGS_MAX_LENGTH * bags) else None
 
-    def launch_direct(self, kernel: str, call: structs.Call, stream: Any) -> None:
+    def direct_launch(self, kernel: str, call: structs.Call, batch: Batch, addresses: np.ndarray) -> Launch:
+        self.whole.describe(call, batch, addresses)
         blocks = call.num_features * call.batch_size * self.tiling.q2
         if kernel == "one_hot":
             blocks = -(-blocks * tiling.WARP // tiling.THREADS)
-        self.gpu.launch(self.kernels[kernel], blocks, tiling.THREADS, call, stream)
+        return Launch(self.kernels[kernel], blocks, tiling.THREADS, call)
 
     def compile_inference(self) -> None:
         """So that no later batch waits for the compiler, whichever path it takes."""

@@ -1,4 +1,4 @@
-"""Replays the lookups of frozen tables as a CUDA graph, for any batch up to a size.
+"""Replays the lookups of frozen tables: many launches as a CUDA graph, for any batch up to a size, and few as they are.
 
 The graph is built node by node. A stream capture would make a synchronization on any other thread fail.
 """
@@ -100,3 +100,22 @@ class Graph:
             self._gpu.launch(self._restage, blocks, THREADS, self._to, stream)
             self._replay(stream)
         return self._out[: batch.size].clone()
+
+
+class Launches:
+    """Those that a backend gave for `batch`. They serve one call at a time, on a batch of its form and no more ids."""
+
+    def __init__(self, gpu: Gpu, launches: list[Launch], batch: Batch, width: int) -> None:
+        self._gpu, self._launches, self._shape = gpu, launches, (batch.size, width)
+        self.lookups = batch.ids.numel()
+
+    def __call__(self, batch: Batch) -> Tensor:
+        gpu, (ids, offsets, weights, _, _) = self._gpu, batch
+        out = torch.empty(self._shape, dtype=torch.float32, device=gpu.device)
+        call: Any
+        with gpu.current_stream() as stream:
+            for kernel, blocks, threads, call in self._launches:
+                call.ids, call.offsets, call.num_lookups = ids.data_ptr(), offsets.data_ptr(), ids.numel()
+                call.weights, call.pooled = 0 if weights is None else weights.data_ptr(), out.data_ptr()
+                gpu.launch(kernel, blocks, threads, call, stream)
+        return out
