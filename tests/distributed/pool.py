@@ -19,7 +19,8 @@ from flowtt_torchrec.ops.cuda import runtime
 from tests.emulation.gpu import EmulatedGpu
 
 START_SECONDS = 180
-CASE_SECONDS = 45
+# Beyond this a case is taken to hang. One that compiles can take a minute on a busy machine.
+CASE_SECONDS = 120
 # How long the other ranks get to finish once one has failed.
 GRACE_SECONDS = 3
 # Ranks form hosts of this size, so that four ranks give the table-row-wise and grid types two hosts.
