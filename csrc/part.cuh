@@ -15,7 +15,6 @@ struct alignas(16) Part {
   u32 first_cell, words;  // of the slice, and per prefix
   int groups, first_slot, end_slot;
   int round_slot, table_place, d2;
-  int chunk_place, next;  // `next` is the chunk's next part that falls to this warp, or 0
   Group group[TILE];  // beyond the last one, empty ones at the part's end
 
   // A chunk with many rows is cut into more parts than its groups need, to share the rows among warps.
@@ -24,11 +23,8 @@ struct alignas(16) Part {
     return least(most(ceil_div(chunk.groups, PART_GROUPS), least(chunk.rows / PART_ROWS, CHUNK_PARTS)), chunk.groups);
   }
 
-  // Returns whether the chunk `at` has that many parts.
-  __device__ __forceinline__ bool fetch(const Call& call, int at, u32 index, int first_round_slot) {
-    const Chunk chunk = call.chunks[at];
+  __device__ __forceinline__ void fetch(const Call& call, const Chunk& chunk, u32 index, int first_round_slot) {
     const u32 count = count_in(chunk);
-    if (index >= count) return false;
     const int lane = lane_id(), first = index * chunk.groups / count, size = (index + 1) * chunk.groups / count - first;
     Group own = {0, chunk.first_slot + chunk.rows};
     if (first + lane < chunk.groups) own = call.groups[chunk.first_group + first + lane];
@@ -52,11 +48,8 @@ struct alignas(16) Part {
       end_slot = end;
       round_slot = first_round_slot;
       if (HOT) table_place = chunk.table, d2 = chunk.d2;
-      chunk_place = at;
-      next = index + call.chunk_tickets < count ? index + call.chunk_tickets : 0;
     }
     __syncwarp();
-    return true;
   }
 
   __device__ __forceinline__ int slot_of(int index) const { return index < TILE ? group[index].first_slot : end_slot; }

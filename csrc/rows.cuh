@@ -226,12 +226,14 @@ class alignas(16) RowBuilder {
 template <typename Build>
 __device__ __forceinline__ void for_each_part(const Call& call, const ChunkRange& range, u32 ticket, Part& part,
                                               Build build) {
-  int at = range.first_chunk + ticket / call.chunk_tickets, index = ticket % call.chunk_tickets;
-  while (part.fetch(call, at, index, range.first_slot)) {
+  const int at = range.first_chunk + ticket / call.chunk_tickets;
+  for (u32 index = ticket % call.chunk_tickets;;) {
+    const Chunk chunk = call.chunks[at];
+    const u32 count = Part::count_in(chunk);
+    if (index >= count) return;
+    part.fetch(call, chunk, index, range.first_slot);
     build();
-    at = part.chunk_place, index = part.next;
-    __syncwarp();
-    if (!index) return;
+    if ((index += call.chunk_tickets) >= count) return;
   }
 }
 

@@ -36,7 +36,7 @@ TILE, DEPTH, DIGIT_ROWS = 16, 8, 256
 BANK_SHIFT = 8
 CHUNKS_UNDER_WAY = 3
 POINTER, FLOAT, INT, SHORT, ALIGNMENT = 8, 4, 4, 2, 16
-# `Part` of csrc/part.cuh and `Header` of csrc/chunk.cuh without its homes and digits.
+# `Part` of csrc/part.cuh with its padding, and `Header` of csrc/chunk.cuh without its homes and digits.
 PART_BYTES = 3 * POINTER + 10 * INT + TILE * structs.GROUP
 HEADER_BYTES = structs.CHUNK + ctypes.sizeof(structs.TableRecord) + structs.RATE + WARP * structs.GROUP + 3 * INT
 
