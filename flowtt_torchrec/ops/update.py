@@ -5,6 +5,7 @@ of the cores, such as a regularizer, has had its turn. Autograd then needs no no
 """
 
 import functools
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,8 +27,9 @@ from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.tt.shape import NUM_CORES
 
 # Cores that are also inputs of the lookup's autograd node let a pass that asks for their gradients by name reach it.
-# On a GPU each costs the host 10 to 30 microseconds a step, so beyond this many only the first tables' middle ones are.
-LINKED_CORES, LINKED_TABLES = 12, 8
+# On a GPU each costs the host 10 to 30 microseconds a step. So once a job has made a pass without ever naming a core,
+# they take turns, this many at a time: enough to notice if it starts to.
+LINKED_CORES = 12
 _CHANGED = (
     "the TT cores were modified by an inplace operation between a forward call and its backward, which needs their "
     "earlier values. Step the optimizer or load the weights after backward."
@@ -90,7 +92,8 @@ class CoreUpdate:
             self._from_host = torch.empty(0, device="cpu", requires_grad=True).to(self._device, copy=True)
         self._open: weakref.WeakSet[ForwardCall] = weakref.WeakSet()
         self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
-        self._delivering = False
+        self._delivering = self._was_named = self._has_stepped = False
+        self._turn = 0
         self._streams: dict[int, torch.cuda.Stream] = {}  # by handle, as making one takes the host a while
         self._stepped_on: torch.cuda.Stream | None = None
         watched = [index for index, own in enumerate(optimizers) if own or sharing]
@@ -121,9 +124,11 @@ class CoreUpdate:
         captures = self._leaf.is_cuda and torch.cuda.is_current_stream_capturing()
         if captures or (self._sharing and self.has_other_hooks()):
             return [self._leaf]
-        if len(self.cores) <= LINKED_CORES or not self._leaf.is_cuda:
+        if len(self.cores) <= LINKED_CORES or self._was_named or not (self._has_stepped and self._leaf.is_cuda):
             return [self._from_host, *self.cores]
-        return [self._from_host, *self.cores[1 : NUM_CORES * LINKED_TABLES : NUM_CORES]]
+        trained, self._turn = list(itertools.compress(self.cores, call.trained)), self._turn + 1
+        turns = -(-len(trained) // LINKED_CORES) or 1
+        return [self._from_host, *trained[self._turn % turns :: turns]]
 
     def check_unchanged(self, call: ForwardCall) -> None:
         """Raise if the cores are no longer those that `call` used."""
@@ -137,10 +142,11 @@ class CoreUpdate:
                 "these TT cores are updated by their collection, so torch.autograd.grad and backward(inputs=...) "
                 "cannot take their gradients. Call backward() without inputs."
             )
+        self._was_named = True
 
     def receive(self, call: ForwardCall, batch: Batch, grad: Tensor) -> None:
         """From a lookup's backward: take its part of this pass's gradient."""
-        found = self._pass()
+        found, self._has_stepped = self._pass(), True
         found.lookups.append((call, batch, grad))
         if grad.is_cuda:
             if (handle := internals.raw_stream(self._device)) not in self._streams:

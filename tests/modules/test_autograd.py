@@ -125,11 +125,26 @@ def test_autograd_grad_returns_gradients_and_steps_nothing(device):
 
 
 @pytest.mark.gpu
-def test_naming_the_cores_of_many_tables_is_refused(monkeypatch):
-    monkeypatch.setattr(update, "LINKED_CORES", 3)
+def test_a_job_that_starts_by_naming_cores_may_have_many_tables(monkeypatch):
+    monkeypatch.setattr(update, "LINKED_CORES", 2)
+    fused, plain, step = twins(torch.device("cuda"))
+    for named in (True, False) * 3:
+        features = random_features("cuda")
+        for bags in fused, plain:
+            loss(bags, features).backward(inputs=list(bags.parameters())[-1:] if named else None)
+        step()
+    assert_same_cores(fused, plain)
+
+
+@pytest.mark.gpu
+def test_naming_any_core_of_many_tables_later_is_refused(monkeypatch):
+    monkeypatch.setattr(update, "LINKED_CORES", 2)
     fused, *_ = twins(torch.device("cuda"))
-    with pytest.raises(RuntimeError, match=re.escape("backward(inputs=...) cannot take their gradients")):
-        loss(fused, random_features("cuda")).backward(inputs=list(fused.parameters()))
+    cores, features = list(fused.parameters()), random_features("cuda")
+    loss(fused, features).backward()
+    for inputs, calls in (cores, 1), *(([core], -(-len(cores) // 2)) for core in cores):
+        with pytest.raises(RuntimeError, match=re.escape("backward(inputs=...) cannot take their gradients")):
+            [loss(fused, features).backward(inputs=inputs) for _ in range(calls)]
 
 
 @pytest.mark.parametrize("retains", [False, True])

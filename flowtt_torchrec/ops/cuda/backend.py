@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -227,12 +227,10 @@ class CudaBackend:
         kernels = [family.direct_kernel(batch) for family in self.families]
         if not all(kernels) or self._layout.sequences or not batch.ids.numel() or not batch.size:
             return []
-        addresses, call = self.locate(tables), self._checking_call(batch, batch.ids)
-        call.pooled_stride, launches = self._layout.width, []
-        for family, kernel in zip(self.families, filter(None, kernels), strict=True):
-            launches.append(family.direct_launch(kernel, structs.Call.from_buffer_copy(call), batch, addresses))
-            call.checked_bags = 0
-        return [*launches, self._dense_launch(self._dense, call, batch, addresses)] if self._dense else launches
+        call = self._checking_call(batch, batch.ids)
+        call.pooled_stride = self._layout.width
+        launches = self._ungrouped(call, batch, self.locate(tables), kernels)
+        return [launch._replace(argument=structs.Call.from_buffer_copy(call)) for launch in launches]
 
     def sorts(self, batch: Batch) -> bool:
         """Whether a call without gradients uses PyTorch's sort."""
@@ -248,18 +246,22 @@ class CudaBackend:
         trains: bool,
     ) -> None:
         with self._gpu.current_stream() as stream:
-            for family, kernel in zip(self.families, direct, strict=True):
-                if kernel:
-                    self._gpu.launch(*family.direct_launch(kernel, call, batch, addresses), stream)
-                    call.checked_bags = 0
             self._launch("forward", call, batch, addresses, groupings, stream, trains)
-            if self._dense:
-                self._gpu.launch(*self._dense_launch(self._dense, call, batch, addresses), stream)
+            for launch in self._ungrouped(call, batch, addresses, direct):
+                self._gpu.launch(*launch, stream)
 
-    def _dense_launch(self, wave: Wave, call: structs.Call, batch: Batch, addresses: np.ndarray) -> Launch:
-        wave.describe(call, batch, addresses)
-        bags = -(-batch.ids.numel() // call.num_features) if self._layout.sequences else batch.size
-        return Launch(self._gather, call.num_features * -(-bags // self._bags_per_block), THREADS, call)
+    def _ungrouped(
+        self, call: structs.Call, batch: Batch, addresses: np.ndarray, direct: list[str | None]
+    ) -> Iterator[Launch]:
+        """The launches of the `direct` kernels, and last that of the dense tables. Each changes `call`."""
+        for family, kernel in zip(self.families, direct, strict=True):
+            if kernel:
+                yield family.direct_launch(kernel, call, batch, addresses)
+                call.checked_bags = 0
+        if self._dense:
+            self._dense.describe(call, batch, addresses)
+            bags = -(-batch.ids.numel() // call.num_features) if self._layout.sequences else batch.size
+            yield Launch(self._gather, call.num_features * -(-bags // self._bags_per_block), THREADS, call)
 
     def _gradient(
         self,
