@@ -25,15 +25,17 @@ struct CoreGradients {
     Header *current = headers, *next = headers + 1, *after = headers + 2;
     for (int step = 0, finished = 0;; ++step) {
       await_copies();
-      if (thread_id() == 0) drop_follower(call, *next);
+      if (step && thread_id() == 0) drop_follower(call, *next);
       __syncthreads();
       if (step >= EMPTY_CHUNKS && current->ticket >= size)
         return phases.finish(thread_id() ? 0 : finished - EMPTY_CHUNKS, size, last);
       finished += !current->in_run;
       const int ticket = thread_id() == 0 ? next_ticket(call, *next, phases) : 0;
       request_groups(call, range, *next);
+      // The first rows are loaded during the product, unless its fragments of B need their registers.
+      if constexpr (R1 > 32) multiply_prefixes(current->chunk.groups, staged, prefixes);
       RowGradients rows(call, *current);
-      multiply_prefixes(current->chunk.groups, staged, prefixes);
+      if constexpr (R1 <= 32) multiply_prefixes(current->chunk.groups, staged, prefixes);
       await_copies();
       __syncthreads();
 
@@ -41,7 +43,6 @@ struct CoreGradients {
       request_rate(call, *next);
       if (current->chunk.groups && current->rate.sum) prefetch_slice(current->rate.sum, *current);
       rows.run(prefixes);
-      if constexpr (HOT) differentiate_hot_rows(call, *current);
       auto digits = request_digits(call, *next);
       prefetch_rows(call, *next);
       __syncthreads();
@@ -50,6 +51,8 @@ struct CoreGradients {
       __syncthreads();
       request_slices(*next, staged, !next->in_run);
       digits.write(next->d3);
+      // Their loads wait alongside those of the next slices.
+      if constexpr (HOT) differentiate_hot_rows(call, *current);
       Header* const done = current;
       current = next;
       next = after;
@@ -100,7 +103,7 @@ struct CoreGradients {
         if (rate.lr != 0) add_atomically(const_cast<float*>(hot.weight) + at, change);
       };
       for_each_hot_vector<4>(hot, header.table, chunk.d2, group, chunk.first_slot + first,
-                             least(chunk.rows - first, WARP_ROWS), header.d3 + first, load, take);
+                             least(chunk.rows - first, WARP_ROWS), header.d3 + first, rate.sum, load, take);
     }
   }
 

@@ -58,6 +58,14 @@ __device__ __forceinline__ float half_to_float(u16 bits) {
   return value;
 }
 
+// These two are within two units in the last place. The exact ones are subroutines, which cost their caller registers.
+__device__ __forceinline__ float quick_root(float value) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ float quick_quotient(float a, float b) { return __fdividef(a, b); }
+
 #if __CUDA_ARCH__ >= 900
 constexpr bool VECTOR_ATOMICS = true;
 #else

@@ -34,9 +34,11 @@ __device__ __forceinline__ void share_vectors(const Hot& hot, int hot_slot, int 
 
 // The same for the `rows` slots from `first_slot`, which have the last digits `d3` and lie in the slice `d2` of `table`.
 // `group` is the lane's own of the groups that hold them; lanes beyond the last one have a later first slot than any.
+// `ahead` is the array that `load` reads by `at`, if there is one: all its rows are fetched at once.
 template <int IN_FLIGHT, typename Load, typename Apply>
 __device__ __forceinline__ void for_each_hot_vector(const Hot& hot, const Table& table, u32 d2, Group group,
-                                                    int first_slot, int rows, const u16* d3, Load load, Apply apply) {
+                                                    int first_slot, int rows, const u16* d3, const float* ahead,
+                                                    Load load, Apply apply) {
   const int place = least(lane_id(), rows - 1);
   int own = 0;
 #pragma unroll
@@ -45,6 +47,8 @@ __device__ __forceinline__ void for_each_hot_vector(const Hot& hot, const Table&
   const i64 row = (i64(__shfl_sync(ALL_LANES, group.d1, own)) * table.p2 + d2) * table.p3 + d3[place];
   const int hot_slot = lane_id() < rows ? HotIndex(hot).find(row) : -1;
   if (!__ballot_sync(ALL_LANES, hot_slot >= 0)) return;
+  for (int i = 0; ahead && hot_slot >= 0 && i < hot.width; i += LINE_FLOATS)
+    prefetch_line(ahead + i64(hot_slot) * hot.width + i);
   hot.width % 4 ? share_vectors<1, IN_FLIGHT>(hot, hot_slot, rows, load, apply)
                 : share_vectors<4, IN_FLIGHT>(hot, hot_slot, rows, load, apply);
 }

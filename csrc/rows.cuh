@@ -213,7 +213,7 @@ class alignas(16) RowBuilder {
         add_atomically(row + column, addend);
       };
       for_each_hot_vector<8>(hot, call.tables[part.table_place], part.d2, group, first, least(rows - done, WARP),
-                             d3_ + done, load, add);
+                             d3_ + done, hot.weight, load, add);
     }
   }
 

@@ -12,7 +12,7 @@ __device__ __forceinline__ Floats<N> adapt(const Rate& rate, i64 at, Floats<N> s
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     sums.at[i] += gradient.at[i] * gradient.at[i];
-    gradient.at[i] /= sqrtf(sums.at[i]) + rate.eps;
+    gradient.at[i] = quick_quotient(gradient.at[i], quick_root(sums.at[i]) + rate.eps);
   }
   floats<N>(rate.sum + at) = sums;
   return gradient;

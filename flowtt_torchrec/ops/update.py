@@ -28,8 +28,8 @@ from flowtt_torchrec.tt.shape import NUM_CORES
 
 # Cores that are also inputs of the lookup's autograd node let a pass that asks for their gradients by name reach it.
 # On a GPU each costs the host 10 to 30 microseconds a step. So once a job has made a pass without ever naming a core,
-# they take turns, this many at a time: enough to notice if it starts to.
-LINKED_CORES = 12
+# more than LINKED_CORES take turns, WATCHED_CORES at a time: enough to notice if it starts to.
+LINKED_CORES, WATCHED_CORES = 12, 8
 _CHANGED = (
     "the TT cores were modified by an inplace operation between a forward call and its backward, which needs their "
     "earlier values. Step the optimizer or load the weights after backward."
@@ -127,7 +127,7 @@ class CoreUpdate:
         if len(self.cores) <= LINKED_CORES or self._was_named or not (self._has_stepped and self._leaf.is_cuda):
             return [self._from_host, *self.cores]
         trained, self._turn = list(itertools.compress(self.cores, call.trained)), self._turn + 1
-        turns = -(-len(trained) // LINKED_CORES) or 1
+        turns = -(-len(trained) // WATCHED_CORES) or 1
         return [self._from_host, *trained[self._turn % turns :: turns]]
 
     def check_unchanged(self, call: ForwardCall) -> None:

@@ -260,6 +260,10 @@ void add_atomically(float* address, const Floats<N>& values) {
   for (int i = 0; i < N; ++i) address[i] += values.at[i];
 }
 
+inline float quick_root(float value) { return std::sqrt(value); }
+
+inline float quick_quotient(float a, float b) { return a / b; }
+
 inline float half_to_float(u16 bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
   const float size = exponent == 31 ? (fraction ? NAN : INFINITY)

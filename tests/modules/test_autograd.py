@@ -127,6 +127,7 @@ def test_autograd_grad_returns_gradients_and_steps_nothing(device):
 @pytest.mark.gpu
 def test_a_job_that_starts_by_naming_cores_may_have_many_tables(monkeypatch):
     monkeypatch.setattr(update, "LINKED_CORES", 2)
+    monkeypatch.setattr(update, "WATCHED_CORES", 2)
     fused, plain, step = twins(torch.device("cuda"))
     for named in (True, False) * 3:
         features = random_features("cuda")
@@ -139,6 +140,7 @@ def test_a_job_that_starts_by_naming_cores_may_have_many_tables(monkeypatch):
 @pytest.mark.gpu
 def test_naming_any_core_of_many_tables_later_is_refused(monkeypatch):
     monkeypatch.setattr(update, "LINKED_CORES", 2)
+    monkeypatch.setattr(update, "WATCHED_CORES", 2)
     fused, *_ = twins(torch.device("cuda"))
     cores, features = list(fused.parameters()), random_features("cuda")
     loss(fused, features).backward()
