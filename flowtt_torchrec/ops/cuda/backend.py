@@ -13,7 +13,7 @@ from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.family import SORT, Family, by_family, vector_of
-from flowtt_torchrec.ops.cuda.grouping import Grouping
+from flowtt_torchrec.ops.cuda.grouping import Grouping, Plan
 from flowtt_torchrec.ops.cuda.runtime import Gpu, Launch, check_operand
 from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP
 from flowtt_torchrec.ops.cuda.upkeep import Upkeep
@@ -117,6 +117,7 @@ class CudaBackend:
         self._addresses, self._checks_offsets = Addresses(gpu, layout), checks_offsets
         self.locate, self.likely_for = self._addresses.locate, self._addresses.likely_for
         self._upkeeps: dict[tuple[int, ...], Upkeep] = {}
+        self._last_plans: tuple[object, list[Plan]] = None, []
         self.families = []
         for members in by_family(layout, [place for place, table in enumerate(tables.each) if table.cores]):
             variant = {
@@ -314,7 +315,10 @@ class CudaBackend:
         return call
 
     def _plan(self, batch: Batch, families: list[Family]) -> list[Grouping]:
-        return [Grouping(family, span, batch) for family in families for span in family.spans(batch)]
+        if (form := (batch.ids.numel(), batch.keys, families)) != (last := self._last_plans)[0]:
+            plans = [Plan(family, span, batch) for family in families for span in family.spans(batch)]
+            last = self._last_plans = form, plans
+        return list(map(Grouping, last[1]))
 
     def _repeatable(self) -> TorchBackend:
         """The backward kernels add with atomics, in whatever order blocks arrive."""
