@@ -96,7 +96,7 @@ struct PingPong : CoreGradients {
       Header &current = headers[step % 3], &next = headers[(step + 1) % 3];
       Slices &own = step % 2 ? other : staged, &following = step % 2 ? staged : other;
       await_copies();
-      if (thread_id() == 0) drop_follower(call, next);
+      if (step && thread_id() == 0) drop_follower(call, next);
       __syncthreads();
       if (step >= 2 && current.ticket >= size) return phases.finish(thread_id() ? 0 : finished - 2, size, last);
       finished += !current.in_run;

@@ -54,7 +54,7 @@ struct alignas(16) Bags {
   float weight[WINDOW];
   u16 bag[WINDOW];
   float output_buffer[(TASK_BAGS + 1 + TEAMS) * TEAM_COLUMNS];  // a line per bag, for NO_BAG, and per team
-  u64 overlaps;  // a byte for each warp
+  u64 overlaps;                                                 // a byte for each warp
   int start[TASK_BAGS + 1];
 
   __device__ __forceinline__ float* line(int index) { return output_buffer + index * TEAM_COLUMNS + team_column(); }

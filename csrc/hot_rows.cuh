@@ -32,9 +32,9 @@ __device__ __forceinline__ void share_vectors(const Hot& hot, int hot_slot, int 
   }
 }
 
-// The same for the `rows` slots from `first_slot`, which have the last digits `d3` and lie in the slice `d2` of `table`.
-// `group` is the lane's own of the groups that hold them; lanes beyond the last one have a later first slot than any.
-// `ahead` is the array that `load` reads by `at`, if there is one: all its rows are fetched at once.
+// The same for the `rows` slots from `first_slot`, which have the last digits `d3` and lie in the slice `d2` of
+// `table`. `group` is the lane's own of the groups that hold them; lanes beyond the last one have a later first slot
+// than any. `ahead` is the array that `load` reads by `at`, if there is one: all its rows are fetched at once.
 template <int IN_FLIGHT, typename Load, typename Apply>
 __device__ __forceinline__ void for_each_hot_vector(const Hot& hot, const Table& table, u32 d2, Group group,
                                                     int first_slot, int rows, const u16* d3, const float* ahead,

@@ -180,7 +180,7 @@ inline void __syncwarp() { emulation::exchange(ALL_LANES, "", 0); }
 inline void __threadfence() {}
 inline void __threadfence_system() {}
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
-inline u64 __umul64hi(u64 a, u64 b) { return (unsigned __int128)(a) * b >> 64; }
+inline u64 __umul64hi(u64 a, u64 b) { return (unsigned __int128)(a)*b >> 64; }
 inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
