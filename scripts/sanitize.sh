@@ -8,6 +8,8 @@ kernels+='|mark_cells|number_cells|mark_digits|number_digits|finish_slots|check_
 kernels+='|forward|weight_gradient|one_hot|few_bags|gather|gather_rows|restage|backward|count_steps|update_cores)$'
 cases='paths or bad_ids or awkward or different_shapes or optimizer or test_forms or test_update or malformed'
 cases+=' or test_sequences or test_hot_rows'
+# racecheck loses track of launches from several threads at once. Other tests run the same graph from one.
+if [[ $1 == racecheck ]]; then cases="($cases) and not test_threads_on_their_own_streams"; fi
 
 # Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
 # cuda.bindings probes for driver functions, and each one that is missing would count as an API error.

@@ -27,9 +27,9 @@ from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.tt.shape import NUM_CORES
 
 # Cores that are also inputs of the lookup's autograd node let a pass that asks for their gradients by name reach it.
-# On a GPU each costs the host 10 to 30 microseconds a step. So once a job has made a pass without ever naming a core,
-# more than LINKED_CORES take turns, WATCHED_CORES at a time: enough to notice if it starts to.
-LINKED_CORES, WATCHED_CORES = 12, 8
+# On a GPU each costs the host 30 microseconds a step. So in a job that has stepped more than LINKED_CORES without ever
+# naming one, they take turns. Once a pass may have missed the node, all are inputs for WARY_CALLS, to catch the next.
+LINKED_CORES, WARY_CALLS = 12, 16
 _CHANGED = (
     "the TT cores were modified by an inplace operation between a forward call and its backward, which needs their "
     "earlier values. Step the optimizer or load the weights after backward."
@@ -60,6 +60,12 @@ class ForwardCall:
     # Which cores required a gradient, and their versions.
     trained: list[bool] = field(default_factory=list)
     version: int | None = None
+    # Called if the graph is dropped before a backward pass has stepped from it.
+    if_missed: Callable[[], None] | None = None
+
+    def __del__(self) -> None:
+        if self.if_missed:
+            self.if_missed()
 
 
 @dataclass
@@ -92,8 +98,9 @@ class CoreUpdate:
             self._from_host = torch.empty(0, device="cpu", requires_grad=True).to(self._device, copy=True)
         self._open: weakref.WeakSet[ForwardCall] = weakref.WeakSet()
         self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
-        self._delivering = self._was_named = self._has_stepped = False
-        self._turn = 0
+        self._delivering = self._takes_turns = False
+        self._may_take_turns = len(cores) > LINKED_CORES and runtime.gpu_of(self._device) is not None
+        self._calls = self._wary_until = 0
         self._streams: dict[int, torch.cuda.Stream] = {}  # by handle, as making one takes the host a while
         self._stepped_on: torch.cuda.Stream | None = None
         watched = [index for index, own in enumerate(optimizers) if own or sharing]
@@ -124,11 +131,17 @@ class CoreUpdate:
         captures = self._leaf.is_cuda and torch.cuda.is_current_stream_capturing()
         if captures or (self._sharing and self.has_other_hooks()):
             return [self._leaf]
-        if len(self.cores) <= LINKED_CORES or self._was_named or not (self._has_stepped and self._leaf.is_cuda):
+        self._calls += 1
+        # Activation checkpointing repeats a call in backward, and drops it.
+        if self._takes_turns and internals.backward_pass_id() < 0:
+            call.if_missed = self._be_wary
+        if not self._takes_turns or self._calls <= self._wary_until:
             return [self._from_host, *self.cores]
-        trained, self._turn = list(itertools.compress(self.cores, call.trained)), self._turn + 1
-        turns = -(-len(trained) // WATCHED_CORES) or 1
-        return [self._from_host, *trained[self._turn % turns :: turns]]
+        trained = list(itertools.compress(self.cores, call.trained)) or self.cores
+        return [self._from_host, trained[self._calls % len(trained)]]
+
+    def _be_wary(self) -> None:
+        self._wary_until = self._calls + WARY_CALLS
 
     def check_unchanged(self, call: ForwardCall) -> None:
         """Raise if the cores are no longer those that `call` used."""
@@ -137,16 +150,16 @@ class CoreUpdate:
 
     def check_named_gradients(self, linked: int) -> None:
         """Raise unless a pass that names the cores as its inputs can be served."""
-        if self._sharing or linked < len(self.cores):
+        if self._sharing or self._takes_turns or linked < len(self.cores):
             raise RuntimeError(
                 "these TT cores are updated by their collection, so torch.autograd.grad and backward(inputs=...) "
                 "cannot take their gradients. Call backward() without inputs."
             )
-        self._was_named = True
+        self._may_take_turns = False
 
     def receive(self, call: ForwardCall, batch: Batch, grad: Tensor) -> None:
         """From a lookup's backward: take its part of this pass's gradient."""
-        found, self._has_stepped = self._pass(), True
+        found, self._takes_turns, call.if_missed = self._pass(), self._may_take_turns, None
         found.lookups.append((call, batch, grad))
         if grad.is_cuda:
             if (handle := internals.raw_stream(self._device)) not in self._streams:

@@ -124,29 +124,35 @@ def test_autograd_grad_returns_gradients_and_steps_nothing(device):
     assert_same_cores(fused, plain)
 
 
-@pytest.mark.gpu
-def test_a_job_that_starts_by_naming_cores_may_have_many_tables(monkeypatch):
-    monkeypatch.setattr(update, "LINKED_CORES", 2)
-    monkeypatch.setattr(update, "WATCHED_CORES", 2)
-    fused, plain, step = twins(torch.device("cuda"))
+def test_a_job_that_starts_by_naming_cores_may_have_many_tables(kernel_device, monkeypatch):
+    monkeypatch.setattr(update, "LINKED_CORES", 3)
+    fused, plain, step = twins(kernel_device)
     for named in (True, False) * 3:
-        features = random_features("cuda")
+        features = random_features(kernel_device)
         for bags in fused, plain:
             loss(bags, features).backward(inputs=list(bags.parameters())[-1:] if named else None)
         step()
     assert_same_cores(fused, plain)
 
 
-@pytest.mark.gpu
-def test_naming_any_core_of_many_tables_later_is_refused(monkeypatch):
-    monkeypatch.setattr(update, "LINKED_CORES", 2)
-    monkeypatch.setattr(update, "WATCHED_CORES", 2)
-    fused, *_ = twins(torch.device("cuda"))
-    cores, features = list(fused.parameters()), random_features("cuda")
-    loss(fused, features).backward()
-    for inputs, calls in (cores, 1), *(([core], -(-len(cores) // 2)) for core in cores):
-        with pytest.raises(RuntimeError, match=re.escape("backward(inputs=...) cannot take their gradients")):
-            [loss(fused, features).backward(inputs=inputs) for _ in range(calls)]
+@pytest.mark.parametrize("named", [slice(None), *(slice(k, k + 1) for k in range(6))], ids=str)
+def test_naming_any_core_of_many_tables_later_is_refused(kernel_device, monkeypatch, named):
+    monkeypatch.setattr(update, "LINKED_CORES", 3)
+    fused, *_ = twins(kernel_device)
+    cores, features = list(fused.parameters())[named], random_features(kernel_device)
+
+    def plain_then_named():
+        loss(fused, features).backward()
+        loss(fused, features).backward(inputs=cores)
+
+    with pytest.raises(RuntimeError, match=re.escape("backward(inputs=...) cannot take their gradients")):
+        [plain_then_named() for _ in range(2 if len(cores) == 1 else 1)]
+
+
+@pytest.mark.parametrize("name", [name for name in PASSES if name != "named inputs"])
+def test_many_tables_make_the_same_steps(kernel_device, monkeypatch, name):
+    monkeypatch.setattr(update, "LINKED_CORES", 3)
+    test_a_pass_makes_one_step_from_its_whole_gradient(kernel_device, name)
 
 
 @pytest.mark.parametrize("retains", [False, True])
