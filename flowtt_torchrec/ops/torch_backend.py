@@ -1,7 +1,10 @@
 """The lookup in PyTorch operators: it serves the CPU and is the readable twin of the kernels.
 
 With slices `A`, `B`, `D` of the three cores, a prefix has the product `C = A B` and a row is `E = C D`. A feature's ids
-are taken a span at a time, and a span's unique rows a chunk at a time, so that scratch memory stays in the workspace.
+are grouped a span at a time. A span's unique rows are pooled a round at a time, and computed a chunk at a time, so that
+scratch memory stays in the workspace. Long spans are faster, since each span computes its own `C`.
+
+The products give each row "turned", as the transpose of `E`. Rows are pooled that way, and only the bags turned back.
 """
 
 import functools
@@ -30,10 +33,13 @@ from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
 # What grouping takes for each id while it runs, and what it keeps for the backward pass.
 GROUPING_BYTES_PER_ID, KEPT_BYTES_PER_ID = 160, 64
-# The parts of the workspace for a span's rows and pooled bags, for one chunk, and for the groupings that are kept.
-SPAN_SHARE, CHUNK_SHARE, KEPT_SHARE = 1 / 2, 1 / 4, 1 / 8
+# The parts of the workspace for a span's grouping, for a round's rows, for one chunk, and for the kept groupings.
+# A span's bags, turned and not, take half as much as a chunk.
+SPAN_SHARE, ROUND_SHARE, CHUNK_SHARE, KEPT_SHARE = 3 / 8, 1 / 4, 1 / 4, 1 / 8
 # A larger chunk would no longer stay in a CPU's cache.
-MAX_CHUNK_BYTES = 16 * 2**20
+MAX_CHUNK_BYTES = 32 * 2**20
+# A larger tile would add padding, and its product would be no faster.
+MAX_TILE = 32
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -47,92 +53,136 @@ def _full_precision(method: _Method) -> _Method:
     return cast(_Method, wrapped)
 
 
+def _tile(keys: Tensor, unit: int) -> tuple[Tensor, Tensor, int]:
+    """Pad sorted `keys` to equal tiles within which `key // unit` is the same.
+
+    Returns the padded keys, the place of each key among them, and the tiles' size. Padding repeats the key before it.
+    """
+    _, owners, counts = (keys // unit).unique_consecutive(return_inverse=True, return_counts=True)
+    # Tiles of the mean size keep the padding within a factor of two, and an owner's copies within about that.
+    size = min(round(len(keys) / len(counts)), MAX_TILE)
+    if size == 1:
+        return keys, torch.arange(len(keys), device=keys.device), 1
+    padding = -counts % size
+    places = torch.arange(len(keys), device=keys.device) + (padding.cumsum(0) - padding)[owners]
+    repeats = torch.ones_like(keys).index_add_(0, counts.cumsum(0) - 1, padding)
+    return keys.repeat_interleave(repeats), places, size
+
+
+def _turn(rows: Tensor, shape: TTShape, columns: slice) -> Tensor:
+    """Whole turned rows, with the padding of `q`, that have `rows` in `columns` and are zero elsewhere."""
+    whole = rows.new_zeros(len(rows), math.prod(shape.q))
+    whole[:, columns] = rows
+    return whole.unflatten(1, (-1, shape.q[2])).mT.flatten(1)
+
+
+def _turn_back(rows: Tensor, shape: TTShape, columns: slice) -> Tensor:
+    return rows.unflatten(1, (shape.q[2], -1)).mT.flatten(1)[:, columns]
+
+
 class _Chunk:
-    """Consecutive unique rows in prefix groups, and the groups in equal tiles that share a slice `B`."""
+    """Consecutive unique rows in equal tiles that share a product `C`, and those in equal stacks that share a `B`."""
 
     def __init__(self, keys: Tensor, shape: TTShape) -> None:
         p1, _, p3 = shape.p
-        prefixes, self.group_of_row = (keys // p3).unique_consecutive(return_inverse=True)
-        self.d1, self.d3 = prefixes % p1, keys % p3
-        d2, slice_of_group, counts = (prefixes // p1).unique_consecutive(return_inverse=True, return_counts=True)
-        # Tiles of the mean size keep both the padding and the copies of B within a factor of two.
-        self.tile_size = -(-len(prefixes) // len(d2))
-        tiles = (counts + self.tile_size - 1) // self.tile_size
-        shift = (tiles.cumsum(0) - tiles) * self.tile_size - (counts.cumsum(0) - counts)
-        self.place_of_group = torch.arange(len(prefixes), device=keys.device) + shift[slice_of_group]
-        self.place_of_row = self.place_of_group[self.group_of_row]
-        self.d2 = d2.repeat_interleave(tiles)
-        self.places = len(self.d2) * self.tile_size
+        keys, places, width = _tile(keys, p3)
+        tiles = keys.view(-1, width)
+        firsts, tile_places, height = _tile(tiles[:, 0], p1 * p3)
+        self.places = tile_places[places // width] * width + places % width
+        self._d1, self._d2 = firsts // p3 % p1, firsts[::height] // (p1 * p3)
+        d3 = (firsts % p3).unsqueeze(1).repeat(1, width).index_copy_(0, tile_places, tiles % p3).flatten()
+        # Each slice `D` is transposed once. Taking all of a short core is faster than finding the used ones.
+        if p3 <= len(d3):
+            self._d3, self._d3_of_place = torch.arange(p3, device=keys.device), d3
+        else:
+            self._d3, self._d3_of_place = d3.unique(return_inverse=True)
+        self.padded_size = len(d3)
 
-    def factors(self, cores: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """`A` and `B` for each tile, and `C` and `D` for each row. 16-bit cores are widened."""
+    def _factors(self, cores: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """`A` and `B` for each stack, and `C` and the transposed slices `D` for each tile. 16-bit cores are widened."""
         r1, r2 = cores[1].shape[1], cores[2].shape[1]
         dtype = torch.promote_types(cores[0].dtype, torch.float32)
-        first, b, d = (core.index_select(0, at).to(dtype) for core, at in zip(cores, self.digits, strict=True))
-        a = first.new_zeros(self.places, first[0].numel()).index_copy_(0, self.place_of_group, first.flatten(1))
-        a, b = a.view(len(self.d2), -1, r1), b.flatten(2)
-        c = (a @ b).view(self.places, -1).index_select(0, self.place_of_row).unflatten(1, (-1, r2))
-        return a, b, c, d.flatten(2)
+        a, b, d = (core.index_select(0, at).to(dtype) for core, at in zip(cores, self._digits, strict=True))
+        a, b = a.view(len(b), -1, r1), b.flatten(2)
+        d = d.flatten(2).mT.flatten(1).index_select(0, self._d3_of_place)
+        return a, b, (a @ b).view(len(self._d1), -1, r2), d.view(len(self._d1), -1, r2)
 
     @property
-    def digits(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.d1, self.d2, self.d3
+    def _digits(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._d1, self._d2, self._d3
 
-    def rows(self, cores: Sequence[Tensor]) -> Tensor:
-        *_, c, d = self.factors(cores)
-        # Batches of tiny products run up to three times faster when the result's rows are the longer side.
-        return (d.mT @ c.mT).mT.flatten(1)
+    def write_rows(self, cores: Sequence[Tensor], into: Tensor) -> None:
+        *_, c, d = self._factors(cores)
+        torch.index_select((d @ c.mT).view(self.padded_size, -1), 0, self.places, out=into)
 
     def add_gradients(self, cores: Sequence[Tensor], d_rows: Tensor, into: Sequence[Tensor]) -> None:
-        a, b, c, d = self.factors(cores)
-        d_e = d_rows.unflatten(1, (-1, d.shape[2]))
-        d_c = d_e.new_zeros(self.places, c[0].numel()).index_add_(0, self.place_of_row, (d_e @ d.mT).flatten(1))
-        d_c = d_c.view(len(self.d2), -1, b.shape[2])
-        d_a = (d_c @ b.mT).view(self.places, -1).index_select(0, self.place_of_group)
-        for gradient, digits, values in zip(into, self.digits, (d_a, a.mT @ d_c, (d_e.mT @ c).mT), strict=True):
-            gradient.flatten(1).index_add_(0, digits, values.flatten(1))
+        """`d_rows` has a turned gradient for each padded place, zero for the padding."""
+        a, b, c, d = self._factors(cores)
+        (r2, q3), d_e = cores[2].shape[1:3], d_rows.view(len(c), -1, c.shape[1])
+        d_c = (d_e.mT @ d).view(len(b), -1, b.shape[2])
+        torch.bmm(d_e, c, out=d)
+        d_d = d.new_zeros(len(self._d3), q3 * r2).index_add_(0, self._d3_of_place, d.view(-1, q3 * r2))
+        parts = d_c @ b.mT, a.mT @ d_c, d_d.view(-1, q3, r2).mT
+        for gradient, digits, values in zip(into, self._digits, parts, strict=True):
+            gradient.flatten(1).index_add_(0, digits, values.reshape(len(digits), -1))
 
 
 class _UniqueRows:
     """The unique ones among some rows of a TT table, numbered in the order (d2, d1, d3). `slots` has each row's."""
 
-    def __init__(self, rows: Tensor, shape: TTShape, chunk_bytes: int) -> None:
-        (p1, p2, p3), (q1, q2, q3), (r1, r2) = shape.p, shape.q, shape.ranks
+    def __init__(self, rows: Tensor, shape: TTShape, workspace_bytes: int) -> None:
+        p1, p2, p3 = shape.p
         keys, self.by_slot = ((rows // p3 % p2 * p1 + rows // (p2 * p3)) * p3 + rows % p3).sort(stable=True)
         self._keys, slots, self.counts = keys.unique_consecutive(return_inverse=True, return_counts=True)
-        self.slots, self._shape = torch.empty_like(slots).scatter_(0, self.by_slot, slots), shape
-        # A row takes C, D and their gradients, with the tiles' padding; a slice takes B and its gradient, twice over.
-        row_bytes, slice_bytes = 4 * (5 * q1 * q2 * r2 + 2 * r2 * q3 + 4 * q1 * r1), 4 * 4 * r1 * q2 * r2
-        self._sizes = [len(self._keys)]
-        if len(self._keys) * row_bytes + min(len(self._keys), p2) * slice_bytes > chunk_bytes:
-            _, slices = (self._keys // (p1 * p3)).unique_consecutive(return_inverse=True)
-            used = torch.arange(len(slices), device=rows.device) * row_bytes + slices * slice_bytes
-            self._sizes = (used // chunk_bytes).unique_consecutive(return_counts=True)[1].tolist()
+        self.slots, self.shape = torch.empty_like(slots).scatter_(0, self.by_slot, slots), shape
+        self._chunk_bytes = min(int(workspace_bytes * CHUNK_SHARE), MAX_CHUNK_BYTES)
+        self.round_size = max(int(workspace_bytes * ROUND_SHARE) // (4 * math.prod(shape.q)), 1)
 
-    def chunks(self) -> Iterator[tuple[slice, _Chunk]]:
-        first = 0
-        for size in self._sizes:
-            yield slice(first, first + size), _Chunk(self._keys[first : first + size], self._shape)
+    def rounds(self) -> Iterator[slice]:
+        for first in range(0, len(self._keys), self.round_size):
+            yield slice(first, min(first + self.round_size, len(self._keys)))
+
+    def chunks(self, slots: slice) -> Iterator[tuple[slice, _Chunk]]:
+        (p1, p2, p3), (q1, q2, q3), (r1, r2) = self.shape.p, self.shape.q, self.shape.ranks
+        # With gradients and the most padding, a row takes A, C, D and E four times over, and a slice B as well.
+        row_bytes, slice_bytes = 4 * 4 * (q1 * r1 + q1 * q2 * r2 + (r2 + q1 * q2) * q3), 4 * 4 * r1 * q2 * r2
+        keys, first, sizes = self._keys[slots], slots.start, [slots.stop - slots.start]
+        if len(keys) * row_bytes + min(len(keys), p2) * slice_bytes > self._chunk_bytes:
+            _, slices = (keys // (p1 * p3)).unique_consecutive(return_inverse=True)
+            used = torch.arange(len(keys), device=keys.device) * row_bytes + slices * slice_bytes
+            sizes = (used // self._chunk_bytes).unique_consecutive(return_counts=True)[1].tolist()
+        for size in sizes:
+            yield slice(first, first + size), _Chunk(self._keys[first : first + size], self.shape)
             first += size
+
+    def lookups_of(self, slots: slice) -> tuple[Tensor | None, Tensor]:
+        """Whether each lookup reads one of `slots` (None if all do), and the places among `slots` that those read."""
+        if slots.stop - slots.start == len(self._keys):
+            return None, self.slots
+        among = (self.slots >= slots.start) & (self.slots < slots.stop)
+        return among, self.slots[among] - slots.start
 
     def find_hot(self, table: Table, slots: slice) -> tuple[Tensor, Tensor]:
         """The places among `slots` of the rows that are hot at present, and their hot slots."""
         assert table.hot_weight is not None
         assert table.hot_index is not None
-        (p1, p2, p3), keys = self._shape.p, self._keys[slots]
+        (p1, p2, p3), keys = self.shape.p, self._keys[slots]
         rows = (keys // p3 % p1 * p2 + keys // (p1 * p3)) * p3 + keys % p3
         return hot.Index.of(table.hot_index, len(table.hot_weight)).find(rows)
 
-    def rebuild(self, table: Table) -> Tensor:
-        """The row of each slot, with the padding of `q`."""
+    def rebuild(self, table: Table, slots: slice) -> Tensor:
+        """The turned row of each of `slots`."""
         cores = table.cores
         dtype = torch.promote_types(cores[0].dtype, torch.float32)
-        rows = cores[0].new_empty(len(self._keys), math.prod(self._shape.q), dtype=dtype)
-        for slots, chunk in self.chunks():
-            rows[slots] = chunk.rows(cores)
+        rows = cores[0].new_empty(slots.stop - slots.start, math.prod(self.shape.q), dtype=dtype)
+        for own, chunk in self.chunks(slots):
+            target = rows[own.start - slots.start : own.stop - slots.start]
+            chunk.write_rows(cores, target)
             if table.hot_weight is not None:
-                places, found = self.find_hot(table, slots)
-                rows[slots, : self._shape.dim].index_add_(0, places, table.hot_weight[found].to(dtype))
+                places, found = self.find_hot(table, own)
+                target.index_add_(
+                    0, places, _turn(table.hot_weight[found].to(dtype), self.shape, slice(self.shape.dim))
+                )
         return rows
 
 
@@ -186,7 +236,6 @@ class TorchBackend:
 
     def __init__(self, layout: Layout, workspace_bytes: int, reports: Reports | None = None) -> None:
         self._layout, self._workspace_bytes, self._reports = layout, workspace_bytes, reports
-        self._chunk_bytes = min(int(workspace_bytes * CHUNK_SHARE), MAX_CHUNK_BYTES)
 
     def group(self, tables: Tables, batch: Batch) -> None:
         """A CPU has nothing to overlap grouping with."""
@@ -224,11 +273,14 @@ class TorchBackend:
             table, weights, target = tables.each[span.feature.table], span.weights(batch), span.output_of(out)
             if span.dense_slots is not None and table.rows is not None:
                 target += _pool(span.dense_slots, table.rows, span.offsets, weights, span.dense)[:, span.columns]
-            if span.unique:
-                among = None if span.dense is None else ~span.dense
-                rows = span.unique.rebuild(table)
-                target += _pool(span.unique.slots, rows, span.offsets, weights, among)[:, span.columns]
-                del rows
+            if unique := span.unique:
+                for slots in unique.rounds():
+                    among, places = unique.lookups_of(slots)
+                    if span.dense is not None:
+                        among = ~span.dense if among is None else (~span.dense).masked_scatter(~span.dense, among)
+                    pooled = _pool(places, unique.rebuild(table, slots), span.offsets, weights, among)
+                    target += _turn_back(pooled, unique.shape, span.columns)
+                    del pooled
             kept += [span] * keeps
         return kept if keeps else None
 
@@ -239,34 +291,39 @@ class TorchBackend:
         for span in grouping or self._spans(tables, batch):
             table, unique, weights = span.feature.table, span.unique, span.weights(batch)
             assert unique is not None
-            first, d_bags = self._layout.first_core[table], span.output_of(grad).contiguous()
+            first, d_bags = self._layout.first_core[table], _turn(span.output_of(grad), unique.shape, span.columns)
             # A row's gradient is a pooled sum too: of its bags' gradients.
             bags, starts = (
                 span.bag_of_lookup()[unique.by_slot],
                 torch.nn.functional.pad(unique.counts.cumsum(0), (1, 0)),
             )
             weights = None if weights is None else weights[unique.by_slot]
-            for slots, chunk in unique.chunks():
-                offsets = starts[slots.start : slots.stop + 1]
-                own = slice(int(offsets[0]), int(offsets[-1]))
-                d_rows = grad.new_zeros(len(offsets) - 1, math.prod(self._layout.tt_shapes[table].q))
-                d_rows[:, span.columns] = _pool(
-                    bags[own], d_bags, offsets - own.start, None if weights is None else weights[own]
-                )
+            for slots, chunk in unique.chunks(slice(0, len(unique.counts))):
+                own = slice(int(starts[slots.start]), int(starts[slots.stop]))
+                counts = starts.new_zeros(chunk.padded_size + 1).index_copy_(0, chunk.places + 1, unique.counts[slots])
+                d_rows = _pool(bags[own], d_bags, counts.cumsum(0), None if weights is None else weights[own])
                 chunk.add_gradients(tables.each[table].cores, d_rows, gradients[first : first + NUM_CORES])
                 if (place := self._layout.hot_place.get(table)) is not None:
                     d_hot = gradients[len(tables.cores) + place]
                     places, found = unique.find_hot(tables.each[table], slots)
-                    d_hot.index_add_(0, found, d_rows[places, : d_hot.shape[1]])
+                    d_found = _turn_back(d_rows[chunk.places[places]], unique.shape, slice(d_hot.shape[1]))
+                    d_hot.index_add_(0, found, d_found)
         return flat
 
     @_full_precision
     def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[_Span] | None) -> Tensor:
         d_weights = grad.new_zeros(len(batch.ids))
         for span in grouping or self._spans(tables, batch):
-            assert span.unique is not None
-            rows = span.unique.rebuild(tables.each[span.feature.table])[span.unique.slots, span.columns]
-            dots = rows.mul_(span.output_of(grad)[span.bag_of_lookup()]).sum(1)
+            unique = span.unique
+            assert unique is not None
+            d_bags, bags, dots = span.output_of(grad), span.bag_of_lookup(), grad.new_empty(len(unique.slots))
+            for slots in unique.rounds():
+                rows = unique.rebuild(tables.each[span.feature.table], slots)
+                first, count = int(unique.counts[: slots.start].sum()), int(unique.counts[slots].sum())
+                for own in unique.by_slot[first : first + count].split(max(unique.round_size // 4, 1)):
+                    read = _turn_back(rows[unique.slots[own] - slots.start], unique.shape, span.columns)
+                    dots[own] = read.mul_(d_bags[bags[own]]).sum(1)
+                del rows
             d_weights[span.positions] += dots if span.factors is None else dots * span.factors
         return d_weights
 
@@ -283,24 +340,24 @@ class TorchBackend:
             if not (table := tables.each[feature.table]).is_present:
                 continue
             positions, offsets = bags_of(batch, feature.key)
-            # For each id: a row, and a pooled bag or a copy of the row.
-            id_bytes = GROUPING_BYTES_PER_ID + 2 * 4 * self._layout.shapes[feature.table].dim
-            step = max(int(self._workspace_bytes * SPAN_SHARE) // id_bytes, 1)
+            step = max(int(self._workspace_bytes * SPAN_SHARE) // GROUPING_BYTES_PER_ID, 1)
+            bag_bytes = 4 * 4 * self._layout.shapes[feature.table].dim
+            most_bags = min(max(int(self._workspace_bytes * CHUNK_SHARE) // bag_bytes, 1), step)
             first, count = 0, positions.stop - positions.start
             if self._layout.sequences:
-                for start in range(positions.start, positions.stop, step):
-                    own = slice(start, min(start + step, positions.stop))
+                for start in range(positions.start, positions.stop, most_bags):
+                    own = slice(start, min(start + most_bags, positions.stop))
                     yield self._span(
                         index, table, batch, own, own, torch.arange(own.stop - start + 1, device=offsets.device)
                     )
                 continue
-            if 0 < count <= step and batch.size <= step:
+            if 0 < count <= step and batch.size <= most_bags:
                 yield self._span(index, table, batch, positions, slice(0, batch.size), offsets)
                 continue
             while first < count:
                 # Empty bags have a pooled row too, so a span is limited in bags as well as in ids.
                 bag = int(torch.searchsorted(offsets, first, right=True)) - 1
-                end = min(first + step, int(offsets[min(bag + step, batch.size)]))
+                end = min(first + step, int(offsets[min(bag + most_bags, batch.size)]))
                 bags = slice(bag, int(torch.searchsorted(offsets, end)))
                 own = slice(positions.start + first, positions.start + end)
                 yield self._span(index, table, batch, own, bags, offsets[bag : bags.stop + 1] - first)
@@ -330,5 +387,5 @@ class TorchBackend:
             slots, ids = slots[dense], ids[~dense]
         if len(ids):
             rows = ids if table.order is None else table.order[ids].long()
-            unique = _UniqueRows(rows, self._layout.tt_shapes[feature.table], self._chunk_bytes)
+            unique = _UniqueRows(rows, self._layout.tt_shapes[feature.table], self._workspace_bytes)
         return _Span(feature, positions, bags, offsets, factors, dense, slots, unique)

@@ -120,12 +120,32 @@ def test_tf32_products_have_their_stated_error(kernel_device):
         assert 1e-5 < (own - right).norm() / right.norm() < 6e-4
 
 
-def test_the_cpu_keeps_to_its_workspace():
-    workspace, shapes = 16 * 2**20, [TTShape.choose(10**7, 128, 32)]
-    case = Case.draw("cpu", shapes, size=6000, longest=20, ids="uniform", workspace_bytes=workspace)
+@pytest.mark.parametrize("ids", ["uniform", "skewed"])
+@pytest.mark.parametrize("longest", [3, 100])
+@pytest.mark.parametrize("sequences", [False, True])
+def test_the_cpu_is_right_across_spans_rounds_and_chunks(ids, longest, sequences):
+    shapes = [TTShape.choose(4000, 250, 4), TTShape.choose(10**6, 250, (3, 5))]
+    options = {"weighted": not sequences, "sequences": sequences, "workspace_bytes": 2**20}
+    Case.draw("cpu", shapes, size=100, longest=longest, ids=ids, **options).check()
+
+
+@pytest.mark.parametrize(
+    ("rows", "dim", "ranks", "size", "longest", "ids", "weighted"),
+    [
+        (10**7, 128, 32, 6000, 20, "uniform", False),
+        (10**7, 128, 32, 6000, 20, "skewed", True),
+        (10**5, 256, 2, 60000, 2, "uniform", True),
+        (10**9, 16, 32, 3000, 20, "uniform", False),
+        (10**7, 64, [8], 6000, 20, "uniform", False),
+    ],
+)
+def test_the_cpu_keeps_to_its_workspace(rows, dim, ranks, size, longest, ids, weighted):
+    workspace, shapes = 16 * 2**20, [TTShape.choose(rows, dim, ranks)]
+    case = Case.draw("cpu", shapes, size=size, longest=longest, ids=ids, weighted=weighted, workspace_bytes=workspace)
     with torch.profiler.profile(profile_memory=True) as profiler:
         out = case.run()
         out.backward(out.detach())
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    assert 0 < max(itertools.accumulate(sizes)) - out.nbytes - sum(c.nbytes for c in case.cores) < workspace
+    gradients = sum(core.nbytes for core in case.cores) + (case.weights.nbytes if weighted else 0)
+    assert 0 < max(itertools.accumulate(sizes)) - out.nbytes - gradients < workspace
