@@ -91,22 +91,24 @@ struct PingPong : CoreGradients {
   __device__ __forceinline__ void run_phase(const Call& call, int round, Phases& phases, bool last) {
     const ChunkRange range(call, round);
     const int size = range.chunks * PASSES;
+    const bool has_homes = uses_homes(call);
     clear_shared(*this);
     for (int step = 0, finished = 0;; ++step) {
-      Header &current = headers[step % 3], &next = headers[(step + 1) % 3];
+      Header &current = headers[step % 2], &next = headers[(step + 1) % 2];
       Slices &own = step % 2 ? other : staged, &following = step % 2 ? staged : other;
       await_copies();
-      if (step && thread_id() == 0) drop_follower(call, next);
+      __syncthreads();
+      if (step && thread_id() == 0) accept_chunk(call, upcoming, next);
       __syncthreads();
       if (step >= 2 && current.ticket >= size) return phases.finish(thread_id() ? 0 : finished - 2, size, last);
       finished += !current.in_run;
       const int ticket = thread_id() == 0 ? next_ticket(call, next, phases) : 0;
-      request_groups(call, range, next);
+      request_groups(call, range, has_homes, next);
       RowGradients rows(call, current);
       multiply_prefixes(current.chunk.groups, own, prefixes);
       await_copies();
       __syncthreads();
-      if (thread_id() == 0) request_chunk(call, range, ticket, next, headers[(step + 2) % 3]);
+      if (thread_id() == 0) request_chunk(call, range, ticket, next, upcoming);
       request_rate(call, next);
       request_slices(next, following, true);
       rows.run(prefixes);

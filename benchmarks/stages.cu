@@ -25,16 +25,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) only_pool(
   });
 }
 
+// The backward kernel's phases need the homes, whose time stages.py subtracts.
+template <typename Phase>
+__device__ __forceinline__ void after_homes(const Call& call, Phase phase) {
+  in_each_round(call, [&](int round, Phases& phases) {
+    find_homes(call, round, phases);
+    phase(round, phases);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_homes(const __grid_constant__ Call call) {
+  after_homes(call, [](int, Phases&) {});
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_clear(const __grid_constant__ Call call) {
-  in_each_round(call, [&](int round, Phases& phases) { clear_rows(call, round, phases); });
+  after_homes(call, [&](int round, Phases& phases) { clear_rows(call, round, phases); });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) only_scatter(const __grid_constant__ Call call) {
-  in_each_round(call, [&](int round, Phases& phases) { sum_row_gradients(call, round, phases); });
+  after_homes(call, [&](int round, Phases& phases) { sum_row_gradients(call, round, phases); });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
     only_gradients(const __grid_constant__ Call call) {
-  in_each_round(
-      call, [&](int round, Phases& phases) { shared_memory<CoreGradients>().run_phase(call, round, phases, false); });
+  after_homes(call,
+              [&](int round, Phases& phases) { shared_memory<CoreGradients>().run_phase(call, round, phases, false); });
 }

@@ -22,12 +22,14 @@ STAGES = {
     "only_rows": "- rebuild rows",
     "only_pool": "- pool, or copy repeats",
     "backward": "Backward kernel, with SGD on the middle cores",
+    "only_homes": "- find homes",
     "only_clear": "- clear the row buffer",
     "only_scatter": "- sum row gradients",
     "only_gradients": "- core gradients",
     "update_cores": "SGD update of the outer cores",
 }
-PHASES = [("only_rows", "only_clear"), ("only_pool", "only_scatter"), ("only_rows", "only_gradients")]
+AFTER_HOMES = "only_clear", "only_scatter", "only_gradients"
+PHASES = [("only_pool", "only_homes"), *(("only_rows", name) for name in AFTER_HOMES)]
 
 
 def kernel_times(workload: Workload) -> dict[str, float]:
@@ -56,13 +58,14 @@ def kernel_times(workload: Workload) -> dict[str, float]:
     for first, second in PHASES:
         alone = profiled(variants.replacing("stages.cu", forward=first, backward=second))
         times.update({name: alone[name] for name in (first, second)})
+    times.update({name: times[name] - times["only_homes"] for name in AFTER_HOMES})
     return {"Grouping": sum(forward.values()) - forward["forward"], **{STAGES[name]: times[name] for name in STAGES}}
 
 
 def main() -> None:
     columns = {
         name: kernel_times(WORKLOADS[name])
-        for name in ("meta-40", "mlperf", "kaggle", "many-small", "serve-788", "seq-128", "seq-512")
+        for name in ("meta-40", "mlperf", "kaggle", "many-small", "serve-788", "seq-128", "seq-256", "seq-512")
     }
     print("| Stage", *columns, sep=" | ", end=" |\n")
     for stage in columns["meta-40"]:

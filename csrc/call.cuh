@@ -124,7 +124,7 @@ struct Call {
   Cell* cells;  // null unless grouping by one bitmap; the other groupings give
   int* slots;   // the slot of each lookup,
   u16* digits;  // and the d3 of each slot
-  u32* homes;   // of each slot, for sequences
+  u32* homes;   // of each slot of a sequence, or of a round of bags
   Cell* coarse;
   u32* fine;
   i64* keys;
@@ -154,6 +154,7 @@ struct Call {
   int chunk_tickets;  // the warps that share a chunk in the forward kernel
   int pieces;         // the blocks that share a slice of a bitmap
   int checked_bags;   // all bags of the batch, if this launch is the one that checks its offsets; else 0
+  int home_rows;      // the unique rows of bags from which finding their homes pays
 
   const Cache* caches;    // one for each table
   const Hot* hots;        // likewise

@@ -10,6 +10,12 @@
 
 static_assert(CHUNK_GROUPS <= WARP, "a lane stands for a group");
 
+// The chunk that a block takes after the next.
+struct alignas(16) Upcoming {
+  Chunk chunk;
+  int ticket, in_run;
+};
+
 struct alignas(16) Header {
   Chunk chunk;
   Table table;
@@ -17,14 +23,14 @@ struct alignas(16) Header {
   Group groups[WARP];
   int ticket, first_row;  // the latter in the row buffer
   int in_run;             // whether the block came here from the chunk before, and not by a ticket
-  u32 homes[SEQUENCES ? CHUNK_ROWS : 1];
+  u32 homes[HOMES ? CHUNK_ROWS : 1];
   u16 d3[CHUNK_ROWS];
 
   __device__ __forceinline__ int pass() const { return ticket % PASSES; }
 
   // The gradient dE of one of the chunk's rows. `rows` is where the chunk starts in the row buffer.
   __device__ __forceinline__ const float* gradient_of(const Call& call, const float* rows, u32 row, u32 column) const {
-    if (SEQUENCES && !(homes[row] & REPEATED)) return row_at(call, position_of(call, homes[row])) + column;
+    if (HOMES && !is_buffered(homes[row])) return gradient_at(call, homes[row]) + column;
     return rows + (row * ROW_STRIDE + column);
   }
 
@@ -56,28 +62,34 @@ __device__ __forceinline__ int next_ticket(const Call& call, const Header& heade
 }
 
 // A chunk in the middle of a run is left to the block that took the run's first.
-__device__ __forceinline__ void drop_follower(const Call& call, Header& header) {
-  if (call.rates && !header.in_run && header.chunk.flags & Chunk::FOLLOWS) header.chunk = {};
+__device__ __forceinline__ void accept_chunk(const Call& call, const Upcoming& upcoming, Header& header) {
+  const bool follows = call.rates && !upcoming.in_run && upcoming.chunk.flags & Chunk::FOLLOWS;
+  header.chunk = follows ? Chunk{} : upcoming.chunk;
+  header.ticket = upcoming.ticket;
+  header.in_run = upcoming.in_run;
 }
 
 // Beyond the range, the chunk is empty.
 __device__ __forceinline__ void request_chunk(const Call& call, const ChunkRange& range, int ticket,
-                                              const Header& before, Header& header) {
-  header.ticket = ticket;
-  header.in_run = continues(call, before);
+                                              const Header& before, Upcoming& upcoming) {
+  upcoming.ticket = ticket;
+  upcoming.in_run = continues(call, before);
   if (ticket < range.chunks * PASSES) {
 #pragma unroll
     for (int part = 0; part < 2; ++part)
-      copy_record<sizeof(Chunk)>(&header.chunk, call.chunks + range.first_chunk + ticket / PASSES, part);
+      copy_record<sizeof(Chunk)>(&upcoming.chunk, call.chunks + range.first_chunk + ticket / PASSES, part);
   } else {
-    header.chunk = {};
+    upcoming.chunk = {};
   }
 }
 
-__device__ __forceinline__ void request_groups(const Call& call, const ChunkRange& range, Header& header) {
+__device__ __forceinline__ void request_groups(const Call& call, const ChunkRange& range, bool has_homes,
+                                               Header& header) {
   const Chunk& chunk = header.chunk;
-  for (int row = thread_id(); SEQUENCES && row < chunk.rows; row += THREADS)
-    copy_async<1>(header.homes + row, call.homes + chunk.first_slot + row);
+  // Without homes, the header's stay 0.
+  for (int row = thread_id(); has_homes && row < chunk.rows; row += THREADS)
+    copy_async<1>(header.homes + row,
+                  homes_of_round(call, range.first_slot) + chunk.first_slot - range.first_slot + row);
   // The first warp is busy with tickets.
   if (warp_id() != 1) return;
   if (lane_id() < chunk.groups) copy_async<2>(header.groups + lane_id(), call.groups + chunk.first_group + lane_id());

@@ -16,21 +16,15 @@ __device__ __forceinline__ Floats<N> load_within(const Core* from, int at) {
   }
 }
 
-// Calls visit(i, values) with the part of `values`, for indices `at` onward, that lies below SIZE: whole or float by
-// float, where i is the first one's place in `values`.
-template <int SIZE, int N, typename Visit>
-__device__ __forceinline__ void for_part_within(int at, const Floats<N>& values, Visit visit) {
+// Adds those of `values`, for indices `at` onward, that lie below SIZE.
+template <int SIZE, int N>
+__device__ __forceinline__ void add_within(float* to, int at, const Floats<N>& values) {
   if constexpr (SIZE % N == 0) {
-    if (at < SIZE) visit(0, values);
+    if (at < SIZE) add_atomically(to + at, values);
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (at + i < SIZE) visit(i, Floats<1>{values.at[i]});
+      if (at + i < SIZE) add_atomically<1>(to + at + i, {values.at[i]});
     }
   }
-}
-
-template <int SIZE, int N>
-__device__ __forceinline__ void add_within(float* to, int at, const Floats<N>& values) {
-  for_part_within<SIZE>(at, values, [&](int i, const auto& part) { add_atomically(to + at + i, part); });
 }

@@ -1,8 +1,8 @@
 // Turns the row gradients dE of a round into gradients of the three cores, chunk by chunk.
 //
 // A block owns one pass of a chunk. It forms C again (prefixes.cuh); adds dD and sums dC per prefix, in place of C
-// (row_gradients.cuh); and only then forms dA = dC B^T and dB = A^T dC. Shared memory holds the Headers of three
-// chunks under way, one Slices and one Prefixes.
+// (row_gradients.cuh); and only then forms dA = dC B^T and dB = A^T dC. Shared memory holds the Headers of two
+// chunks under way, the Upcoming one, one Slices and one Prefixes.
 #pragma once
 
 #include "digits.cuh"
@@ -11,7 +11,8 @@
 #include "step.cuh"
 
 struct CoreGradients {
-  Header headers[3];
+  Header headers[2];
+  Upcoming upcoming;
   Slices staged;
   Prefixes prefixes;
 
@@ -20,18 +21,19 @@ struct CoreGradients {
     constexpr int EMPTY_CHUNKS = 2;
     const ChunkRange range(call, round);
     const int size = range.chunks * PASSES;
+    const bool has_homes = uses_homes(call);
     clear_shared(headers);
     clear_shared(staged);
-    Header *current = headers, *next = headers + 1, *after = headers + 2;
     for (int step = 0, finished = 0;; ++step) {
+      Header *const current = headers + step % 2, *const next = headers + (step + 1) % 2;
       await_copies();
-      if (step && thread_id() == 0) drop_follower(call, *next);
+      if (step && thread_id() == 0) accept_chunk(call, upcoming, *next);
       __syncthreads();
       if (step >= EMPTY_CHUNKS && current->ticket >= size)
         return phases.finish(thread_id() ? 0 : finished - EMPTY_CHUNKS, size, last);
       finished += !current->in_run;
       const int ticket = thread_id() == 0 ? next_ticket(call, *next, phases) : 0;
-      request_groups(call, range, *next);
+      request_groups(call, range, has_homes, *next);
       // The first rows are loaded during the product, unless its fragments of B need their registers.
       if constexpr (R1 > 32) multiply_prefixes(current->chunk.groups, staged, prefixes);
       RowGradients rows(call, *current);
@@ -39,7 +41,7 @@ struct CoreGradients {
       await_copies();
       __syncthreads();
 
-      if (thread_id() == 0) request_chunk(call, range, ticket, *next, *after);
+      if (thread_id() == 0) request_chunk(call, range, ticket, *next, upcoming);
       request_rate(call, *next);
       if (current->chunk.groups && current->rate.sum) prefetch_slice(current->rate.sum, *current);
       rows.run(prefixes);
@@ -51,12 +53,11 @@ struct CoreGradients {
       __syncthreads();
       request_slices(*next, staged, !next->in_run);
       digits.write(next->d3);
-      // Their loads wait alongside those of the next slices.
-      if constexpr (HOT) differentiate_hot_rows(call, *current);
-      Header* const done = current;
-      current = next;
-      next = after;
-      after = done;
+      if constexpr (HOT) {
+        // Their loads wait alongside those of the next slices.
+        differentiate_hot_rows(call, *current);
+        __syncthreads();
+      }
     }
   }
 
@@ -74,7 +75,7 @@ struct CoreGradients {
   __device__ __forceinline__ static void prefetch_rows(const Call& call, const Header& header) {
     const float* rows = call.rows + i64(header.first_row) * ROW_STRIDE;
     for (int i = thread_id() * LINE_FLOATS; i < header.chunk.rows * ROW_STRIDE; i += THREADS * LINE_FLOATS)
-      prefetch_line(SEQUENCES ? header.gradient_of(call, rows, i / ROW_STRIDE, i % ROW_STRIDE) : rows + i);
+      prefetch_line(HOMES ? header.gradient_of(call, rows, i / ROW_STRIDE, i % ROW_STRIDE) : rows + i);
   }
 
   // Given Call::hot_rates, it steps the chunk's hot rows; else it adds their gradients to Call::gradient.
@@ -110,7 +111,7 @@ struct CoreGradients {
   __device__ __forceinline__ void add_outer_products(const Call& call, const Header& header, const Slices& staged) {
     if (!header.chunk.groups) return;
     first_core(header, staged, call.gradient + header.table.gradient[0]);
-    middle_core(header, staged, SliceGradient(call, header));
+    middle_core(call, header, staged);
   }
 
   // dA = dC B^T. A warp owns 16 x 16 of it.
@@ -146,8 +147,7 @@ struct CoreGradients {
 
   // dB = A^T dC. A warp owns 16 columns of up to 32 rows. Its products take even and odd rows and columns, so that
   // each lane loads and adds neighbouring floats.
-  __device__ __forceinline__ void middle_core(const Header& header, const Slices& staged,
-                                              const SliceGradient& gradient) {
+  __device__ __forceinline__ void middle_core(const Call& call, const Header& header, const Slices& staged) {
     constexpr int COLUMN_TILES = WIDTH / TILE, TILES = R1_PADDED % (2 * TILE) == 0 && COLUMN_TILES >= WARPS ? 2 : 1;
     const int g = lane_g(), t = lane_t(), height = header.chunk.groups * Q1;
     for (int task = warp_id(); task < COLUMN_TILES * R1_PADDED / (TILES * TILE); task += WARPS) {
@@ -172,19 +172,20 @@ struct CoreGradients {
         }
       }
       const int j = (column + 4 * t) / R2_PADDED, s = (column + 4 * t) % R2_PADDED;
+      if (WIDTH != PASS_Q2 * R2_PADDED && j >= PASS_Q2) continue;
+      constexpr int N = R2 % 4 ? 1 : 4;
+      SliceGradient::Piece<N> pieces[2 * TILES * 4 / N];
 #pragma unroll
-      for (int tile = 0; tile < TILES; ++tile) {
-#pragma unroll
-        for (int down = 0; down < 2; ++down) {
-          const int own = r + tile * TILE + down;
-          const Product &even = d_b[tile][0], &odd = d_b[tile][1];
-          const Floats<4> values = {even[2 * down], odd[2 * down], even[2 * down + 1], odd[2 * down + 1]};
-          if (own >= R1 || j >= PASS_Q2) continue;
-          for_part_within<R2>(s, values, [&](int i, const auto& part) {
-            gradient.take((own * Q2 + j) * R2 + s + i, staged.b + own * B_STRIDE + column + 4 * t + i, part);
-          });
-        }
+      for (int i = 0; i < 2 * TILES * 4; ++i) {
+        const int tile = i / 8, down = i / 4 % 2, own = r + tile * TILE + down, right = i % 4;
+        auto& piece = pieces[i / N];
+        piece.gradient.at[i % N] = d_b[tile][right % 2][2 * down + right / 2];
+        if (i % N) continue;
+        piece.exists = (R1 == R1_PADDED || own < R1) && (R2 == R2_PADDED || s + right < R2);
+        piece.at = (own * Q2 + j) * R2 + s + right;
+        piece.staged = staged.b + own * B_STRIDE + column + 4 * t + right;
       }
+      SliceGradient(call, header).take(pieces);
     }
   }
 };

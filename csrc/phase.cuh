@@ -80,6 +80,11 @@ __device__ __forceinline__ int total_rows(const Call& call) { return call.counts
 
 __device__ __forceinline__ int last_round(const Call& call) { return total_rows(call) / call.round_rows; }
 
+// Whether the backward kernel reads the gradients of unrepeated rows from their homes (homes.cuh).
+__device__ __forceinline__ bool uses_homes(const Call& call) {
+  return SEQUENCES || (HOMES && call.homes && total_rows(call) >= call.home_rows);
+}
+
 // The chunks of one round, or of several.
 struct ChunkRange {
   int first_chunk, chunks, first_slot;

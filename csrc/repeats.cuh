@@ -69,7 +69,7 @@ struct RepeatCopier {
 // Clears the row buffer for the repeated rows among THREADS slots of a round.
 __device__ __forceinline__ void clear_repeated_rows(const Call& call, int first_slot, int rows, int ticket) {
   const int row = ticket * THREADS + thread_id();
-  for (u32 left = __ballot_sync(ALL_LANES, row < rows && call.homes[first_slot + row] & REPEATED); left;
+  for (u32 left = __ballot_sync(ALL_LANES, row < rows && is_buffered(homes_of_round(call, first_slot)[row])); left;
        left &= left - 1) {
     float* to = call.rows + i64(row - lane_id() + __ffs(left) - 1) * ROW_STRIDE;
     for (int i = lane_id(); i < ROW_VECTORS; i += WARP) floats<4>(to + 4 * i) = {};
@@ -95,12 +95,15 @@ struct RepeatGradients {
 #pragma unroll
         for (int i = 0; i < VECTORS_IN_FLIGHT; ++i)
           values[i] = load_constant<4>(row_at(call, positions[least(base + i, end - 1)]) + column);
+        // A read from shared memory would wait behind the atomics before it.
+        int own[VECTORS_IN_FLIGHT + 1];
+#pragma unroll
+        for (int i = 0; i <= VECTORS_IN_FLIGHT; ++i) own[i] = base + i < end ? rows[base + i] : -1;
 #pragma unroll
         for (int i = 0; i < VECTORS_IN_FLIGHT; ++i) {
-          if (base + i >= end) break;
           add_scaled(sum, 1.f, values[i]);
-          if (base + i + 1 < end && rows[base + i + 1] == rows[base + i]) continue;
-          add_atomically(call.rows + i64(rows[base + i]) * ROW_STRIDE + column, sum);
+          if (own[i + 1] == own[i]) continue;
+          add_atomically(call.rows + i64(own[i]) * ROW_STRIDE + column, sum);
           sum = {};
         }
       }

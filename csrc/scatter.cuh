@@ -6,6 +6,7 @@
 #pragma once
 
 #include "bags.cuh"
+#include "homes.cuh"
 #include "scan.cuh"
 
 struct ScatterGradients {
@@ -16,12 +17,27 @@ struct ScatterGradients {
   Bags bags;
   int buckets[WINDOW];  // by hash of the row: first how many lookups have it, then where they start
 
-  __device__ __forceinline__ void run(const Call& call, const Task& task) {
+  // Before `run`, if that is to leave out the rows that have only one lookup.
+  __device__ __forceinline__ void find_homes(const Call& call, const Task& task) {
+    bags.for_each_window(call, task, [&](const Window& window) {
+      if (!window.size) return;
+      int rows[LOOKUPS_PER_THREAD];
+      u32 places[LOOKUPS_PER_THREAD];
+#pragma unroll
+      for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) {
+        rows[i] = bags.row[own_lookup(i)];
+        places[i] = (task.pooled(call, bags.bag[own_lookup(i)]) - call.pooled) / 4;
+      }
+      claim_homes(call, rows, places);
+    });
+  }
+
+  __device__ __forceinline__ void run(const Call& call, const Task& task, bool has_homes) {
     const bool one_sweep = task.feature.width <= TEAM_COLUMNS;
     if (one_sweep) request_gradients(call, task, team_column());
     bags.for_each_window(call, task, [&](const Window& window) {
       if (!window.size) return await_copies();
-      const int size = sort_by_row(call, task);
+      const int size = sort_by_row(call, task, has_homes);
       for (int sweep = 0; sweep < task.feature.width; sweep += TEAM_COLUMNS) {
         const int column = sweep + team_column();
         if (sweep) __syncthreads();
@@ -42,8 +58,8 @@ struct ScatterGradients {
 
   __device__ __forceinline__ static int hash(int row) { return (u32(row) * 0x9e3779b1u) >> 16 & (WINDOW - 1); }
 
-  // Drops the lookups without a row and returns how many are left. Their weights then include the mean.
-  __device__ __forceinline__ int sort_by_row(const Call& call, const Task& task) {
+  // Drops the lookups without a buffered row and returns how many are left. Their weights then include the mean.
+  __device__ __forceinline__ int sort_by_row(const Call& call, const Task& task, bool has_homes) {
     auto& own_buckets = reinterpret_cast<Vector<int, LOOKUPS_PER_THREAD>*>(buckets)[thread_id()];
     own_buckets = {};
     __syncthreads();
@@ -54,6 +70,10 @@ struct ScatterGradients {
       rows[i] = bags.row[own_lookup(i)];
       bag_of[i] = bags.bag[own_lookup(i)];
       weights[i] = call.weights ? bags.weight[own_lookup(i)] : 1.f;
+    }
+    if (has_homes) {
+#pragma unroll
+      for (int& row : rows) row = is_buffered(call.homes[most(row, 0)]) ? row : -1;
     }
 #pragma unroll
     for (int i = 0; i < LOOKUPS_PER_THREAD; ++i) {

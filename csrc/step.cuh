@@ -18,13 +18,11 @@ __device__ __forceinline__ Floats<N> adapt(const Rate& rate, i64 at, Floats<N> s
   return gradient;
 }
 
-// Steps the N floats at `at` in `parameter`, whose values are `weights`.
+// Steps the N floats at `address`, whose values are `weights`.
 template <int N>
-__device__ __forceinline__ void step_floats(const float* parameter, const Rate& rate, i64 at, Floats<N> weights,
-                                            Floats<N> gradient) {
-  if (rate.sum) gradient = adapt(rate, at, floats<N>(rate.sum + at), gradient);
+__device__ __forceinline__ void descend(const float* address, const Rate& rate, Floats<N> weights, Floats<N> gradient) {
   add_scaled(weights, -rate.lr, gradient);
-  if (rate.lr != 0) floats<N>(const_cast<float*>(parameter) + at) = weights;
+  if (rate.lr != 0) floats<N>(const_cast<float*>(address)) = weights;
 }
 
 __device__ __forceinline__ float* long_slice_gradients(const Call& call) {
@@ -43,17 +41,40 @@ class SliceGradient {
                         : call.slice_gradients + i64(blockIdx.x) * B_FLOATS;
   }
 
-  // `at` counts from the start of the pass, and `staged` has the present values there.
+  // N neighbouring floats. `at` counts from the start of the pass, and `staged` has the present values there.
   template <int N>
-  __device__ __forceinline__ void take(int at, const float* staged, Floats<N> gradient) const {
-    if (flags_ == SHARED) {
-      add_atomically(sums_ + at, gradient);
-    } else if (flags_ == Chunk::CONTINUES) {
-      floats<N>(sums_ + at) = gradient;
-    } else {
-      if (flags_ == Chunk::FOLLOWS) add_scaled(gradient, 1.f, load_coherent<N>(sums_ + at));
-      step_floats(header_.table.core[1], header_.rate, slice_start(header_) + at, floats<N>(staged), gradient);
+  struct Piece {
+    bool exists;
+    int at;
+    const float* staged;
+    Floats<N> gradient;
+  };
+
+  // Each loop takes all pieces, so that their loads are in flight together.
+  template <int N, int COUNT>
+  __device__ __forceinline__ void take(Piece<N> (&pieces)[COUNT]) const {
+    const auto each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {
+        if (pieces[i].exists) visit(pieces[i], i);
+      }
+    };
+    if (flags_ == SHARED) return each([&](auto& own, int) { add_atomically(sums_ + own.at, own.gradient); });
+    if (flags_ == Chunk::CONTINUES) return each([&](auto& own, int) { floats<N>(sums_ + own.at) = own.gradient; });
+    Floats<N> loaded[COUNT] = {};
+    if (flags_ == Chunk::FOLLOWS) {
+      each([&](auto& own, int i) { loaded[i] = load_coherent<N>(sums_ + own.at); });
+      each([&](auto& own, int i) { add_scaled(own.gradient, 1.f, loaded[i]); });
     }
+    const Rate rate = header_.rate;
+    const i64 start = slice_start(header_);
+    if (rate.sum) {
+      each([&](auto& own, int i) { loaded[i] = floats<N>(rate.sum + start + own.at); });
+      each([&](auto& own, int i) { own.gradient = adapt(rate, start + own.at, loaded[i], own.gradient); });
+    }
+    const float* slice = header_.table.core[1] + start;
+    each([&](auto& own, int i) { loaded[i] = floats<N>(own.staged); });
+    each([&](auto& own, int i) { descend(slice + own.at, rate, loaded[i], own.gradient); });
   }
 
  private:
@@ -77,17 +98,20 @@ __device__ __forceinline__ void step_long_slices(const Call& call, Phases& phase
     const float* gradient = long_slice_gradients(call) + i64(slot) * B_FLOATS;
     constexpr int IN_FLIGHT = 4;
     for (int base = thread_id() * N; base < B_FLOATS; base += IN_FLIGHT * THREADS * N) {
-      Floats<N> weights[IN_FLIGHT], gradients[IN_FLIGHT];
+      Floats<N> weights[IN_FLIGHT], gradients[IN_FLIGHT], sums[IN_FLIGHT] = {};
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
         const int at = least(base + i * THREADS * N, B_FLOATS - N);
         weights[i] = floats<N>(table.core[1] + start + at);
         gradients[i] = floats<N>(gradient + at);
+        if (rate.sum) sums[i] = floats<N>(rate.sum + start + at);
       }
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
         const int at = base + i * THREADS * N;
-        if (at < B_FLOATS) step_floats(table.core[1], rate, start + at, weights[i], gradients[i]);
+        if (at >= B_FLOATS) continue;
+        if (rate.sum) gradients[i] = adapt(rate, start + at, sums[i], gradients[i]);
+        descend(table.core[1] + start + at, rate, weights[i], gradients[i]);
       }
     }
   });

@@ -7,7 +7,7 @@ kernels='^(mark_rows|count_slices|rank_slices|write_keys|flag_heads|number_rows|
 kernels+='|mark_cells|number_cells|mark_digits|number_digits|finish_slots|check_batch|count_hits|count_votes|admit_rows|restart_state'
 kernels+='|forward|weight_gradient|one_hot|few_bags|gather|gather_rows|restage|backward|count_steps|update_cores)$'
 cases='paths or bad_ids or awkward or different_shapes or optimizer or test_forms or test_update or malformed'
-cases+=' or test_sequences or test_hot_rows'
+cases+=' or test_sequences or test_hot_rows or test_homes'
 # racecheck loses track of launches from several threads at once. Other tests run the same graph from one.
 if [[ $1 == racecheck ]]; then cases="($cases) and not test_threads_on_their_own_streams"; fi
 

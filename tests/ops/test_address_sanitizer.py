@@ -3,7 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-CASES = "emulated and (both_groupings or edge_of_a_round or many_groups or beyond_the_ids or one_hot or awkward_shapes)"
+CASES = (
+    "both_groupings or edge_of_a_round or many_groups or beyond_the_ids or one_hot or awkward_shapes or may_be_a_view"
+)
 
 
 def test_emulated_kernels_stay_inside_their_buffers():
@@ -12,8 +14,10 @@ def test_emulated_kernels_stay_inside_their_buffers():
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = {**os.environ, "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
-    files = [str(Path(__file__).with_name(name)) for name in ("test_kernel_paths.py", "test_accuracy.py")]
-    selection = f"{CASES} and not (512 or 4096 or 192)"
+    files = [
+        str(Path(__file__).with_name(name)) for name in ("test_kernel_paths.py", "test_accuracy.py", "test_homes.py")
+    ]
+    selection = f"emulated and ({CASES}) and not (512 or 4096 or 192)"
     command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:warnings", "-p", "no:cacheprovider", "-k", selection]
     result = subprocess.run([*command, *files], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]

@@ -25,7 +25,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("architecture", "source"), list(itertools.product(SHARED_KB, SOURCES)))
 def test_source_compiles(architecture, source):
-    sizes = tiling.choose((4, 4, 8), (32, 32), 4, 1024 * SHARED_KB[architecture])
+    sizes = tiling.choose((4, 4, 8), (32, 32), 4, 1024 * SHARED_KB[architecture], whole_sums=True)
     cubin = compiler.compile_cubin(
         compiler.SOURCES / source,
         sizes.constants | sizes.schedule_constants | optimizer.CONSTANTS | hot.CONSTANTS,
@@ -60,8 +60,8 @@ def test_largest_shape_compiles_for_the_smallest_gpu():
 
 @given(st.tuples(*[st.integers(1, 16)] * 3), st.tuples(*[st.integers(1, 128)] * 2), st.sampled_from([1, 2, 4]))
 def test_every_shape_fits_every_gpu(q, ranks, vector):
-    for kilobytes, sequences in itertools.product(SHARED_KB.values(), (False, True)):
-        sizes = tiling.choose(q, ranks, vector, 1024 * kilobytes, sequences)
+    for kilobytes, *kind in itertools.product(SHARED_KB.values(), (False, True), (False, True)):
+        sizes = tiling.choose(q, ranks, vector, 1024 * kilobytes, *kind)
         for size, blocks in zip(sizes.shared_bytes, (sizes.forward_blocks, sizes.backward_blocks), strict=True):
             assert 0 < blocks * (size + 1024) < 1024 * kilobytes
 

@@ -55,6 +55,10 @@ class Span(NamedTuple):
     method: str
 
 
+def sparse_cost_in_cells(lookups: float) -> float:
+    return SPARSE_FIXED_CELLS + SPARSE_CELLS_PER_LOOKUP * lookups
+
+
 def by_family(layout: Layout, tables: Iterable[int]) -> list[list[int]]:
     """Those of `tables` that have features."""
     members: dict[Any, list[int]] = {}
@@ -103,13 +107,17 @@ class Family:
         variant: Mapping[str, int] | None = None,
     ) -> None:
         self.gpu, self._layout, self._tables = gpu, layout, tables
-        self._num_features = sum(len(layout.features_of[table]) for table in tables)
         shape, vector = layout.tt_shapes[tables[0]], 4 if layout.sequences else vector_of(layout, tables)
-        self.tiling = tiling.choose(shape.q, shape.ranks, vector, gpu.shared_bytes, layout.sequences)
-        self.kernels = Kernels(gpu, self.tiling, variant)
+        features = [layout.features[index] for table in tables for index in layout.features_of[table]]
+        whole_sums = all(not each.mean and len(each.columns) == math.prod(shape.q) for each in features)
+        self.tiling = tiling.choose(shape.q, shape.ranks, vector, gpu.shared_bytes, layout.sequences, whole_sums)
+        self.kernels, self._num_features = Kernels(gpu, self.tiling, variant), len(features)
         self.grouping_bytes = int(workspace_bytes * GROUPING_SHARE)
         self.row_bytes = 4 * tiling.row_stride(shape.q)
-        self.max_round_rows = min((workspace_bytes - self.grouping_bytes) // self.row_bytes, MAX_SORT_KEYS)
+        # The homes of a sequence are part of its grouping.
+        self.home_bytes = tiling.INT * (self.tiling.homes and not layout.sequences)
+        room = workspace_bytes - self.grouping_bytes
+        self.max_round_rows = min(room // (self.row_bytes + self.home_bytes), MAX_SORT_KEYS)
         self.max_round_rows -= self.max_round_rows % self.tiling.chunk_rows
         self.workspace_bytes = workspace_bytes
         self._max_sort_keys = min(workspace_bytes // SORT_BYTES_PER_KEY, MAX_SORT_KEYS)
@@ -146,7 +154,7 @@ class Family:
     def method(self, batch: Batch) -> str:
         """The fastest way to group `batch` that fits the workspace."""
         lookups = batch.ids.numel()
-        if self._cells < SPARSE_FIXED_CELLS + SPARSE_CELLS_PER_LOOKUP * lookups and self._bitmap_waves:
+        if self._cells < sparse_cost_in_cells(lookups) and self._bitmap_waves:
             return BITMAP
         keys = lookups * self.whole.layers(batch)
         size = self._words * structs.CELL + keys * (SPARSE_BYTES_PER_KEY + KEPT_BYTES_PER_KEY)

@@ -20,12 +20,15 @@ SCAN_BLOCK = THREADS * SCAN_ITEMS
 # times, but no more blocks than the whole batch could keep busy.
 ID_BLOCKS, IDS_PER_BLOCK = 8192, 2048
 ALIGNMENT = 256
-# Two counters for each phase: at most three in a round, and one at the end.
-TICKET_BYTES_PER_ROUND, LAST_TICKET_BYTES = 3 * 2 * 4, 2 * 4
+# Two counters for each phase: at most five in a round, and one at the end.
+TICKET_BYTES_PER_ROUND, LAST_TICKET_BYTES = 5 * 2 * 4, 2 * 4
 # Runs grow until the long slices' gradients fit this part of the workspace. Longer ones would end a phase unevenly.
 LONG_SLICES_SHARE, MAX_RUN_CHUNKS = 1 / 2, 12
 # In the forward kernel, a chunk may have a ticket for each this many parts' worth of its slice's ids.
 PARTS_PER_TICKET, MANY_SLICES_PER_PROCESSOR = 4, 64
+# Finding the homes of bags takes as long as this many floats of unique rows take through the row buffer, for each id
+# and for HOME_FIXED_IDS more. A home is four floats of an output of less than MAX_HOME_FLOATS.
+HOME_FLOATS_PER_ID, HOME_FIXED_IDS, MAX_HOME_FLOATS = 24, 150_000, 2**32
 
 
 def _place(call: structs.Call, address: int, sizes: dict[str, int]) -> None:
@@ -39,6 +42,10 @@ def _aligned(sizes: dict[str, int]) -> dict[str, int]:
     return {name: size + -size % ALIGNMENT for name, size in sizes.items()}
 
 
+def _may_have_homes(call: structs.Call) -> bool:
+    return not call.weights and call.batch_size * call.pooled_stride < MAX_HOME_FLOATS
+
+
 class Plan:
     """The sizes of one span's grouping. They hold for any batch with the same keys and as many ids."""
 
@@ -49,6 +56,8 @@ class Plan:
         rows, groups = min(keys, wave.rows), min(keys, wave.prefixes)
         self.round_rows = min(family.max_round_rows, round_up(rows + 1, sizes.chunk_rows))
         rounds = rows // self.round_rows + 1
+        self.home_rows = 4 * HOME_FLOATS_PER_ID * (keys + HOME_FIXED_IDS) // family.row_bytes
+        self.home_bytes = round_up(self.round_rows * family.home_bytes, 16) if rows >= self.home_rows else 0
         # A long slice has more chunks than a run, or ends a round. These are the chunks beyond one for each slice.
         more_chunks, slices = groups // sizes.chunk_groups + rows // sizes.chunk_rows, min(wave.slices, groups)
         room = int(family.workspace_bytes * LONG_SLICES_SHARE) // family.slice_bytes
@@ -121,9 +130,12 @@ class Grouping:
         row_bytes = size = 0 if family.tiling.sequences and kernel == "forward" else plan.round_rows * family.row_bytes
         if call.rates:
             size += round_up((plan.long_slices + round_up(blocks, 4) * (plan.run_chunks > 1)) * family.slice_bytes, 16)
-        memory = gpu.allocate(size)
+        home_bytes = plan.home_bytes if kernel == "backward" and _may_have_homes(call) else 0
+        memory = gpu.allocate(size + home_bytes)
         call.rows = memory.data_ptr()
         call.slice_gradients = call.rows + row_bytes
+        if not family.tiling.sequences:
+            call.homes, call.home_rows = home_bytes and call.rows + size, plan.home_rows
         gpu.launch(family.kernels[kernel], blocks, THREADS, call, stream)
 
     def _visit_ids(self, kernel: str, call: structs.Call, stream: Any, clears: bool = True) -> None:

@@ -54,7 +54,7 @@ class Call(ctypes.Structure):
         ("pooled_stride", c_int64),
         *_fields(c_int, "num_tables num_features num_slices wide_ids wide_offsets batch_size num_lookups"),
         *_fields(c_int, "first_lookup end_lookup num_keys round_rows num_counters run_chunks chunk_tickets"),
-        *_fields(c_int, "pieces checked_bags"),
+        *_fields(c_int, "pieces checked_bags home_rows"),
         *_fields(c_uint64, "caches hots hot_rates ballots"),
     )
 

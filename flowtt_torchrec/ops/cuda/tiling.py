@@ -18,10 +18,12 @@ MAX_PAIRS = 16
 PIECE_FLOATS = 128 * 1024
 # Lookups that a block stages at a time: eight per thread. A task aims at 7/8 of them, so that most need one window.
 WINDOW = 2048
-# The digits of a chunk's rows take two bytes each, three times over.
+# The digits of a chunk's rows take two bytes each and their homes four, twice over.
 MAX_CHUNK_ROWS = 1024
-# Their homes, in a sequence, take four more.
+# A sequence always has homes, so they must leave room for the tallest chunk.
 MAX_SEQUENCE_CHUNK_ROWS = 256
+# Finding the home of a narrower row of a bag takes longer than passing it through the row buffer.
+MIN_HOME_FLOATS = 64
 # The floats of the output buffer, which holds the gradients of a task's bags.
 OUTPUT_BUFFER_FLOATS = 8 * 1024
 # The entries that a thread takes in a prefix sum over a grid.
@@ -34,11 +36,12 @@ RESERVED_SHARED_BYTES = 1024 + 256
 TILE, DEPTH, DIGIT_ROWS = 16, 8, 256
 # The floats of padding that put neighbouring rows of a matrix in other banks of shared memory.
 BANK_SHIFT = 8
-CHUNKS_UNDER_WAY = 3
+CHUNKS_UNDER_WAY = 2
 POINTER, FLOAT, INT, SHORT, ALIGNMENT = 8, 4, 4, 2, 16
 # `Part` of csrc/part.cuh with its padding, and `Header` of csrc/chunk.cuh without its homes and digits.
 PART_BYTES = 3 * POINTER + 10 * INT + TILE * structs.GROUP
 HEADER_BYTES = structs.CHUNK + ctypes.sizeof(structs.TableRecord) + structs.RATE + WARP * structs.GROUP + 3 * INT
+UPCOMING_BYTES = structs.CHUNK + ALIGNMENT
 
 
 def round_up(value: int, step: int) -> int:
@@ -67,6 +70,7 @@ class Tiling:
     task_bags: int
     task_lookups: int
     sequences: int = 0
+    homes: int = 0
     window: int = WINDOW
     forward_blocks: int = 2
     backward_blocks: int = 2
@@ -92,10 +96,10 @@ class Tiling:
         products = TILE * self.pass_q2 * (r2 + BANK_SHIFT // 2) + TILE // 2 * BANK_SHIFT
         row_builder = PART_BYTES + FLOAT * products + SHORT * DIGIT_ROWS
         header = round_up(
-            HEADER_BYTES + INT * (self.chunk_rows if self.sequences else 1) + SHORT * self.chunk_rows, ALIGNMENT
+            HEADER_BYTES + INT * (self.chunk_rows if self.homes else 1) + SHORT * self.chunk_rows, ALIGNMENT
         )
         prefixes = FLOAT * self.height * (-(-self.width // r2) * (r2 + BANK_SHIFT) | BANK_SHIFT)
-        core_gradients = CHUNKS_UNDER_WAY * header + self.slices_bytes + prefixes
+        core_gradients = CHUNKS_UNDER_WAY * header + UPCOMING_BYTES + self.slices_bytes + prefixes
         output_buffer = FLOAT * (self.task_bags + 1 + self.teams) * THREADS // self.teams * self.vector
         offsets = THREADS // WARP + INT * (self.task_bags + 1)
         bags = round_up((INT + FLOAT + SHORT) * self.window + output_buffer + offsets, ALIGNMENT)
@@ -116,9 +120,17 @@ class Tiling:
 
 
 def choose(
-    q: tuple[int, ...], ranks: tuple[int, ...], vector: int, shared_bytes: int, sequences: bool = False
+    q: tuple[int, ...],
+    ranks: tuple[int, ...],
+    vector: int,
+    shared_bytes: int,
+    sequences: bool = False,
+    whole_sums: bool = False,
 ) -> Tiling:
-    """The widest pass and then the tallest chunk with which two blocks, or else one, fit in `shared_bytes`."""
+    """The widest pass and then the tallest chunk with which two blocks, or else one, fit in `shared_bytes`.
+
+    With `whole_sums`, every bag is a sum of whole rows, so that its gradient is that of each.
+    """
     (q1, q2, q3), (r1, r2) = q, ranks
     row = row_stride(q)
     lanes = min(WARP, max(1 << (row // vector - 1).bit_length(), 2))
@@ -131,19 +143,24 @@ def choose(
             task_bags=min(THREADS, OUTPUT_BUFFER_FLOATS // (lanes * vector)),
             task_lookups=min(WINDOW * 7 // 8, PIECE_FLOATS // row),
             sequences=int(sequences),
+            homes=int(sequences),
         )
         for heights in (HEIGHTS[:-1], HEIGHTS[-1:])
         for pass_q2 in range(min(q2, MAX_PAIRS // q1), 0, -1)
         if q2 % pass_q2 == 0
         for height in heights
     ]
+
+    def resident(tiling: Tiling) -> list[int]:
+        return [shared_bytes // (size + RESERVED_SHARED_BYTES) for size in tiling.shared_bytes]
+
     for blocks in 2, 1:
         for tiling in candidates:
-            forward, backward = (shared_bytes // (size + RESERVED_SHARED_BYTES) for size in tiling.shared_bytes)
-            if min(forward, backward) >= blocks:
+            if min(resident(tiling)) >= blocks:
                 # Above rank 64 the fragments of one product need the registers of two blocks.
-                most = 2 if max(ranks) <= 64 else 1
-                return dataclasses.replace(
-                    tiling, forward_blocks=min(forward, most), backward_blocks=min(backward, most)
-                )
+                forward, backward = (min(count, 2 if max(ranks) <= 64 else 1) for count in resident(tiling))
+                # Bags get homes only from the shared memory that is left.
+                fits = resident(dataclasses.replace(tiling, homes=1))[1] >= backward
+                homes = sequences or (whole_sums and vector == 4 and row >= MIN_HOME_FLOATS and fits)
+                return dataclasses.replace(tiling, homes=int(homes), forward_blocks=forward, backward_blocks=backward)
     raise RuntimeError(f"q={q} with ranks {ranks} does not fit in {shared_bytes} bytes of shared memory")
