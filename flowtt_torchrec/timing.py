@@ -1,6 +1,7 @@
 """Times calls: the wall time of each, with the device idle before and after, so that host time counts in full."""
 
 import contextlib
+import gc
 import itertools
 import math
 import statistics
@@ -16,6 +17,12 @@ Call = Callable[[], object]
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def release_memory() -> None:
+    """Give the GPU back what earlier measurements held."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def call_ms(call: Call, device: torch.device) -> float:

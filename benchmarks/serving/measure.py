@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -17,7 +16,7 @@ from flowtt_torchrec import prepare_for_inference
 from flowtt_torchrec.bench import reference
 from flowtt_torchrec.bench.subjects import Inputs
 from flowtt_torchrec.bench.workloads import Workload
-from flowtt_torchrec.timing import call_ms
+from flowtt_torchrec.timing import call_ms, release_memory
 
 DEVICE = torch.device("cuda", 0)
 
@@ -96,8 +95,7 @@ def percentiles(calls: Sequence[Callable[[Inputs], object]], batches: Sequence[I
 @contextlib.contextmanager
 def peak_mb() -> Iterator[Callable[[], float]]:
     """The most that has been allocated inside the block, since its start or the last `reset_peak_memory_stats`."""
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     yield lambda: (torch.cuda.max_memory_allocated() - before) / 1e6

@@ -1,7 +1,6 @@
 """Measures the wall time and the peak memory of one subject on one workload."""
 
 import functools
-import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -51,12 +50,12 @@ def median_ms(step: Callable[[Inputs], object], batches: Sequence[Inputs], repea
 
 def compare(name: str, workload: Workload, settings: Settings) -> Result:
     # Or the batches could be carved from the memory of the last dense tables, and keep all of it.
-    _release_memory()
+    timing.release_memory()
     drawn = [workload.batch(seed, str(settings.device)) for seed in range(ROTATED_BATCHES)]
     lookups = sum(len(ids) for batch in drawn for ids, _ in batch) // ROTATED_BATCHES
 
     def measure(kind: Callable[..., Subject]) -> Measurement:
-        _release_memory()
+        timing.release_memory()
         before = _allocated(settings.device)
         subject = kind(
             workload.tables, settings.device, settings.optimizer, settings.weighted, sequences=workload.sequences
@@ -68,11 +67,6 @@ def compare(name: str, workload: Workload, settings: Settings) -> Result:
 
     compressed = measure(functools.partial(TTSubject, allow_tf32=settings.allow_tf32))
     return Result(name, lookups, compressed, measure(DenseSubject) if settings.dense else None)
-
-
-def _release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _allocated(device: torch.device) -> int:

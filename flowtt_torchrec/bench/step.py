@@ -5,7 +5,6 @@ already on the device. The two models take turns, so that they meet the same noi
 """
 
 import dataclasses
-import gc
 import itertools
 import statistics
 from collections.abc import Callable
@@ -24,7 +23,7 @@ from flowtt_torchrec.dlrm.model import build_model
 from flowtt_torchrec.dlrm.options import Embedding, Interaction, Options
 from flowtt_torchrec.dlrm.parallel import shard
 from flowtt_torchrec.dlrm.world import World, joined
-from flowtt_torchrec.timing import latencies_ms
+from flowtt_torchrec.timing import latencies_ms, release_memory
 
 # A turn is this many steps with no wait between them.
 STEPS_PER_TURN = 10
@@ -57,8 +56,7 @@ class StepResult:
 
 
 def compare_steps(name: str, options: Options, device: torch.device, repeats: int, dense: bool) -> StepResult:
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory()
     divisor = row_divisor(4 * sum(options.table_rows) * options.embedding_dim, device)
     world, precision = World(0, 1, 1, device), torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")

@@ -13,12 +13,12 @@ from scipy.optimize import nnls
 
 from flowtt_torchrec.distributed.planner.work import Work
 from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.ops.cuda.family import sparse_cost_in_cells
+from flowtt_torchrec.ops.table import CELL_BITS
 from flowtt_torchrec.tt.shape import TTShape
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("cost_model.json")
-# Ids are grouped through a bitmap of all rows, or sparsely, which costs about as much as this many rows do.
-_SPARSE_ROWS, _SPARSE_ROWS_PER_LOOKUP = 64_000_000, 64
 
 Terms = Mapping[str, float]
 
@@ -34,7 +34,7 @@ def lookup_terms(work: Work) -> Terms:
         "row_products": work.unique_rows * q1 * q2 * q3 * r2,
         "prefixes": work.prefixes,
         "prefix_products": work.prefixes * q1 * r1 * q2 * r2,
-        "scanned_rows": min(work.shape.rows, _SPARSE_ROWS + _SPARSE_ROWS_PER_LOOKUP * work.lookups),
+        "scanned_rows": min(work.shape.rows, CELL_BITS * sparse_cost_in_cells(work.lookups)),
     }
 
 

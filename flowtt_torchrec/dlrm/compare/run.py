@@ -1,7 +1,6 @@
 """Trains every candidate with every seed, and keeps each result in `compare.json` as it comes."""
 
 import dataclasses
-import gc
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -30,6 +29,7 @@ from flowtt_torchrec.dlrm.world import World, joined
 from flowtt_torchrec.errors import DoesNotFit, InputError
 from flowtt_torchrec.modules.config import dense_bytes
 from flowtt_torchrec.records import read_record, write_record
+from flowtt_torchrec.timing import release_memory
 
 RESULTS, PLOT = "compare.json", "compare.png"
 _SECONDS_BETWEEN_REPORTS = 10
@@ -125,8 +125,7 @@ def _take_turn(candidate: Candidate, seed: int, journal: _Journal, world: World,
 
 def _trained(options: Options, world: World, on_step: Callable[[str], None]) -> dict[str, Any] | str:
     """The run's figures, or why there are none."""
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory()
     options.output.mkdir(parents=True, exist_ok=True)
     try:
         metrics = train(options, world, plain_console(quiet=True), on_step, keep_model=False)
