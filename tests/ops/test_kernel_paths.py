@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flowtt_torchrec.ops.batch import hashed_ids
-from flowtt_torchrec.ops.cuda import family, runtime
+from flowtt_torchrec.ops.cuda import backend, family, runtime
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
 from flowtt_torchrec.tt.shape import TTShape
@@ -80,6 +80,26 @@ def test_rows_that_end_at_the_edge_of_a_round(kernel_device, grouping, rows):
     case = Case.draw(kernel_device, shapes, workspace_bytes=MIN_WORKSPACE_BYTES)
     case.ids = torch.arange(rows, device=kernel_device)
     case.lengths = torch.tensor([[rows - 1, 1], [0, 0]], device=kernel_device)
+    case.check()
+
+
+def test_batches_of_nearly_one_size_share_a_plan(kernel_device, grouping, monkeypatch):
+    plans, plan = [], backend.Plan
+    monkeypatch.setattr(backend, "Plan", lambda *arguments: plans.append(1) or plan(*arguments))
+    case = Case.draw(kernel_device, [shape(4000)], [Feature(0, 0), Feature(0, 0, mean=True)])
+    for lookups in 1025, 1088, 1050:
+        case.ids = torch.randint(4000, (lookups,), device=kernel_device)
+        case.lengths = case.lengths.new_tensor([[lookups - 9, 9]])
+        case.check()
+    assert len(plans) == 1
+
+
+def test_a_planned_span_may_lie_beyond_the_ids(kernel_device, monkeypatch):
+    group_by(monkeypatch, family.SORT)
+    monkeypatch.setattr(family, "MAX_SORT_KEYS", 1024)
+    case = Case.draw(kernel_device, [shape(60)])
+    case.ids = torch.randint(60, (2**15 + 1,), device=kernel_device)
+    case.lengths = case.lengths.new_tensor([[2**14, 2**14, 1]])
     case.check()
 
 

@@ -94,3 +94,15 @@ def test_replaced_core_is_noticed_after_starting_on_the_old_addresses(
     case.check()
     if kernel_device.type == "cpu":
         assert runtime.gpu_of(kernel_device).launched.count("forward") == 3 + launches
+
+
+@pytest.mark.parametrize("change", ["core", "order"])
+def test_a_change_is_noticed_after_grouping_has_started(kernel_device, change):
+    case = case_on(kernel_device)
+    for _ in range(3):
+        case.run()
+    if change == "core":
+        case.cores[4].data = torch.randn_like(case.cores[4])
+    else:
+        case.orders = (None, torch.randperm(90, dtype=torch.int32, device=kernel_device))
+    case.check()

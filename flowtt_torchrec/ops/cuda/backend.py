@@ -12,7 +12,7 @@ from torch import Tensor
 from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import structs
-from flowtt_torchrec.ops.cuda.family import SORT, Family, by_family, vector_of
+from flowtt_torchrec.ops.cuda.family import SORT, Family, by_family, planned_lookups, vector_of
 from flowtt_torchrec.ops.cuda.grouping import Grouping, Plan
 from flowtt_torchrec.ops.cuda.runtime import Gpu, Launch, check_operand
 from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP
@@ -41,12 +41,17 @@ class Addresses:
         self._last: Callable[[], Tables | None] = lambda: None
         self._storages: list[weakref.ref[object]] = []
         self._freed: list[object] = []
-        self._stayed = False
+        self._stayed = self._has_orders = False
 
     @property
     def likely(self) -> np.ndarray | None:
         """Addresses that a kernel may read before `locate` has confirmed them: the last ones, if still allocated."""
         return self._by_table if self._stayed and not self._freed and len(self._listed) >= MANY_TENSORS else None
+
+    @property
+    def for_grouping(self) -> np.ndarray | None:
+        """Addresses with which grouping may start before `locate`. Of a trained table it reads only the order."""
+        return self._by_table if self._stayed and not self._has_orders else None
 
     def likely_for(self, tables: Tables) -> np.ndarray | None:
         """The same, if `tables` were the last to be located."""
@@ -70,7 +75,7 @@ class Addresses:
                 ],
                 ADDRESSES,
             )
-            self._listed, self._freed = listed, []
+            self._listed, self._freed, self._has_orders = listed, [], bool(self._by_table["order"].any())
             self._storages = [weakref.ref(each.untyped_storage(), self._freed.append) for each in tables.tensors]
             self._frozen = tables if tables.frozen else None
         return self._by_table
@@ -145,13 +150,11 @@ class CudaBackend:
         groupings = self._plan(batch, self.families) if batch.ids.numel() and batch.size else []
         if not self._can_keep(groupings):
             return None
-        # Of the tables, grouping reads only their orders.
-        call, guess = self._checking_call(batch, batch.ids), self._addresses.likely
-        addresses = self.locate(tables) if guess is None or guess["order"].any() else guess
+        call, guess = self._checking_call(batch, batch.ids), self._addresses.for_grouping
+        addresses = self.locate(tables) if guess is None else guess
         with self._gpu.current_stream() as stream:
             for grouping in groupings:
-                grouping.span.wave.describe(call, batch, addresses)
-                grouping.prepare(call, stream)
+                grouping.prepare(call, batch, addresses, stream)
         return groupings
 
     def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...]) -> None:
@@ -182,13 +185,20 @@ class CudaBackend:
         direct = [None if trains or ahead else family.direct_kernel(batch) for family in self.families]
         grouped = [family for family, kernel in zip(self.families, direct, strict=True) if kernel is None]
         groupings = ahead or self._plan(batch, grouped)
-        # Forward only reads the tables and overwrites its output, so it can start on a guess and be repeated.
-        guess = self._addresses.likely
-        addresses = self._addresses.locate(tables) if guess is None else guess
-        self._pool(call, batch, addresses, direct, groupings, trains)
-        if guess is not None and (addresses := self._addresses.locate(tables)) is not guess:
-            groupings = self._plan(batch, grouped)
-            self._pool(call, batch, addresses, direct, groupings, trains)
+        # Forward only reads the tables and overwrites its output, so it can start on a guess and be repeated. With
+        # few tables only the first grouping does.
+        with self._gpu.current_stream() as stream:
+            if (guess := self._addresses.likely) is not None:
+                self._pool(call, batch, guess, direct, groupings, trains, stream)
+                if (addresses := self.locate(tables)) is guess:
+                    return groupings
+            else:
+                if groupings and (guess := self._addresses.for_grouping) is not None:
+                    groupings[0].prepare(call, batch, guess, stream)
+                addresses = self.locate(tables)
+            if guess is not None and guess is not addresses:
+                groupings = self._plan(batch, grouped)
+            self._pool(call, batch, addresses, direct, groupings, trains, stream)
         return groupings
 
     def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[Grouping] | None) -> Tensor:
@@ -245,11 +255,11 @@ class CudaBackend:
         direct: list[str | None],
         groupings: list[Grouping],
         trains: bool,
+        stream: Any,
     ) -> None:
-        with self._gpu.current_stream() as stream:
-            self._launch("forward", call, batch, addresses, groupings, stream, trains)
-            for launch in self._ungrouped(call, batch, addresses, direct):
-                self._gpu.launch(*launch, stream)
+        self._launch("forward", call, batch, addresses, groupings, stream, trains)
+        for launch in self._ungrouped(call, batch, addresses, direct):
+            self._gpu.launch(*launch, stream)
 
     def _ungrouped(
         self, call: structs.Call, batch: Batch, addresses: np.ndarray, direct: list[str | None]
@@ -298,8 +308,7 @@ class CudaBackend:
         # Backward builds the groupings again unless they fit the workspace together.
         keep = trains and self._can_keep(groupings)
         for grouping in groupings:
-            grouping.span.wave.describe(call, batch, addresses)
-            grouping.prepare(call, stream)
+            grouping.prepare(call, batch, addresses, stream)
             grouping.launch(kernel, call, stream)
             if not keep:
                 grouping.memory = None
@@ -315,7 +324,7 @@ class CudaBackend:
         return call
 
     def _plan(self, batch: Batch, families: list[Family]) -> list[Grouping]:
-        if (form := (batch.ids.numel(), batch.keys, families)) != (last := self._last_plans)[0]:
+        if (form := (planned_lookups(batch), batch.keys, families)) != (last := self._last_plans)[0]:
             plans = [Plan(family, span, batch) for family in families for span in family.spans(batch)]
             last = self._last_plans = form, plans
         return list(map(Grouping, last[1]))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.batch import MAX_LOOKUPS, Batch
 from flowtt_torchrec.ops.cuda import structs, tiling
 from flowtt_torchrec.ops.cuda.runtime import Gpu, Launch
 from flowtt_torchrec.ops.cuda.wave import Wave, bitmap_cells, coarse_words
@@ -47,12 +47,18 @@ _SOURCES = {
 
 
 class Span(NamedTuple):
-    """What one launch sequence covers: a wave's lookups at positions from `first` to `end`."""
+    """What one launch sequence covers: a wave's lookups at positions from `first` to `end`, if it has as many."""
 
     wave: Wave
     first: int
     end: int
     method: str
+
+
+def planned_lookups(batch: Batch) -> int:
+    """The batch's ids, and up to a sixteenth more, so that one plan serves the batches of a job."""
+    lookups = batch.ids.numel()
+    return min(tiling.round_up(lookups, 1 << max(lookups.bit_length() - 5, 0)), MAX_LOOKUPS)
 
 
 def sparse_cost_in_cells(lookups: float) -> float:
@@ -153,7 +159,7 @@ class Family:
 
     def method(self, batch: Batch) -> str:
         """The fastest way to group `batch` that fits the workspace."""
-        lookups = batch.ids.numel()
+        lookups = planned_lookups(batch)
         if self._cells < sparse_cost_in_cells(lookups) and self._bitmap_waves:
             return BITMAP
         keys = lookups * self.whole.layers(batch)
@@ -166,7 +172,7 @@ class Family:
 
     def spans(self, batch: Batch) -> list[Span]:
         """Cut a batch so that each span fits the workspace: bitmaps by table, a sort by position."""
-        lookups, method = batch.ids.numel(), self.method(batch)
+        lookups, method = planned_lookups(batch), self.method(batch)
         if method != SORT:
             return [
                 Span(wave, 0, lookups, method) for wave in (self._bitmap_waves if method == BITMAP else [self.whole])

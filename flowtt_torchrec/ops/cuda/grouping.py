@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,7 +48,7 @@ def _may_have_homes(call: structs.Call) -> bool:
 
 
 class Plan:
-    """The sizes of one span's grouping. They hold for any batch with the same keys and as many ids."""
+    """The sizes of one span's grouping. They hold for any batch with the same keys and `planned_lookups`."""
 
     def __init__(self, family: Family, span: Span, batch: Batch) -> None:
         self.family, self.span = family, span
@@ -103,10 +104,14 @@ class Grouping:
         self._plan, self.family, self.span, self.size = plan, plan.family, plan.span, plan.size
         self.memory: Tensor | None = None
         self._launches = 0
+        self._call: structs.Call | None = None
 
-    def prepare(self, call: structs.Call, stream: Any) -> None:
+    def prepare(self, call: structs.Call, batch: Batch, addresses: np.ndarray, stream: Any) -> None:
         """Point `call` at the grouping, after launching the kernels that build it if `memory` does not hold it."""
-        plan, built = self._plan, self.memory is not None
+        if call is self._call:  # It was started early, and no other grouping since.
+            return
+        plan, built, self._call = self._plan, self.memory is not None, call
+        self.span.wave.describe(call, batch, addresses)
         if self.memory is None:
             self.memory, self._launches = self.family.gpu.allocate(self.size), 0
         call.first_lookup, call.end_lookup, call.round_rows = self.span.first, self.span.end, plan.round_rows
