@@ -63,6 +63,12 @@ def ping_pong(family: Family) -> None:
     family.kernels["backward"] = family.gpu.kernel(source, "backward_ping_pong", constants(family), shared_bytes)
 
 
+def without_homes(family: Family) -> None:
+    """The gradient of every unique row goes through the row buffer."""
+    family.tiling, family.home_bytes_per_row = dataclasses.replace(family.tiling, homes=0), 0
+    family.kernels = Kernels(family.gpu, family.tiling)
+
+
 ABLATIONS: dict[str, Variant] = {
     "default": default,
     "sort, prefix reuse": sorting(),
@@ -71,4 +77,5 @@ ABLATIONS: dict[str, Variant] = {
     "static schedule": replacing("ablations.cu", forward="forward_static"),
     "stealing with checkpoints": replacing("ablations.cu", forward="forward_checkpoints"),
     "ping-pong prefetch": ping_pong,
+    "no homes for bags": without_homes,
 }

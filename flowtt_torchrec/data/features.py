@@ -16,9 +16,13 @@ from flowtt_torchrec.data.hashing import SALT_STEP, mix, signed
 PARETO_SHAPE = 0.25
 
 
+def signed_log(numbers: Tensor) -> Tensor:
+    return numbers.abs().log1p_().copysign_(numbers)
+
+
 def dense_features(counts: Tensor) -> Tensor:
     """Counts on a signed log scale, with -1 for a missing one."""
-    return counts.abs().log1p_().copysign_(counts).nan_to_num_(-1.0)
+    return signed_log(counts).nan_to_num_(-1.0)
 
 
 @dataclass(frozen=True)

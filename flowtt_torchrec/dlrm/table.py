@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchrec.modules.embedding_configs import EmbeddingBagConfig, PoolingType
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from flowtt_torchrec.data.features import signed_log
 from flowtt_torchrec.data.prepare import PreparedTable, Progress, is_prepared, prepare_table, prepared_schema
 from flowtt_torchrec.data.table import spans
 from flowtt_torchrec.dlrm.options import Options
@@ -93,9 +94,7 @@ class Scaling:
 
     @classmethod
     def of(cls, training_rows: np.ndarray) -> "Scaling":
-        sample = _logarithms(
-            torch.from_numpy(training_rows[:: -(-len(training_rows) // _SCALING_ROWS)]["dense"].copy())
-        )
+        sample = signed_log(torch.from_numpy(training_rows[:: -(-len(training_rows) // _SCALING_ROWS)]["dense"].copy()))
         means = sample.nanmean(dim=0)
         deviations = (sample - means).square().nanmean(dim=0).sqrt().nan_to_num()
         # What is left of a constant column is rounding.
@@ -110,9 +109,5 @@ class Scaling:
     def __call__(self, numbers: Tensor) -> Tensor:
         if not self.means:
             return torch.zeros(len(numbers), 1)
-        scaled = (_logarithms(numbers) - numbers.new_tensor(self.means)) / numbers.new_tensor(self.deviations)
+        scaled = (signed_log(numbers) - numbers.new_tensor(self.means)) / numbers.new_tensor(self.deviations)
         return torch.cat([scaled.nan_to_num().clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS), numbers.isnan()], 1).float()
-
-
-def _logarithms(numbers: Tensor) -> Tensor:
-    return numbers.abs().log1p().copysign(numbers)

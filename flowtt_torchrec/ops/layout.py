@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -94,6 +94,10 @@ class Layout:
         hot_shapes = [(self.hot_rows[table], shapes[table].dim) for table in self.hot_place]
         *self.gradient_offsets, self.gradient_size = gradient_offsets([*self.core_shapes, *hot_shapes])
         self.outer_gradient_size = self.gradient_offsets[1] if self.core_shapes else 0
+
+    def features_in(self, tables: Iterable[int]) -> list[PlacedFeature]:
+        """The features that read `tables`, table by table."""
+        return [self.features[index] for table in tables for index in self.features_of[table]]
 
     def output_shape(self, lookups: int, batch_size: int) -> tuple[int, int]:
         return lookups if self.sequences else batch_size, self.width

@@ -248,7 +248,7 @@ class TorchBackend:
             assert weight is not None
             assert stored is not None
             index, rows, draws = hot.Index.of(stored, len(weight)), [], []
-            for feature in (self._layout.features[place] for place in self._layout.features_of[table]):
+            for feature in self._layout.features_in([table]):
                 ids = batch.ids[bags_of(batch, feature.key)[0]]
                 ids = ids[hot.sample(len(ids), int(index.clock), ids.device)].long()
                 ids = hashed_ids(ids, len(feature.rows)) if feature.hashed else ids

@@ -34,7 +34,7 @@ class Option(NamedTuple):
 def dense_options(tables: FrozenTables, table: int, probes: Sequence[Request]) -> list[Option]:
     """In host memory, at the time measured there; or on the device, which is taken to cost nothing beside that."""
     layout = tables.layout
-    features = [Feature(0, layout.features[at].key, layout.features[at].mean) for at in layout.features_of[table]]
+    features = [Feature(0, each.key, each.mean) for each in layout.features_in([table])]
     own = Layout([layout.names[table]], [layout.shapes[table]], features, layout.sequences)
     host = TorchBackend(own, tables.workspace_bytes)
     pool = functools.partial(host.forward, Tables([tables.least[table]], _CPU), trains=False)

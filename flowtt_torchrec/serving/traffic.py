@@ -116,7 +116,7 @@ def _ids_of(feature: PlacedFeature, batch: Batch) -> np.ndarray:
 
 
 def count(layout: Layout, table: int, requests: Sequence[Request]) -> Counts:
-    features = [layout.features[index] for index in layout.features_of[table]]
+    features = layout.features_in([table])
     parts = [_ids_of(feature, batch) for batch, _ in requests for feature in features]
     ids, counts = np.unique(np.concatenate([np.empty(0, np.int64), *parts]), return_counts=True)
     valid = np.flatnonzero((ids >= 0) & (ids < layout.shapes[table].rows))

@@ -99,7 +99,7 @@ class Addresses:
 
 
 def _hashes(layout: Layout, tables: list[int]) -> int:
-    return int(any(layout.features[index].hashed for table in tables for index in layout.features_of[table]))
+    return int(any(feature.hashed for feature in layout.features_in(tables)))
 
 
 class CudaBackend:
@@ -140,7 +140,7 @@ class CudaBackend:
         dense = [place for place in dense if layout.features_of[place]]
         self._dense, self.has_dense = Wave(gpu, layout, dense) if dense else None, bool(dense)
         if dense:
-            vector = vector_of(layout, dense)
+            vector = vector_of(layout, layout.features_in(dense))
             constants = {"THREADS": THREADS, "VECTOR": vector, "HASHED": _hashes(layout, dense)}
             self._gather = gpu.kernel("gather.cu", "gather_rows" if layout.sequences else "gather", constants)
             lanes = max(layout.shapes[place].dim for place in dense) // vector

@@ -11,7 +11,7 @@ from flowtt_torchrec.ops.batch import MAX_LOOKUPS, Batch
 from flowtt_torchrec.ops.cuda import structs, tiling
 from flowtt_torchrec.ops.cuda.runtime import Gpu, Launch
 from flowtt_torchrec.ops.cuda.wave import Wave, bitmap_cells, coarse_words
-from flowtt_torchrec.ops.layout import Layout
+from flowtt_torchrec.ops.layout import Layout, PlacedFeature
 
 # The part of the workspace that holds a grouping; the row buffer has the rest.
 GROUPING_SHARE = 3 / 8
@@ -74,9 +74,8 @@ def by_family(layout: Layout, tables: Iterable[int]) -> list[list[int]]:
     return list(members.values())
 
 
-def vector_of(layout: Layout, tables: Sequence[int]) -> int:
-    """The most floats at a time in which the tables' rows can be read and their outputs written."""
-    features = [layout.features[index] for table in tables for index in layout.features_of[table]]
+def vector_of(layout: Layout, features: Sequence[PlacedFeature]) -> int:
+    """The most floats at a time in which the features' rows can be read and their outputs written."""
     edges = [edge for feature in features for edge in (feature.output, feature.columns.start, feature.columns.stop)]
     return math.gcd(4, layout.width, *edges)
 
@@ -113,17 +112,17 @@ class Family:
         variant: Mapping[str, int] | None = None,
     ) -> None:
         self.gpu, self._layout, self._tables = gpu, layout, tables
-        shape, vector = layout.tt_shapes[tables[0]], 4 if layout.sequences else vector_of(layout, tables)
-        features = [layout.features[index] for table in tables for index in layout.features_of[table]]
+        shape, features = layout.tt_shapes[tables[0]], layout.features_in(tables)
+        vector = 4 if layout.sequences else vector_of(layout, features)
         whole_sums = all(not each.mean and len(each.columns) == math.prod(shape.q) for each in features)
         self.tiling = tiling.choose(shape.q, shape.ranks, vector, gpu.shared_bytes, layout.sequences, whole_sums)
         self.kernels, self._num_features = Kernels(gpu, self.tiling, variant), len(features)
         self.grouping_bytes = int(workspace_bytes * GROUPING_SHARE)
         self.row_bytes = 4 * tiling.row_stride(shape.q)
         # The homes of a sequence are part of its grouping.
-        self.home_bytes = tiling.INT * (self.tiling.homes and not layout.sequences)
+        self.home_bytes_per_row = tiling.INT * (self.tiling.homes and not layout.sequences)
         room = workspace_bytes - self.grouping_bytes
-        self.max_round_rows = min(room // (self.row_bytes + self.home_bytes), MAX_SORT_KEYS)
+        self.max_round_rows = min(room // (self.row_bytes + self.home_bytes_per_row), MAX_SORT_KEYS)
         self.max_round_rows -= self.max_round_rows % self.tiling.chunk_rows
         self.workspace_bytes = workspace_bytes
         self._max_sort_keys = min(workspace_bytes // SORT_BYTES_PER_KEY, MAX_SORT_KEYS)

@@ -58,7 +58,7 @@ class Plan:
         self.round_rows = min(family.max_round_rows, round_up(rows + 1, sizes.chunk_rows))
         rounds = rows // self.round_rows + 1
         self.home_rows = 4 * HOME_FLOATS_PER_ID * (keys + HOME_FIXED_IDS) // family.row_bytes
-        self.home_bytes = round_up(self.round_rows * family.home_bytes, 16) if rows >= self.home_rows else 0
+        self.home_bytes = round_up(self.round_rows * family.home_bytes_per_row, 16) if rows >= self.home_rows else 0
         # A long slice has more chunks than a run, or ends a round. These are the chunks beyond one for each slice.
         more_chunks, slices = groups // sizes.chunk_groups + rows // sizes.chunk_rows, min(wave.slices, groups)
         room = int(family.workspace_bytes * LONG_SLICES_SHARE) // family.slice_bytes

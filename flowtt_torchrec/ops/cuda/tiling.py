@@ -134,6 +134,7 @@ def choose(
     (q1, q2, q3), (r1, r2) = q, ranks
     row = row_stride(q)
     lanes = min(WARP, max(1 << (row // vector - 1).bit_length(), 2))
+    wants_homes = whole_sums and vector == 4 and row >= MIN_HOME_FLOATS
     candidates = [
         Tiling(
             *(q1, q2, q3, r1, r2, vector, pass_q2),
@@ -156,11 +157,11 @@ def choose(
 
     for blocks in 2, 1:
         for tiling in candidates:
-            if min(resident(tiling)) >= blocks:
+            if min(counts := resident(tiling)) >= blocks:
                 # Above rank 64 the fragments of one product need the registers of two blocks.
-                forward, backward = (min(count, 2 if max(ranks) <= 64 else 1) for count in resident(tiling))
+                forward, backward = (min(count, 2 if max(ranks) <= 64 else 1) for count in counts)
+                chosen = dataclasses.replace(tiling, forward_blocks=forward, backward_blocks=backward)
                 # Bags get homes only from the shared memory that is left.
-                fits = resident(dataclasses.replace(tiling, homes=1))[1] >= backward
-                homes = sequences or (whole_sums and vector == 4 and row >= MIN_HOME_FLOATS and fits)
-                return dataclasses.replace(tiling, homes=int(homes), forward_blocks=forward, backward_blocks=backward)
+                with_homes = dataclasses.replace(chosen, homes=1)
+                return with_homes if wants_homes and resident(with_homes)[1] >= backward else chosen
     raise RuntimeError(f"q={q} with ranks {ranks} does not fit in {shared_bytes} bytes of shared memory")
