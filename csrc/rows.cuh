@@ -42,9 +42,13 @@ class alignas(16) RowBuilder {
     for (int first = part.first_slot;;) {
       __syncwarp();
       const int rows = least(part.end_slot - first, DIGIT_ROWS), lane = lane_id();
-      const Items<8> items(clamped(part.slot_of(lane) - first, 0, rows),
-                           clamped(part.slot_of(lane + 1) - first, 0, rows));
-      multiply_rows(call, items, first, pass);
+      if (HAS_SHORT_PATH && rows <= SHORT_GROUP_ROWS * part.groups) {
+        multiply_short_groups(call, first, rows, pass);
+      } else {
+        const Items<8> items(clamped(part.slot_of(lane) - first, 0, rows),
+                             clamped(part.slot_of(lane + 1) - first, 0, rows));
+        multiply_rows(call, items, first, pass);
+      }
       if (HOT && pass == PASSES - 1) add_hot_rows(call, first, rows);
       const bool done = (first += DIGIT_ROWS) >= part.end_slot;
       __syncwarp();
@@ -131,6 +135,10 @@ class alignas(16) RowBuilder {
   // The registers for items in flight: three items at rank 32.
   static constexpr int RING_FLOATS = 48;
   static constexpr int SEGMENT = R2_PADDED + 4, STEPS = R2_PADDED / DEPTH;
+  // With Q3 = 4 an item has room for four rows of a group. Where a part's groups have at most SHORT_GROUP_ROWS on
+  // average, plain arithmetic is faster than such half-empty items. At rank 64 it no longer is.
+  static constexpr bool HAS_SHORT_PATH = Q3 == 4 && R2 <= 32 && PART_GROUPS <= 8;
+  static constexpr int SHORT_GROUP_ROWS = 2;
 
   struct Item {
     int group;
@@ -196,6 +204,63 @@ class alignas(16) RowBuilder {
     });
   }
 
+  // E = C D without tensor cores, for four rows of any groups at a time. Eight lanes share a row. Each sums a quarter
+  // of the depth for four pairs, its own first, and then gets the other quarters of its own from its neighbours.
+  __device__ __forceinline__ void multiply_short_groups(const Call& call, int first_slot, int rows, int pass) {
+    constexpr int LANES = 8, AT_ONCE = WARP / LANES;
+    const int t = lane_t(), own = lane_id() % LANES, place = lane_id() / LANES;
+    const int group_end = part.group[own + 1].first_slot - first_slot;
+    Floats<4> d[STEPS][2];
+    const auto slice_of = [&](int row) { return part.last_core + (d3_[least(row, rows - 1)] * D_FLOATS + 2 * t * Q3); };
+    const auto load = [&](const Core* slice, int step) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int s = step * DEPTH + i;
+        d[step][i] = R2 == R2_PADDED || s + 2 * t < R2 ? load_constant<4>(slice + s * Q3) : Floats<4>{};
+      }
+    };
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) load(slice_of(place), step);
+#pragma unroll 1
+    for (int base = 0; base < rows; base += AT_ONCE) {
+      const int row = least(base + place, rows - 1);
+      // Each of the row's lanes says whether one group ends before it.
+      const int group = __popc(__ballot_sync(ALL_LANES, group_end <= row) >> place * LANES & 0xff);
+      const Core* next = slice_of(base + AT_ONCE + place);
+      float* to = address_of(call, first_slot + row);
+      Floats<4> sums[PAIR_TILES][4] = {};
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step) {
+#pragma unroll
+        for (int i = 0; i < 4 * PAIR_TILES; ++i) {
+          const int index = least(i / 4 * LANES + (own ^ i % 4), PAIRS - 1);
+          const Floats<2> c = floats<2>(pair(group, index) + step * DEPTH + 2 * t);
+          add_scaled(sums[i / 4][i % 4], c.at[0], d[step][0]);
+          add_scaled(sums[i / 4][i % 4], c.at[1], d[step][1]);
+        }
+        if (base + AT_ONCE < rows) load(next, step);
+      }
+#pragma unroll
+      for (int tile = 0; tile < PAIR_TILES; ++tile) {
+        auto& sum = sums[tile];
+#pragma unroll
+        for (int k = 0; k < 4; ++k) {
+          sum[0].at[k] += __shfl_xor_sync(ALL_LANES, sum[2].at[k], 2);
+          sum[1].at[k] += __shfl_xor_sync(ALL_LANES, sum[3].at[k], 2);
+          sum[0].at[k] += __shfl_xor_sync(ALL_LANES, sum[1].at[k], 1);
+        }
+        const int index = tile * LANES + own;
+        if (base + place < rows && index < PAIRS) floats<4>(to + column_of(index, pass)) = sum[0];
+      }
+    }
+  }
+
+  // Where the row of `slot` is rebuilt.
+  __device__ __forceinline__ float* address_of(const Call& call, int slot) const {
+    return SEQUENCES ? row_at(call, position_of(call, __ldg(call.homes + slot)))
+                     : call.rows + i64(slot - part.round_slot) * ROW_STRIDE;
+  }
+
   // To the `rows` from `first_slot`, whose digits are listed.
   __device__ __forceinline__ void add_hot_rows(const Call& call, int first_slot, int rows) {
     __syncwarp();
@@ -208,9 +273,7 @@ class alignas(16) RowBuilder {
         return load_constant<sizeof(vector) / 4>(hot.weight + at);
       };
       const auto add = [&](i64, u32 lane, u32 column, const auto& addend) {
-        float* row = SEQUENCES ? row_at(call, position_of(call, __ldg(call.homes + first + lane)))
-                               : call.rows + i64(first + int(lane) - part.round_slot) * ROW_STRIDE;
-        add_atomically(row + column, addend);
+        add_atomically(address_of(call, first + lane) + column, addend);
       };
       for_each_hot_vector<8>(hot, call.tables[part.table_place], part.d2, group, first, least(rows - done, WARP),
                              d3_ + done, hot.weight, load, add);

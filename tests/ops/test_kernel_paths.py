@@ -1,10 +1,12 @@
 """The ways in which the kernels cut up a batch."""
 
+import math
+
 import pytest
 import torch
 
 from flowtt_torchrec.ops.batch import hashed_ids
-from flowtt_torchrec.ops.cuda import backend, family, runtime
+from flowtt_torchrec.ops.cuda import backend, family, runtime, tiling
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
 from flowtt_torchrec.tt.shape import TTShape
@@ -35,6 +37,21 @@ def test_both_groupings_with_shared_keys(kernel_device, grouping, ids):
 def test_slices_with_many_groups_and_groups_with_many_rows(kernel_device, grouping):
     shapes = [shape(600, (300, 1, 2)), shape(6000, (2, 1, 3000))]
     Case.draw(kernel_device, shapes, size=300, longest=30, ids="uniform").check()
+
+
+@pytest.mark.parametrize(
+    ("q", "ranks", "sequences"),
+    [((2, 4, 4), 32, False), ((4, 8, 4), (8, 19), False), ((3, 3, 4), (5, 3), False), ((4, 4, 4), 16, True)],
+)
+def test_short_groups_long_ones_and_the_few_rows_that_end_a_long_one(kernel_device, q, ranks, sequences):
+    lengths = [1] * 24 + [1, 2, 3, 1] * 8 + [3] * 8 + [9, 1, 1, 1] * 4
+    ids = [2 * d1 * 300 + 7 * d3 for d1, length in enumerate(lengths) for d3 in range(length)]
+    ids += range(300, 300 + tiling.DIGIT_ROWS + 1)
+    table = TTShape.choose(48_000, math.prod(q), ranks, (80, 2, 300), q)
+    case = Case.draw(kernel_device, [table], sequences=sequences)
+    case.ids = torch.tensor(ids, device=kernel_device)
+    case.lengths = torch.ones_like(case.ids)[None]
+    case.check()
 
 
 def test_a_very_long_slice_of_a_bitmap_is_grouped_in_pieces(kernel_device):
