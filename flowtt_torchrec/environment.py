@@ -20,7 +20,7 @@ class Stack(NamedTuple):
     torchrec: str
 
 
-# The tested stacks, by torch release.
+# The tested stacks, by torch release, oldest first. pyproject.toml bounds the dependencies to their range.
 STACKS = {
     "2.11": Stack("2.11.0", "1.6.0", "1.6.1"),
     "2.13": Stack("2.13.0", "1.8.0", "1.8.0"),
@@ -28,8 +28,9 @@ STACKS = {
 }
 # FBGEMM 1.n is built against torch 2.(n + 5), and does not load beside any other.
 _TORCH_MINOR_AHEAD = 5
-# PyPI's FBGEMM links against this major version of CUDA. Builds for the others are on PyTorch's index.
+# PyPI's torch and FBGEMM link against this major version of CUDA. Builds for the others are on PyTorch's index.
 _PYPI_CUDA_MAJOR = "13"
+_PYTORCH_INDEX = "https://download.pytorch.org/whl"
 
 
 class InstallationError(ImportError):
@@ -69,7 +70,7 @@ class Installation(NamedTuple):
     @property
     def is_release(self) -> bool:
         """False for nightly and source builds of torch, whose owners know their versions."""
-        return _minor(self.torch, major=2) is not None and "dev" not in self.torch and "git" not in self.torch
+        return "dev" not in self.torch and "git" not in self.torch
 
     def problem(self) -> str | None:
         """Why TorchRec cannot work, with the command that fixes it; None if nothing is known to be wrong."""
@@ -77,7 +78,7 @@ class Installation(NamedTuple):
             return None
         if self.fbgemm is None:
             return self.with_fix("FBGEMM is not installed")
-        if _minor(self.fbgemm, major=1) not in (None, self._fbgemm_minor):
+        if _built_for(self.fbgemm) not in (None, _release(self.torch)):
             return self.with_fix(f"FBGEMM {self.fbgemm} was built for another torch than the installed {self.torch}")
         if self.fbgemm_variant == "cuda" and not self.can_load_cuda:
             return self.with_fix(
@@ -92,31 +93,58 @@ class Installation(NamedTuple):
         return None
 
     def with_fix(self, cause: str) -> str:
-        """`cause`, followed by the command that installs the FBGEMM and TorchRec for this torch and host."""
-        stack = STACKS.get(f"2.{_minor(self.torch, major=2)}")
-        fbgemm, torchrec = (stack.fbgemm, stack.torchrec) if stack else (f"1.{self._fbgemm_minor}.*",) * 2
-        # FBGEMM's two builds own the same files, so one overwrites the other only when forced.
-        pip = [sys.executable, "-m", "pip", "install", "--force-reinstall", "--no-deps"]
-        own, other = fbgemm_arguments(fbgemm, self.cuda, self.can_load_cuda), [f"torchrec=={torchrec}"]
-        commands = [own, other] if len(own) > 1 else [own + other]
-        return (
-            f"{cause}. torch {self.torch} goes with FBGEMM {fbgemm} and TorchRec {torchrec}. To fix it, run:\n\n"
-            + "".join(f"    {shlex.join(pip + arguments)}\n" for arguments in commands)
-        )
+        """`cause`, followed by the commands that install a stack for this host, with this torch if it has one."""
+        stack = _nearest_stack(self.torch)
+        pip = [sys.executable, "-m", "pip", "install"]
+        commands = []
+        if _release(stack.torch) == _release(self.torch):
+            advice = f"torch {self.torch} goes with"
+        else:
+            advice = f"torch {self.torch} is not supported; the nearest that is, {stack.torch}, goes with"
+            commands.append([*pip, f"torch=={stack.torch}", *_index_arguments(self.cuda)])
 
-    @property
-    def _fbgemm_minor(self) -> int:
-        return (_minor(self.torch, major=2) or 0) - _TORCH_MINOR_AHEAD
+        # FBGEMM's two builds own the same files, so one overwrites the other only when forced.
+        forced = [*pip, "--force-reinstall", "--no-deps"]
+        fbgemm = fbgemm_arguments(stack.fbgemm, self.cuda, self.can_load_cuda)
+        torchrec = f"torchrec=={stack.torchrec}"
+        if "--index-url" in fbgemm:
+            commands += [[*forced, *fbgemm], [*forced, torchrec]]
+        else:
+            commands.append([*forced, *fbgemm, torchrec])
+
+        lines = "".join(f"    {shlex.join(command)}\n" for command in commands)
+        return f"{cause}. {advice} FBGEMM {stack.fbgemm} and TorchRec {stack.torchrec}. To fix it, run:\n\n{lines}"
+
+
+def _nearest_stack(torch: str) -> Stack:
+    """The stack of a torch release; for one outside the tested range, the tested stack at that end of the range."""
+    oldest, *_, newest = STACKS.values()
+    release = _release(torch)
+    if release < _release(oldest.torch):
+        return oldest
+    if release > _release(newest.torch):
+        return newest
+    major, minor = release
+    line = f"1.{minor - _TORCH_MINOR_AHEAD}.*"
+    return STACKS.get(f"{major}.{minor}", Stack(torch, fbgemm=line, torchrec=line))
 
 
 def fbgemm_arguments(version: str, torch_cuda: str | None, for_gpu: bool) -> list[str]:
     """What to tell `pip install`, beside a torch that was built for the CUDA release `torch_cuda`."""
     if not for_gpu:
         return [f"fbgemm-gpu-cpu=={version}"]
-    if torch_cuda is None or torch_cuda.split(".")[0] == _PYPI_CUDA_MAJOR:
+    if torch_cuda is None:
         return [f"fbgemm-gpu=={version}"]
-    index = "https://download.pytorch.org/whl/cu" + torch_cuda.replace(".", "")
-    return [f"fbgemm-gpu=={version}", "--index-url", index]
+    return [f"fbgemm-gpu=={version}", *_index_arguments(torch_cuda)]
+
+
+def _index_arguments(cuda: str | None) -> list[str]:
+    """Where pip finds the builds for a CUDA release, or for the CPU if that is None."""
+    if cuda is None:
+        return ["--index-url", f"{_PYTORCH_INDEX}/cpu"]
+    if cuda.split(".")[0] == _PYPI_CUDA_MAJOR:
+        return []
+    return ["--index-url", f"{_PYTORCH_INDEX}/cu{cuda.replace('.', '')}"]
 
 
 def check_environment(may_use_gpu: bool = True) -> None:
@@ -167,7 +195,15 @@ def _fbgemm_build() -> dict[str, str]:
     return {"version": version or "unknown", "variant": "unknown"}
 
 
-def _minor(version: str, major: int) -> int | None:
-    """The minor number of a release; None for nightly and source builds, whose owners know their versions."""
-    match = re.match(rf"{major}\.(\d+)\.", version)
-    return int(match[1]) if match and "+git" not in version else None
+def _release(version: str) -> tuple[int, int]:
+    """The major and minor number of a version."""
+    major, minor = re.findall(r"\d+", version)[:2]
+    return int(major), int(minor)
+
+
+def _built_for(fbgemm: str) -> tuple[int, int] | None:
+    """The torch release that an FBGEMM loads beside; None for nightly and source builds, which do not say."""
+    match = re.match(r"1\.(\d+)\.", fbgemm)
+    if match is None or "+git" in fbgemm:
+        return None
+    return 2, int(match[1]) + _TORCH_MINOR_AHEAD

@@ -1,10 +1,13 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from flowtt_torchrec import cli
 from flowtt_torchrec.commands.doctor import doctor
@@ -37,6 +40,39 @@ def test_missing_fbgemm_is_named():
 
 def test_untested_torch_release_gets_a_quoted_version_range():
     assert "'fbgemm-gpu-cpu==1.7.*'" in installation("2.12.0").problem()
+
+
+@pytest.mark.parametrize("release", ["2.15.0", "2.16.0", "3.0.0"])
+@pytest.mark.parametrize("fbgemm", ["1.9.0", None])
+def test_a_torch_newer_than_any_fbgemm_is_sent_to_a_stack_that_exists(release, fbgemm):
+    torch, others = installation(release, fbgemm, "cuda", cuda=True).problem().splitlines()[-2:]
+    assert torch.endswith("pip install torch==2.14.1")
+    assert others.endswith("--no-deps fbgemm-gpu==1.9.0 torchrec==1.9.2")
+
+
+@pytest.mark.parametrize("release", ["1.13.1", "2.4.1", "2.10.0"])
+def test_a_torch_older_than_any_stack_is_sent_to_the_oldest(release):
+    torch, others = installation(release).problem().splitlines()[-2:]
+    assert torch.endswith("pip install torch==2.11.0")
+    assert others.endswith("--no-deps fbgemm-gpu-cpu==1.6.0 torchrec==1.6.1")
+
+
+@pytest.mark.parametrize(("cuda", "index"), [(None, "cpu"), ("12.8", "cu128")])
+def test_another_torch_is_of_the_same_build(cuda, index):
+    problem = installation("2.16.0")._replace(cuda=cuda).problem()
+    assert f"torch==2.14.1 --index-url https://download.pytorch.org/whl/{index}\n" in problem
+
+
+@pytest.mark.parametrize(("package", "field"), [("torch", "torch"), ("fbgemm-gpu", "fbgemm"), ("torchrec", "torchrec")])
+def test_the_dependencies_are_bounded_to_the_tested_stacks(pytestconfig, package, field):
+    project = (pytestconfig.rootpath / "pyproject.toml").read_text()
+    bounds = SpecifierSet(re.search(rf'"{package}([<>=].*?)"', project)[1])
+    tested = [Version(getattr(stack, field)) for stack in STACKS.values()]
+    assert tested == sorted(tested)
+    assert all(version in bounds for version in tested)
+    oldest, *_, newest = tested
+    assert f"{oldest.major}.{oldest.minor - 1}.99" not in bounds
+    assert f"{newest.major}.{newest.minor + 1}.0" not in bounds
 
 
 @pytest.mark.parametrize(("torch", "fbgemm"), [("2.15.0.dev20261201", "1.8.0"), ("2.13.0", "2026.12.1")])
