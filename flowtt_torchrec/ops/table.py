@@ -39,10 +39,20 @@ class Table(NamedTuple):
 
 
 class Tables:
-    """The tables of one call, in the order of its layout. `frozen` ones never change or move."""
+    """The tables of one call, in the order of its layout.
 
-    def __init__(self, each: Sequence[Table], device: torch.device, frozen: bool = False) -> None:
-        self.each, self.device, self.frozen = each, device, frozen
+    Args:
+        frozen: their values never change. Frozen tables also stay.
+        stays: their owner promises that no tensor is moved or replaced, so a backend finds their addresses only once.
+    """
+
+    stays = False
+
+    def __init__(self, each: Sequence[Table], device: torch.device, frozen: bool = False, stays: bool = False) -> None:
+        self.each = each
+        self.device = device
+        self.frozen = frozen
+        self.stays = stays or frozen
 
     @functools.cached_property
     def cores(self) -> list[Tensor]:

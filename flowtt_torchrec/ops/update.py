@@ -60,6 +60,7 @@ class ForwardCall:
     # Which cores required a gradient, and their versions.
     trained: list[bool] = field(default_factory=list)
     version: int | None = None
+    addresses: object = None
     # Called if the graph is dropped before a backward pass has stepped from it.
     if_missed: Callable[[], None] | None = None
 
@@ -126,6 +127,8 @@ class CoreUpdate:
         """Note a forward call, and return its autograd node's inputs: one that stands for this update, then cores."""
         call.trained = list(map(attrgetter("requires_grad"), self.cores))
         call.version = internals.version_sum(self.cores)
+        if isinstance(call.backend, CudaBackend):
+            call.addresses = call.backend.locate(call.tables)
         self._open.add(call)
         # A user's hook would be called with None; a captured pass must not touch the stream that a leaf was made on.
         captures = self._leaf.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -214,21 +217,18 @@ class CoreUpdate:
         step = self._step_for(call.trained)
         if step.middle is None or step.has_plain:
             return False
-        # Going over hundreds of tables would leave the GPU idle, so they are checked while the kernel runs.
-        if (addresses := backend.likely_for(call.tables)) is None:
-            self.check_unchanged(call)
-        used = backend.locate(call.tables) if addresses is None else addresses
+        self.check_unchanged(call)
+        used = backend.locate(call.tables)
+        if used is not call.addresses:
+            raise RuntimeError(_CHANGED)
         for fused in (inner := [step.middle, step.hot] if step.hot else [step.middle]):
             fused.begin(used)
         if in_kernel := all(fused.follows_gradient for fused in inner):
             rates = step.middle.rates.data_ptr(), step.hot.rates.data_ptr() if step.hot else 0
-            gradient = backend.step_used_parts(used, batch, grad, call.grouping, rates)
+            skipped = grad.new_empty(len(call.tables.each), dtype=torch.int32)
+            gradient = backend.step_used_parts(call.tables, batch, grad, call.grouping, rates, skipped)
         else:
             gradient = backend.core_gradient(call.tables, batch, grad, call.grouping)
-        if addresses is not None:
-            self.check_unchanged(call)
-            if backend.locate(call.tables) is not addresses:
-                raise RuntimeError(_CHANGED)
         for fused in inner:
             fused.mark_changed() if in_kernel else fused.apply(gradient)
         if step.outer:

@@ -13,7 +13,6 @@ from torchrec import KeyedJaggedTensor
 
 from flowtt_torchrec import TTEmbeddingBagCollection, decompress
 from flowtt_torchrec.ops import update
-from flowtt_torchrec.ops.cuda import backend
 from tests.modules.helpers import random_features, tt
 from tests.reference import assert_close
 
@@ -179,7 +178,6 @@ def test_changing_the_cores_by_hand_before_backward_is_an_error(device):
 
 def warmed_up_as_if_many(device, monkeypatch):
     """Twins after two steps. A collection of many tables checks itself less on the way to its kernels."""
-    monkeypatch.setattr(backend, "MANY_TENSORS", 1)
     (fused, plain, step), features = twins(device, torch.optim.SGD, {"lr": 0.5}), random_features(device)
     for _ in range(2):
         loss(fused, features).backward()

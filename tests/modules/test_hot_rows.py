@@ -18,7 +18,6 @@ from flowtt_torchrec import (
     grow,
     prepare_for_inference,
 )
-from flowtt_torchrec.ops.cuda import backend
 from tests.modules.helpers import tt
 from tests.reference import addends_of, assert_close, doubles, rows_of
 from tests.serving.helpers import assert_same_output, in_forms
@@ -69,7 +68,6 @@ def whole(model):
 
 @pytest.mark.parametrize("ordered", [False, True])
 def test_many_tables_may_move_between_steps(kernel_device, monkeypatch, ordered):
-    monkeypatch.setattr(backend, "MANY_TENSORS", 1)
     more = {"tt_order": torch.randperm(ROWS)} if ordered else {}
     still = collection(**more).to(kernel_device)
     moved, old = copy.deepcopy(still), []

@@ -26,44 +26,25 @@ from flowtt_torchrec.ops.torch_backend import TorchBackend
 CORE_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 # Grouping by bitmap and the forward kernel, with their clear.
 GROUPED_LAUNCHES = 6
-# From this many tensors on, going over them takes the host long enough to leave the GPU idle.
-MANY_TENSORS = 64
 
 
 class Addresses:
-    """Keeps track of where the tables are. Any of their tensors may have been replaced or moved between two calls."""
+    """Keeps track of where the tables are. Unless they stay, their tensors may be replaced or moved between calls."""
 
     def __init__(self, gpu: Gpu, layout: Layout) -> None:
         self._gpu, self._layout = gpu, layout
         self._listed: list[int] = []
         self._by_table = np.zeros(len(layout.shapes), ADDRESSES)
-        self._frozen: Tables | None = None
-        self._last: Callable[[], Tables | None] = lambda: None
+        self._staying: Callable[[], Tables | None] = lambda: None
         self._storages: list[weakref.ref[object]] = []
         self._freed: list[object] = []
-        self._stayed = self._has_orders = False
-
-    @property
-    def likely(self) -> np.ndarray | None:
-        """Addresses that a kernel may read before `locate` has confirmed them: the last ones, if still allocated."""
-        return self._by_table if self._stayed and not self._freed and len(self._listed) >= MANY_TENSORS else None
-
-    @property
-    def for_grouping(self) -> np.ndarray | None:
-        """Addresses with which grouping may start before `locate`. Of a trained table it reads only the order."""
-        return self._by_table if self._stayed and not self._has_orders else None
-
-    def likely_for(self, tables: Tables) -> np.ndarray | None:
-        """The same, if `tables` were the last to be located."""
-        return self.likely if self._last() is tables else None
 
     def locate(self, tables: Tables) -> np.ndarray:
         """The `ADDRESSES` of each table; the same array for as long as they stay."""
-        if tables is self._frozen:
+        if tables is self._staying():
             return self._by_table
-        listed, self._last = list(map(Tensor.data_ptr, tables.tensors)), weakref.ref(tables)
-        self._stayed = listed == self._listed and not self._freed
-        if not self._stayed:
+        listed = list(map(Tensor.data_ptr, tables.tensors))
+        if listed != self._listed or self._freed:
             self._check(tables)
             self._by_table = np.array(
                 [
@@ -75,9 +56,9 @@ class Addresses:
                 ],
                 ADDRESSES,
             )
-            self._listed, self._freed, self._has_orders = listed, [], bool(self._by_table["order"].any())
+            self._listed, self._freed = listed, []
             self._storages = [weakref.ref(each.untyped_storage(), self._freed.append) for each in tables.tensors]
-            self._frozen = tables if tables.frozen else None
+        self._staying = weakref.ref(tables) if tables.stays else lambda: None
         return self._by_table
 
     def _check(self, tables: Tables) -> None:
@@ -120,7 +101,7 @@ class CudaBackend:
     ) -> None:
         self._gpu, self._layout, self._reports, self._workspace_bytes = gpu, layout, reports, workspace_bytes
         self._addresses, self._checks_offsets = Addresses(gpu, layout), checks_offsets
-        self.locate, self.likely_for = self._addresses.locate, self._addresses.likely_for
+        self.locate = self._addresses.locate
         self._upkeeps: dict[tuple[int, ...], Upkeep] = {}
         self._last_plans: tuple[object, list[Plan]] = None, []
         self.families = []
@@ -150,8 +131,7 @@ class CudaBackend:
         groupings = self._plan(batch, self.families) if batch.ids.numel() and batch.size else []
         if not self._can_keep(groupings):
             return None
-        call, guess = self._checking_call(batch, batch.ids), self._addresses.for_grouping
-        addresses = self.locate(tables) if guess is None else guess
+        call, addresses = self._checking_call(batch, batch.ids), self.locate(tables)
         with self._gpu.current_stream() as stream:
             for grouping in groupings:
                 grouping.prepare(call, batch, addresses, stream)
@@ -185,19 +165,8 @@ class CudaBackend:
         direct = [None if trains or ahead else family.direct_kernel(batch) for family in self.families]
         grouped = [family for family, kernel in zip(self.families, direct, strict=True) if kernel is None]
         groupings = ahead or self._plan(batch, grouped)
-        # Forward only reads the tables and overwrites its output, so it can start on a guess and be repeated. With
-        # few tables only the first grouping does.
+        addresses = self.locate(tables)
         with self._gpu.current_stream() as stream:
-            if (guess := self._addresses.likely) is not None:
-                self._pool(call, batch, guess, direct, groupings, trains, stream)
-                if (addresses := self.locate(tables)) is guess:
-                    return groupings
-            else:
-                if groupings and (guess := self._addresses.for_grouping) is not None:
-                    groupings[0].prepare(call, batch, guess, stream)
-                addresses = self.locate(tables)
-            if guess is not None and guess is not addresses:
-                groupings = self._plan(batch, grouped)
             self._pool(call, batch, addresses, direct, groupings, trains, stream)
         return groupings
 
@@ -211,13 +180,43 @@ class CudaBackend:
         return not torch.are_deterministic_algorithms_enabled() and not any(each.span.first for each in groupings)
 
     def step_used_parts(
-        self, addresses: np.ndarray, batch: Batch, grad: Tensor, groupings: list[Grouping], rates: tuple[int, int]
+        self,
+        tables: Tables,
+        batch: Batch,
+        grad: Tensor,
+        groupings: list[Grouping],
+        rates: tuple[int, int],
+        skipped: Tensor,
     ) -> Tensor:
         """Step the used slices and hot rows, and return the flat gradient's start, which has the outer cores.
 
-        `rates` has the addresses of the middle cores' rates, and of the hot rows' or 0.
+        Args:
+            rates: the addresses of the middle cores' rates, and of the hot rows' or 0.
+            skipped: int32, with an entry for each table. It becomes nonzero for a table whose part of `grad` is not
+                finite, which is then not stepped, and 0 for the others.
         """
-        return self._gradient("backward", self._layout.outer_gradient_size, addresses, batch, grad, groupings, rates)
+        skipped.zero_()
+        size = self._layout.outer_gradient_size
+        if not batch.ids.numel() or not batch.size:
+            return grad.new_zeros(size)
+        grad = self._without_skipped_tables(batch, grad, skipped)
+        return self._gradient("backward", size, self.locate(tables), batch, grad, groupings, rates)
+
+    def _without_skipped_tables(self, batch: Batch, grad: Tensor, skipped: Tensor) -> Tensor:
+        """Fill in `skipped`, and return `grad` with zeros for those tables."""
+        features = self._layout.features
+        if self._layout.sequences:
+            positions = torch.arange(len(grad), device=grad.device)
+            starts = batch.offsets[:: batch.size]
+            table_of = torch.zeros_like(positions)
+            for feature in features:
+                key = batch.keys[feature.key]
+                table_of.masked_fill_((positions >= starts[key]) & (positions < starts[key + 1]), feature.table)
+            skipped.index_add_(0, table_of, grad.isfinite().all(1).logical_not().int())
+            return grad.masked_fill(skipped[table_of, None] > 0, 0)
+        table_of = torch.tensor([each.table for each in features for _ in each.columns], device=grad.device)
+        skipped.index_add_(0, table_of, grad.isfinite().all(0).logical_not().int())
+        return grad.masked_fill(skipped[table_of] > 0, 0)
 
     def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[Grouping] | None) -> Tensor:
         if torch.are_deterministic_algorithms_enabled():
