@@ -15,7 +15,7 @@ def is_private(name):
 
 
 def test_private_names_of_other_packages_stand_in_one_module():
-    nodes = [node for path, tree in SOURCES.items() if path != "internals.py" for node in ast.walk(tree)]
+    nodes = [node for path, tree in SOURCES.items() if not path.startswith("internals/") for node in ast.walk(tree)]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace", "_asdict", "_fields"}
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"}

@@ -36,7 +36,7 @@ from flowtt_torchrec.modules.collection import (
     tables_of,
 )
 from flowtt_torchrec.modules.config import TTConfig
-from flowtt_torchrec.modules.in_backward import Choice, choose_optimizer
+from flowtt_torchrec.modules.optimizer_rule import Choice, choose_optimizer
 
 
 class ShardedTTCollection(internals.StockSharded):

@@ -30,7 +30,7 @@ from flowtt_torchrec.distributed.table import FusedCoreOptimizer, Replicas, Shar
 from flowtt_torchrec.modules.adapter import cut_columns, flatten_by_rank, to_batch
 from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
 from flowtt_torchrec.modules.hot_rows import UpkeepRule
-from flowtt_torchrec.modules.in_backward import Choice
+from flowtt_torchrec.modules.optimizer_rule import Choice
 from flowtt_torchrec.modules.table import ModuleTables
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature

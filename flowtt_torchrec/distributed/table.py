@@ -22,7 +22,7 @@ from torchrec.optim.fused import FusedOptimizer
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL
 from flowtt_torchrec.internals import sharded_tensor
 from flowtt_torchrec.modules.hot_rows import HotRows
-from flowtt_torchrec.modules.in_backward import Choice
+from flowtt_torchrec.modules.optimizer_rule import Choice
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.hot import index_words
 

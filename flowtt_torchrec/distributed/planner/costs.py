@@ -12,7 +12,7 @@ from flowtt_torchrec.distributed.placement import DATA_PARALLEL, is_replicated
 from flowtt_torchrec.distributed.planner.cost_model import CostModel, call_terms, lookup_terms, table_terms
 from flowtt_torchrec.distributed.planner.work import Work
 from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
-from flowtt_torchrec.modules.in_backward import Choice, choose_optimizer
+from flowtt_torchrec.modules.optimizer_rule import Choice, choose_optimizer
 from flowtt_torchrec.ops.cuda.optimizer import follows_gradient
 from flowtt_torchrec.tt.shape import TTShape
 
