@@ -1,0 +1,43 @@
+"""What an error advises when the saved tables are not the model's."""
+
+import os
+from typing import Any
+
+from torch import nn
+
+
+def like_advice(folder: str | os.PathLike[str] | None = None) -> str:
+    """The sentence that ends such an error. Without `folder`, the tables were saved in a state dict."""
+    if folder is None:
+        source = "state_dict"
+    else:
+        source = repr(os.fspath(folder))
+    return f"To build the tables that were saved, run this before any sharding: model = compress(model, like={source})"
+
+
+class _KeyWithAdvice(str):
+    """A key of a state dict, which is followed by advice when PyTorch formats it into an error.
+
+    Only the outermost `load_state_dict` knows whether it is strict, so a module cannot raise an error of its own for
+    a missing key. Callers that pass `strict=False` get a key that is equal to the plain one.
+    """
+
+    def __format__(self, specification: str) -> str:
+        return f"{super().__format__(specification)} ({self._explanation()}. {like_advice()})"
+
+    def _explanation(self) -> str:
+        if self.endswith(".weight"):
+            return "the table was saved as TT cores, but is dense in the model"
+        return "the table was saved dense, but is TT cores in the model"
+
+
+def explain_dense_or_tt(_module: nn.Module, keys: Any) -> None:
+    """A post hook for `load_state_dict`: adds advice to the first table that is dense on only one of the two sides."""
+    if any(isinstance(key, _KeyWithAdvice) for key in keys.missing_keys):
+        return
+    unexpected = set(keys.unexpected_keys)
+    for place, key in enumerate(keys.missing_keys):
+        for in_model, saved in (".weight", ".cores.0"), (".cores.0", ".weight"):
+            if key.endswith(in_model) and key.removesuffix(in_model) + saved in unexpected:
+                keys.missing_keys[place] = _KeyWithAdvice(key)
+                return
