@@ -2,27 +2,25 @@
 
 from flowtt_torchrec import environment as _environment
 
-# The `flowtt` command imports what each subcommand needs, so that `--help` does not wait for TorchRec.
-if not _environment.started_as_command():
-    # A mismatched FBGEMM fails inside TorchRec's import with a linker error, so this comes first.
-    _environment.check_environment()
+# A mismatched FBGEMM fails inside TorchRec's import with a linker error, so this comes first.
+_environment.check_environment()
 
-    from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint
-    from flowtt_torchrec.distributed.planner.planner import make_planner
-    from flowtt_torchrec.distributed.sharder import (
-        TTEmbeddingBagCollectionSharder,
-        TTEmbeddingCollectionSharder,
-        get_default_sharders,
-    )
-    from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection, TTEmbeddingCollection
-    from flowtt_torchrec.modules.compress import compress, decompress
-    from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, TTEmbeddingConfig, grouped_config
-    from flowtt_torchrec.modules.fbtt import load_fbtt
-    from flowtt_torchrec.modules.growth import grow
-    from flowtt_torchrec.modules.portable import portable
-    from flowtt_torchrec.modules.quantized import quantization_mapping
-    from flowtt_torchrec.serving.model import load_for_inference, prepare_for_inference
-    from flowtt_torchrec.tt.ordering import order_from_interactions, order_from_table
+from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint
+from flowtt_torchrec.distributed.planner.planner import make_planner
+from flowtt_torchrec.distributed.sharder import (
+    TTEmbeddingBagCollectionSharder,
+    TTEmbeddingCollectionSharder,
+    get_default_sharders,
+)
+from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection, TTEmbeddingCollection
+from flowtt_torchrec.modules.compress import compress, decompress
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, TTEmbeddingConfig, grouped_config
+from flowtt_torchrec.modules.fbtt import load_fbtt
+from flowtt_torchrec.modules.growth import grow
+from flowtt_torchrec.modules.portable import portable
+from flowtt_torchrec.modules.quantized import quantization_mapping
+from flowtt_torchrec.serving.model import load_for_inference, prepare_for_inference
+from flowtt_torchrec.tt.ordering import order_from_interactions, order_from_table
 
 __all__ = [
     "TTEmbeddingBagCollection",

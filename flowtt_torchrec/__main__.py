@@ -1,4 +1,4 @@
-"""`python -m flowtt_torchrec`, the same program as `flowtt`."""
+"""`python -m flowtt_torchrec`, the same program as `flowtt`, except that Python imports the whole package first."""
 
 from flowtt_torchrec.cli import main
 

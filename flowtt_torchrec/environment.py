@@ -161,13 +161,6 @@ def check_environment(may_use_gpu: bool = True) -> None:
         raise InstallationError(found.with_fix(cause), name="fbgemm_gpu") from error
 
 
-def started_as_command() -> bool:
-    """Whether this process is `flowtt`, or `python -m flowtt_torchrec` while Python looks for that module."""
-    if sys.argv[:1] == ["-m"]:
-        return sys.orig_argv[-len(sys.argv) :][:1] == ["flowtt_torchrec"]
-    return any(Path(program).name == "flowtt" for program in sys.argv[:1])
-
-
 def has_nvidia_driver() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")

@@ -12,6 +12,7 @@ from packaging.version import Version
 from flowtt_torchrec import cli
 from flowtt_torchrec.commands.doctor import doctor
 from flowtt_torchrec.environment import STACKS, Installation, InstallationError
+from tests.dlrm.runs import job
 
 
 def installation(torch="2.13.0", fbgemm="1.8.0", variant="cpu", cuda=False):
@@ -114,9 +115,25 @@ def test_import_reports_a_wrong_fbgemm_before_loading_it(beside_fbgemm):
 
 
 def test_doctor_gives_the_message_alone_when_fbgemm_does_not_load(beside_fbgemm):
-    result = beside_fbgemm(Installation.find().fbgemm, "-m", "flowtt_torchrec", "doctor")
+    result = beside_fbgemm(Installation.find().fbgemm, "-m", "flowtt_command", "doctor")
     assert result.returncode == 1 and result.stderr.startswith("Error: FBGEMM")
     assert "libcudart.so.13 is missing" in result.stderr and "pip install" in result.stderr
+
+
+def test_help_works_when_fbgemm_does_not_load(beside_fbgemm):
+    result = beside_fbgemm("1.2.0", "-m", "flowtt_command", "train", "--help")
+    assert result.returncode == 0 and result.stdout.startswith("Usage: flowtt train")
+
+
+def test_a_script_named_flowtt_gets_the_whole_package(tmp_path):
+    script = tmp_path / "flowtt"
+    script.write_text(
+        "import flowtt_torchrec, torch\n"
+        "print(torch.ops.flowtt.lookup, flowtt_torchrec.compress.__name__)\n"
+        "from flowtt_torchrec import *\n"
+    )
+    result = job(1, script)
+    assert (result.returncode, result.stdout) == (0, "flowtt.lookup compress\n"), result.stderr
 
 
 def test_doctor_runs_an_fbgemm_operator(monkeypatch, capsys):
@@ -133,7 +150,7 @@ def test_doctor_runs_an_fbgemm_operator(monkeypatch, capsys):
 
 @pytest.mark.parametrize("command", ["", *(name for name in cli.COMMANDS if name not in cli.IMPORT_TORCH)])
 def test_help_does_not_wait_for_torch(pytestconfig, command):
-    arguments = [sys.executable, "-X", "importtime", "-m", "flowtt_torchrec", *command.split(), "--help"]
+    arguments = [sys.executable, "-X", "importtime", "-m", "flowtt_command", *command.split(), "--help"]
     result = subprocess.run(arguments, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert result.stdout.startswith(f"Usage: flowtt {command}")
     assert "torch" not in {line.split()[-1] for line in result.stderr.splitlines()}
