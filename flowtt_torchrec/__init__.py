@@ -5,6 +5,7 @@ from flowtt_torchrec import environment as _environment
 # A mismatched FBGEMM fails inside TorchRec's import with a linker error, so this comes first.
 _environment.check_environment()
 
+from flowtt_torchrec.conversion.compress import compress
 from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint
 from flowtt_torchrec.distributed.planner.planner import make_planner
 from flowtt_torchrec.distributed.sharder import (
@@ -13,12 +14,12 @@ from flowtt_torchrec.distributed.sharder import (
     get_default_sharders,
 )
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection, TTEmbeddingCollection
-from flowtt_torchrec.modules.compress import compress, decompress
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, TTEmbeddingConfig, grouped_config
 from flowtt_torchrec.modules.fbtt import load_fbtt
 from flowtt_torchrec.modules.growth import grow
 from flowtt_torchrec.modules.portable import portable
 from flowtt_torchrec.modules.quantized import quantization_mapping
+from flowtt_torchrec.modules.swap import decompress
 from flowtt_torchrec.serving.model import load_for_inference, prepare_for_inference
 from flowtt_torchrec.tt.ordering import order_from_interactions, order_from_table
 

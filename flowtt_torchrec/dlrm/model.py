@@ -8,12 +8,12 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 
+from flowtt_torchrec.conversion.compress import compress
 from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES
 from flowtt_torchrec.data.loader import ClickBatch
 from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Interaction, Options
 from flowtt_torchrec.dlrm.table import column_tables
 from flowtt_torchrec.errors import DoesNotFit, InputError
-from flowtt_torchrec.modules.compress import compress
 
 
 class ClickModel(nn.Module):

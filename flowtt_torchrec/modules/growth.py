@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.collection import TTCollection, configs_of, tables_of
-from flowtt_torchrec.modules.compress import Model, find_collections
 from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.in_backward import fit_optimizers
+from flowtt_torchrec.modules.swap import Model, find_collections
 from flowtt_torchrec.modules.table import TTTable
 
 

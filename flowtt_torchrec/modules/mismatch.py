@@ -15,6 +15,11 @@ def like_advice(folder: str | os.PathLike[str] | None = None) -> str:
     return f"To build the tables that were saved, run this before any sharding: model = compress(model, like={source})"
 
 
+def is_of_a_table(key: str) -> bool:
+    """Whether a key of a state dict belongs to a table of a collection."""
+    return not {"embedding_bags", "embeddings"}.isdisjoint(key.split("."))
+
+
 class _KeyWithAdvice(str):
     """A key of a state dict, which is followed by advice when PyTorch formats it into an error.
 

@@ -15,7 +15,7 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, Keyed
 
 from flowtt_torchrec.modules.adapter import places_of, pooled_output
 from flowtt_torchrec.modules.collection import adapter_for, configs_of, tables_of
-from flowtt_torchrec.modules.compress import Model, find_collections, refuse_meta, refuse_subclasses
+from flowtt_torchrec.modules.swap import Model, find_collections, refuse_meta, refuse_subclasses
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.batch import hashed_ids
 

@@ -12,11 +12,11 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.modules.collection import TTCollection, adapter_for, configs_of, tables_of, twin_maker
-from flowtt_torchrec.modules.table import Definition, TTTable
+from flowtt_torchrec.modules.collection import TTCollection, adapter_for, configs_of, twin_maker
 from flowtt_torchrec.ops.batch import check_batch
 from flowtt_torchrec.ops.cuda.graph import Capacity
 from flowtt_torchrec.ops.table import Table
+from flowtt_torchrec.serving.description import describe
 from flowtt_torchrec.serving.tables import Engine, Form, FrozenTables, Weights
 from flowtt_torchrec.serving.traffic import RequestLog
 from flowtt_torchrec.timing import synchronize
@@ -142,20 +142,6 @@ class FrozenCollection(internals.ModuleWithState):
 # Pickled models name this function.
 def _from_pickle(make_source: Any, anchor: Tensor, core_dtype: torch.dtype, *stored: Any) -> FrozenCollection:
     return FrozenCollection(make_source(), anchor.device, core_dtype, Stored(*stored)).eval()
-
-
-def describe(source: Any) -> dict[str, str]:
-    """For each table of a collection, all that its stored weights depend on for their meaning."""
-    described, weighted = {}, isinstance(source, EmbeddingBagCollection) and source.is_weighted()
-    for config in configs_of(source):
-        table, pooling = tables_of(source)[config.name], getattr(config, "pooling", None)
-        if isinstance(table, TTTable):
-            shape = str(Definition.decode(config.name, table.definition))
-        else:
-            shape = f"num_embeddings={config.num_embeddings}, embedding_dim={config.embedding_dim}"
-        kind = "no" if pooling is None else "weighted " * weighted + pooling.name
-        described[config.name] = f"{shape}, feature_names={list(config.feature_names)} and {kind} pooling"
-    return described
 
 
 class _Lane:

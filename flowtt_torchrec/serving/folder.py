@@ -9,9 +9,9 @@ import math
 import os
 import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,13 @@ from flowtt_torchrec.records import read_record, write_record
 
 FORMAT_VERSION = 1
 MANIFEST, TENSORS = "manifest.json", "tensors.bin"
+
+
+class Contents(NamedTuple):
+    record: dict[str, Any]
+    # Of every tensor, whether it was read or not.
+    sizes: dict[str, list[int]]
+    tensors: dict[str, Tensor]
 
 
 def write_folder(folder: Path, record: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -42,7 +49,8 @@ def write_folder(folder: Path, record: dict[str, Any], tensors: Mapping[str, Ten
         partial.replace(folder)
 
 
-def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_folder(folder: Path, wanted: Callable[[str], bool] = lambda key: True) -> Contents:
+    """Reads and verifies the manifest, and the tensors whose keys are `wanted`."""
     for name in MANIFEST, TENSORS:
         if not (folder / name).is_file():
             raise InputError(f"{folder} is not a saved frozen model: it has no {name}")
@@ -56,11 +64,16 @@ def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     tensors = {}
     with (folder / TENSORS).open("rb") as file:
         for key, (dtype, shape, crc) in entries.items():
+            if not wanted(key):
+                file.seek(dtype.itemsize * math.prod(shape), os.SEEK_CUR)
+                continue
             tensors[key] = torch.empty(shape, dtype=dtype, device="cpu")
-            file.readinto(data := _bytes_of(tensors[key]))
+            data = _bytes_of(tensors[key])
+            file.readinto(data)
             if zlib.crc32(data) != crc:
                 raise InputError(f"{folder / TENSORS} is damaged: the checksum of {key} is wrong")
-    return content["model"], tensors
+    sizes = {key: shape for key, (_, shape, _) in entries.items()}
+    return Contents(content["model"], sizes, tensors)
 
 
 def _bytes_of(tensor: Tensor) -> Any:

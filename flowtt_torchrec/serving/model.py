@@ -16,18 +16,20 @@ import numpy as np
 import torch
 from rich.filesize import decimal
 from torch import Tensor, nn
-from torchrec.modules.embedding_modules import EmbeddingBagCollection
+from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.collection import TTEmbeddingCollection
-from flowtt_torchrec.modules.compress import find_collections, refuse_meta, refuse_subclasses
+from flowtt_torchrec.modules.mismatch import is_of_a_table, like_advice
 from flowtt_torchrec.modules.sizing import free_bytes, require_memory
+from flowtt_torchrec.modules.swap import find_collections, refuse_meta, refuse_subclasses
 from flowtt_torchrec.ops.cuda.backend import CORE_FORMATS
 from flowtt_torchrec.serving import traffic
 from flowtt_torchrec.serving.balancer import Balancer
 from flowtt_torchrec.serving.budget import descriptor_bytes, plan_graph, reserved_bytes, scratch_bytes
-from flowtt_torchrec.serving.collection import MAX_LANES, FrozenCollection, Stored, describe
+from flowtt_torchrec.serving.collection import MAX_LANES, FrozenCollection, Stored
+from flowtt_torchrec.serving.description import describe
 from flowtt_torchrec.serving.folder import read_folder, write_folder
 from flowtt_torchrec.timing import latencies_ms, synchronize
 
@@ -37,6 +39,8 @@ MAX_GRAPH_BATCH_SIZE = 65_536
 DEFAULT_CONCURRENCY = 8
 # The whole model is timed this often, over all samples, or for this long.
 P99_CALLS, P99_SECONDS = 500, 1.0
+_FROZEN_KINDS = (EmbeddingBagCollection, TTEmbeddingCollection)
+_IF_SHARDED = "load its checkpoint into an unsharded model, and prepare that"
 
 
 def prepare_for_inference(
@@ -99,7 +103,8 @@ def load_for_inference(
     """Return the frozen model that `FrozenModel.save` wrote to `folder`, with its placement and caches.
 
     Args:
-        model: built as the trained one was. Only its structure is used, so it may be on the meta device.
+        model: built as the trained one was, or by `compress(model, like=folder)`. Only its structure is used, so it may
+            be on the meta device.
         device: where it runs. By default that is the model's GPU, else the current one, else the CPU.
 
     Raises:
@@ -107,12 +112,19 @@ def load_for_inference(
 
     Example::
 
-        served = load_for_inference("frozen", build_model(device=torch.device("meta")))
+        model = compress(build_model(device=torch.device("meta")), like="frozen")
+        served = load_for_inference("frozen", model)
     """
-    collections, chosen = _collections(model), _device(model, device)
-    record, tensors = read_folder(Path(folder))
-    paths = {path: module for path, module in model.named_modules() if any(module is each for each in collections)}
-    others = _other_tensors(model, collections)
+    found = find_collections(model, (EmbeddingBagCollection, EmbeddingCollection), _IF_SHARDED)
+    chosen = _device(model, device)
+    record, _, tensors = read_folder(Path(folder))
+    paths = {}
+    for path, module in model.named_modules():
+        # A sequence collection of dense tables was frozen if it was a TT collection, which `model`'s need not be.
+        if module in found and (isinstance(module, _FROZEN_KINDS) or path in record["collections"]):
+            paths[path] = module
+    refuse_subclasses(paths.values())
+    others = _other_tensors(model, list(paths.values()))
     saved = {key.removeprefix("model/"): each for key, each in tensors.items() if key.startswith("model/")}
     _refuse_mismatch(
         folder,
@@ -349,8 +361,7 @@ def describe_tables(collections: Mapping[str, FrozenCollection]) -> dict[str, Ta
 
 def _collections(model: nn.Module) -> list[Any]:
     """A stock `EmbeddingCollection` is left as it is, among the model's other parameters."""
-    advice = "load its checkpoint into an unsharded model, and prepare that"
-    collections = find_collections(model, (EmbeddingBagCollection, TTEmbeddingCollection), advice)
+    collections = find_collections(model, _FROZEN_KINDS, _IF_SHARDED)
     refuse_subclasses(collections)
     return collections
 
@@ -378,10 +389,13 @@ def _contents(tables: Mapping[str, Mapping[str, str]], tensors: Mapping[str, Ten
 def _refuse_mismatch(folder: str | os.PathLike[str], saved: Mapping[str, str], given: Mapping[str, str]) -> None:
     for name in (*saved, *given):
         if saved.get(name) != given.get(name):
-            raise InputError(
+            message = (
                 f"{folder} does not fit the model: for {name} it has {saved.get(name, 'nothing')}, "
                 f"and the model has {given.get(name, 'nothing')}"
             )
+            if name.startswith(("table ", "the collection")) or is_of_a_table(name):
+                message += f". {like_advice(folder)}"
+            raise InputError(message)
 
 
 def _samples(batches: Iterable[Any]) -> list[tuple[Any, ...]]:

@@ -164,4 +164,4 @@ def test_a_wrapper_that_reaches_into_rows_is_refused(name):
     inner = EmbeddingCollection([EmbeddingConfig(10**6, 16, "item")], device=torch.device("meta"))
     model = wrapper(inner, *[nn.Identity()] * (kind == "ITEP"))
     with pytest.raises(ValueError, match=f"'item' is in a {kind}EmbeddingCollection"):
-        compress(model, sequences=True)
+        compress(model)

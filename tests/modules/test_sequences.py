@@ -158,10 +158,9 @@ def both_kinds():
     return nn.ModuleDict({"bags": bags, "rows": EmbeddingCollection(tables, torch.device("meta"), need_indices=True)})
 
 
-def test_compress_swaps_sequences_only_when_told_to():
-    with pytest.warns(UserWarning, match="'rows.embeddings.item' stays dense.*sequences=True"):
-        assert type(compress(both_kinds())["rows"]) is EmbeddingCollection
-    model = compress(both_kinds(), sequences=True, max_bytes=200_000)
+def test_compress_swaps_sequences_unless_told_not_to():
+    assert type(compress(both_kinds(), sequences=False)["rows"]) is EmbeddingCollection
+    model = compress(both_kinds(), max_bytes=200_000)
     assert (type(model["bags"]), type(model["rows"])) == (TTEmbeddingBagCollection, TTEmbeddingCollection)
     assert model["rows"].need_indices() and 150_000 < sum(each.nbytes for each in model.parameters()) <= 200_000
 
@@ -169,7 +168,7 @@ def test_compress_swaps_sequences_only_when_told_to():
 def test_compress_fits_the_weights_of_a_sequence_table():
     stock, features = decompress(TTEmbeddingCollection([tt("item", 4096, ["item"])])), random_features("cpu")
     expected = stock(features)
-    assert_same(compress(stock, sequences=True, min_rows=1, tt_ranks=8, report=lambda *_: None)(features), expected)
+    assert_same(compress(stock, min_rows=1, tt_ranks=8, report=lambda *_: None)(features), expected)
 
 
 def test_raw_ids_reach_their_hashed_rows(device):

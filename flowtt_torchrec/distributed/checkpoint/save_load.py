@@ -6,7 +6,7 @@ The keys are `header`, `model.<state dict key>` and `optimizer.<parameter>.<kind
 import collections
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -24,6 +24,7 @@ from flowtt_torchrec.distributed.checkpoint.reader import Reader
 from flowtt_torchrec.distributed.checkpoint.writer import Writer, wait_for_saves
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.growth import extended_order
+from flowtt_torchrec.modules.mismatch import is_of_a_table, like_advice
 from flowtt_torchrec.modules.table import Definition, check_definition
 from flowtt_torchrec.tt.shape import TTShape
 
@@ -128,7 +129,8 @@ def load_checkpoint(
         targets = _targets(reader, values, grown)
         for key, value in targets.items():
             if isinstance(value, torch.Tensor) and reader.size(key) != tuple(value.size()):
-                raise InputError(f"{key} was saved with shape {reader.size(key)}, but has shape {tuple(value.size())}")
+                problem = f"{key} was saved with shape {reader.size(key)}, but has shape {tuple(value.size())}"
+                raise InputError(problem + _table_advice(reader, [key]))
         reader.verify(*rank_and_size(process_group))
     with on_every_rank(process_group):
         read = reader.read_into(targets)
@@ -189,11 +191,20 @@ def _check_model(reader: Reader, values: dict[str, Any], start: str, allow_growt
             grown[key.removeprefix("model.").removesuffix(".definition")] = own.shape
         else:
             check_definition(key, record, values[key])
-    for keys, problem in (values.keys() - saved, "the checkpoint lacks"), (saved - values.keys(), "the model lacks"):
+    lacking = {"the checkpoint": values.keys() - saved, "the model": saved - values.keys()}
+    for side, keys in lacking.items():
         if keys:
             names = ", ".join(key.removeprefix("model.") for key in sorted(keys))
-            raise InputError(f"{problem} {names}{_prefix_advice(reader, [key.removeprefix(start) for key in values])}")
+            advice = _prefix_advice(reader, [key.removeprefix(start) for key in values]) or _table_advice(reader, keys)
+            raise InputError(f"{side} lacks {names}{advice}")
     return grown
+
+
+def _table_advice(reader: Reader, keys: Iterable[str]) -> str:
+    """Says how to build the saved tables, if any of the `keys` that do not fit is a table's."""
+    if any(key.startswith("model.") and is_of_a_table(key) for key in keys):
+        return f". {like_advice(str(reader.folder))}"
+    return ""
 
 
 def _prefix_advice(reader: Reader, keys: list[str]) -> str:

@@ -1,0 +1,156 @@
+"""Chooses the tables that become TT tables, by a size or as they were saved, and has them swapped."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor, nn
+from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
+
+from flowtt_torchrec.conversion.like import plan_like
+from flowtt_torchrec.conversion.saved import POOLED, SEQUENCES, Source
+from flowtt_torchrec.modules.collection import (
+    TTCollection,
+    TTEmbeddingBagCollection,
+    TTEmbeddingCollection,
+    configs_of,
+    tables_of,
+)
+from flowtt_torchrec.modules.config import TTConfig
+from flowtt_torchrec.modules.sizing import choose_sizing
+from flowtt_torchrec.modules.swap import COLLECTIONS, Model, Plan, Swap, find_collections, replace_modules
+
+MIN_ROWS = 50_000
+
+
+def compress(
+    model: Model,
+    *,
+    like: Source | None = None,
+    min_rows: int = MIN_ROWS,
+    tt_ranks: int | Sequence[int] | None = None,
+    ratio: float | None = None,
+    max_bytes: int | None = None,
+    from_weights: bool = True,
+    report: Callable[[str, float], object] | None = None,
+    orders: Mapping[str, Tensor] | None = None,
+    allow_tf32: bool = False,
+    sequences: bool = True,
+    hot_share: float = 0.0,
+    id_counts: Mapping[str, Tensor] | None = None,
+    group_size: int | None = None,
+) -> Model:
+    """Replace the large tables of every collection in `model` with TT tables, and return the model.
+
+    Call it before sharding. The cores start from each table's weights, by TT-SVD; other tables keep their parameters.
+    `model` is changed in place, unless it is itself a collection. On an error it is left as it was.
+
+    Args:
+        like: build the tables that a checkpoint's folder or URL, a frozen model's folder or a state dict holds, so that
+            it can be loaded. It decides all that `min_rows`, `tt_ranks`, `ratio`, `max_bytes`, `orders`, `sequences`,
+            `hot_share` and `group_size` would, and may not be given with them. No weight is loaded.
+        min_rows: tables with fewer rows stay dense, as do those whose cores would not be smaller.
+        tt_ranks: the ranks of the new tables; 32 if neither `ratio` nor `max_bytes` is given.
+        ratio: take the highest rank that makes the model's tables, all together, this many times smaller.
+        max_bytes: take the highest rank that fits the model's tables, all together, in this many bytes.
+        from_weights: False starts the cores at random, as suits an untrained model. Meta tables always start so.
+        report: takes each converted table's name and relative error, in place of the warning that states them.
+        orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`.
+        allow_tf32: trades accuracy for speed on a GPU, as in `TTEmbeddingBagCollection`.
+        sequences: False leaves the tables of every `EmbeddingCollection` dense, and out of `ratio` and `max_bytes`.
+        hot_share: the new tables spend this share of the bytes that `ratio` or `max_bytes` gives them on hot rows.
+        id_counts: how often each id of some of the new tables is used, by name. With `hot_share`, the most used rows
+            of those tables start out hot, and keep their weights exactly.
+        group_size: the rows of a prefix group in the new tables, by default near the cube root of all rows.
+            Take 16 for ordered ids, and learn the order with the same value.
+
+    Raises:
+        ValueError: if the model is sharded or holds no collection, a size cannot be met, a table cannot be swapped,
+            or `like` does not fit the model.
+
+    Example::
+
+        model = compress(model, tt_ranks=32)
+        model = DistributedModelParallel(model, sharders=get_default_sharders())
+
+        model = compress(build_model(), like="runs/a/step-1000")
+        load_checkpoint("runs/a/step-1000", model)
+    """
+    collections = find_collections(model, COLLECTIONS, "call compress before DistributedModelParallel")
+    _refuse_misplaced_configs(collections)
+    orders = orders or {}
+    id_counts = id_counts or {}
+    if like is None:
+        swappable = [each for each in collections if sequences or isinstance(each, EmbeddingBagCollection)]
+        tables = [table for collection in swappable for table in configs_of(collection)]
+        sizing = choose_sizing(tables, min_rows, orders, tt_ranks, ratio, max_bytes, hot_share, group_size)
+        plan: Plan = {each: [sizing.config_for(table) for table in configs_of(each)] for each in swappable}
+    else:
+        _refuse_beside_like(
+            min_rows=min_rows != MIN_ROWS,
+            tt_ranks=tt_ranks is not None,
+            ratio=ratio is not None,
+            max_bytes=max_bytes is not None,
+            orders=bool(orders),
+            sequences=not sequences,
+            hot_share=bool(hot_share),
+            group_size=group_size is not None,
+        )
+        plan = plan_like(model, collections, like)
+
+    swap = Swap(model, plan)
+    for argument, given in ("orders", orders), ("id_counts", id_counts):
+        unused = sorted(given.keys() - swap.new_tt_configs.keys())
+        if unused:
+            raise ValueError(
+                f"{argument} has {unused}, but no dense table of that name has min_rows rows and would shrink"
+            )
+    if like is None:
+        if not swap.plan:
+            message = f"compress changed nothing: no dense table of {min_rows} rows or more would shrink"
+            warnings.warn(message, stacklevel=2)
+        _warn_of_other_tables(model, collections, min_rows)
+
+    built = swap.build(from_weights, allow_tf32, id_counts)
+    for name in built.restarted:
+        message = f"table {name!r}: its weights cannot carry over to the saved kind of table, which starts at random"
+        warnings.warn(message, stacklevel=2)
+    for name, error in built.errors:
+        if report is None:
+            warnings.warn(f"table {name!r}: its cores fit its weights with relative error {error:.3g}", stacklevel=2)
+        else:
+            report(name, error)
+    return replace_modules(model, built.collections)
+
+
+def _refuse_beside_like(**is_given: bool) -> None:
+    names = [name for name, given in is_given.items() if given]
+    if names:
+        raise ValueError(f"like builds every table as it was saved, so leave out {' and '.join(names)}")
+
+
+def _refuse_misplaced_configs(collections: list[nn.Module]) -> None:
+    for collection in collections:
+        for table in configs_of(collection):
+            if isinstance(table, TTConfig) and not isinstance(collection, TTCollection):
+                kind: type = TTEmbeddingBagCollection
+                if isinstance(collection, EmbeddingCollection):
+                    kind = TTEmbeddingCollection
+                raise ValueError(
+                    f"table {table.name!r} has a TT config, but is dense in a stock collection; "
+                    f"give that config to {kind.__name__}"
+                )
+
+
+def _warn_of_other_tables(model: nn.Module, collections: list[nn.Module], min_rows: int) -> None:
+    """Name the large tables of other kinds of module, such as a bare `nn.Embedding`."""
+    seen = {table for collection in collections for table in tables_of(collection).values()}
+    for path, module in model.named_modules():
+        in_collection = path.split(".")[-2:-1] in ([POOLED], [SEQUENCES])
+        if module not in seen and (in_collection or isinstance(module, nn.Embedding | nn.EmbeddingBag)):
+            weight = getattr(module, "weight", None)
+            if isinstance(weight, Tensor) and weight.dim() == 2 and len(weight) >= min_rows:
+                warnings.warn(
+                    f"table {path!r} stays dense, and its {weight.nbytes:,} bytes do not count towards ratio or "
+                    "max_bytes: compress swaps only the tables of an EmbeddingBagCollection or an EmbeddingCollection",
+                    stacklevel=3,
+                )
