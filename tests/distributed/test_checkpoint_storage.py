@@ -19,7 +19,7 @@ from flowtt_torchrec.distributed.checkpoint.folder import Folder
 from tests.distributed import models
 from tests.distributed.models import ADAGRAD, Model, tt
 from tests.distributed.test_checkpoints import AFTER, BEFORE, job, resume, train
-from tests.released import model as released
+from tests.released import model_4e16c81 as released
 
 RELEASED = Path(released.__file__).with_name("4e16c81") / "two-ranks"
 

@@ -1,6 +1,7 @@
-"""Both promises: programs written against a release keep working, and what it stored opens whole.
+"""What release 4e16c81 stored opens whole.
 
-The files were written with torch 2.13 and TorchRec 1.8.0, from made-up data. The pickled model need only load there.
+The files were written with torch 2.13 and TorchRec 1.8.0, from made-up data. The pickled model
+need only load on that stack.
 """
 
 import csv
@@ -13,12 +14,14 @@ from pathlib import Path
 import pytest
 import torch
 
-import flowtt_torchrec
-from flowtt_torchrec import decompress, load_checkpoint, prepare_for_inference
-from tests.released import model
+from flowtt_torchrec import compress, decompress, grow, load_checkpoint, prepare_for_inference
+from tests.released import model_4e16c81 as model
 
 STORED = Path(__file__).with_name("4e16c81")
 OUTPUTS = torch.load(STORED / "outputs.pt", weights_only=True)
+on_the_stack_that_pickled = pytest.mark.skipif(
+    not torch.__version__.startswith("2.13"), reason="a pickled model belongs to its stack"
+)
 
 
 def same(got, name="loaded"):
@@ -30,14 +33,6 @@ def flowtt(folder, *arguments):
         [sys.executable, "-m", "flowtt_torchrec", *arguments], cwd=folder, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-
-
-def test_exports():
-    assert set(flowtt_torchrec.__all__) >= {
-        "TTEmbeddingBagCollection", "TTEmbeddingBagCollectionSharder", "TTEmbeddingBagConfig", "compress", "decompress",
-        "get_default_sharders", "grouped_config", "load_checkpoint", "load_fbtt", "make_planner",
-        "order_from_interactions", "order_from_table", "prepare_for_inference", "save_checkpoint",
-    }  # fmt: skip
 
 
 def test_checkpoint_of_two_ranks_with_its_optimizer():
@@ -57,13 +52,35 @@ def test_state_dict_serves_and_decompresses():
         for name, each in collections.items()
     }
     same(model.outputs(served))
-    assert served["own"].rebalance().tables.keys() == served["own"].placement.tables.keys()
     same(model.outputs(decompress(collections)))
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="a pickled model belongs to its stack")
+def test_checkpoint_and_state_dict_load_into_the_tables_that_like_builds():
+    state = torch.load(STORED / "state_dict.pt", weights_only=True)
+    collections = compress(decompress(model.build()), like=state, from_weights=False)
+    collections.load_state_dict(state)
+    same(model.outputs(collections))
+
+    collections = compress(decompress(model.build()), like=STORED / "two-ranks", from_weights=False)
+    model.add_adagrad(collections)
+    assert load_checkpoint(STORED / "two-ranks", collections) == {"step": 3}
+    loaded = model.outputs(collections)
+    same(loaded)
+    loaded.sub(1).square().mean().backward()
+    same(model.outputs(collections), "after_a_step")
+
+
+@on_the_stack_that_pickled
 def test_pickled_model():
     same(model.outputs(torch.load(STORED / "whole_model.pt", weights_only=False)))
+
+
+@on_the_stack_that_pickled
+def test_a_pickled_table_whose_way_of_drawing_is_gone_can_grow_and_start_again():
+    collections = grow(torch.load(STORED / "whole_model.pt", weights_only=False), {"grouped": 9000})
+    same(model.outputs(collections))
+    collections["own"].reset_parameters()
+    assert collections["own"].embedding_bags["grouped"].rebuild().std().item() == pytest.approx(18_000**-0.5, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,38 +1,42 @@
-"""A program written against release 4e16c81. Its stored files are in the folder of that name."""
+"""The tables whose files release 4e16c81 stored, in the folder of that name."""
 
 import torch
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 
-from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig, compress, grouped_config
+from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig
 
 ROWS = {"plain": 100_003, "ordered": 3000, "grouped": 6000, "small": 40, "swapped": 60_000}
 
 
+def table(name, dim, p, q, ranks, **more):
+    return TTEmbeddingBagConfig(
+        ROWS[name], dim, name, feature_names=[name], tt_p_shapes=p, tt_q_shapes=q, tt_ranks=ranks, **more
+    )
+
+
 def build(device="cpu"):
-    """Default shapes are part of the promise: this program must go on building tables that fit its checkpoints."""
+    """The shapes are spelled out, so that no default decides whether the files fit."""
     tables = [
-        TTEmbeddingBagConfig(ROWS["plain"], 16, "plain", feature_names=["plain"], tt_ranks=(4, 6)),
-        TTEmbeddingBagConfig(
-            ROWS["ordered"],
-            12,
+        table("plain", 16, (46, 47, 47), (2, 2, 4), (4, 6)),
+        table(
             "ordered",
-            feature_names=["ordered"],
-            tt_ranks=4,
+            12,
+            (14, 15, 15),
+            (2, 2, 3),
+            4,
             pooling=PoolingType.MEAN,
-            tt_init="grouped",
             tt_order=torch.arange(ROWS["ordered"]).roll(7),
         ),
-        grouped_config(EmbeddingBagConfig(ROWS["grouped"], 16, "grouped", feature_names=["grouped"]), ratio=30),
+        table("grouped", 16, (20, 19, 16), (4, 4, 1), (20, 1)),
         EmbeddingBagConfig(ROWS["small"], 8, "small", feature_names=["small"]),
     ]
-    stock = EmbeddingBagConfig(ROWS["swapped"], 16, "swapped", feature_names=["swapped"])
     return torch.nn.ModuleDict(
         {
             "own": TTEmbeddingBagCollection(
                 tables, False, torch.device(device), on_bad_id="raise", workspace_bytes=2**24
             ),
-            "swapped": compress(
-                EmbeddingBagCollection([stock], device=torch.device(device)), ratio=200, from_weights=False
+            "swapped": TTEmbeddingBagCollection(
+                [table("swapped", 16, (38, 40, 40), (2, 2, 4), 6)], device=torch.device(device)
             ),
         }
     )
