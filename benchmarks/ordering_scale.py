@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ids", type=int, help="there are as many contexts")
     parser.add_argument("interactions", type=int)
-    parser.add_argument("--refine", action="store_true")
+    parser.add_argument("--refine", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     # A context takes ids from the residue class that it is in itself.
     random = np.random.default_rng(0)

@@ -111,7 +111,7 @@ def main() -> None:
     model = NextItem(items)
     if options.ratio:
         users = torch.repeat_interleave(torch.tensor(list(map(len, training))))
-        orders = {"item": order_from_interactions(torch.cat(training), users, items, refine=True, group_size=16)}
+        orders = {"item": order_from_interactions(torch.cat(training), users, items, group_size=16)}
         model = compress(model, ratio=options.ratio, min_rows=1, orders=orders, group_size=16)
     megabytes = sum(each.nbytes for each in model.items.state_dict().values()) / 1e6
 

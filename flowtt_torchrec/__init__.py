@@ -14,7 +14,7 @@ from flowtt_torchrec.distributed.sharder import (
     get_default_sharders,
 )
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection, TTEmbeddingCollection
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, TTEmbeddingConfig, grouped_config
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, TTEmbeddingConfig
 from flowtt_torchrec.modules.fbtt import load_fbtt
 from flowtt_torchrec.modules.growth import grow
 from flowtt_torchrec.modules.portable import portable
@@ -33,7 +33,6 @@ __all__ = [
     "compress",
     "decompress",
     "get_default_sharders",
-    "grouped_config",
     "grow",
     "load_checkpoint",
     "load_fbtt",

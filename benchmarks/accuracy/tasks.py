@@ -38,9 +38,7 @@ class Retrieval:
     @functools.cached_property
     def order(self) -> Tensor:
         """It is applied to the data, so it takes no bytes."""
-        order = order_from_interactions(
-            self.items, self.users, self.item_count, refine=True, group_size=ORDERED_GROUP_SIZE
-        )
+        order = order_from_interactions(self.items, self.users, self.item_count, group_size=ORDERED_GROUP_SIZE)
         return order.long().to(self.device)
 
     def tables(self, method: Method, ratio: float) -> list[nn.Module | None]:

@@ -21,8 +21,10 @@ def train(context: Context, **flags: Any) -> None:
 
     hush_torchrec()
     given = given_flags(context)
-    if ("tt_ratio" in given or flags["hot_share"]) and "tt_ranks" not in given:
-        flags, given = flags | {"tt_ranks": AUTO}, given | {"tt_ranks"}
+    needs_ratio = "tt_ratio" in given or ("hot_share" in given and flags["hot_share"] > 0)
+    if needs_ratio and "tt_ranks" not in given:
+        flags["tt_ranks"] = AUTO
+        given.add("tt_ranks")
     run(Options(**resumed_flags(flags, given)))
 
 

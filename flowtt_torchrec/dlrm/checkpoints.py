@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from flowtt_torchrec.conversion.compress import compress
 from flowtt_torchrec.data.interactions.prepare import FILES, MANIFEST, Prepared
 from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint
 from flowtt_torchrec.distributed.checkpoint.folder import INDEX_FILE
@@ -60,6 +61,14 @@ class Checkpoints:
             )
         check_settings(latest["settings"], settings, f"cannot resume from {self._folder}")
         self.step, self._name = latest["step"], latest["folder"]
+
+    def build_saved_tables(self, model: nn.Module) -> None:
+        """Give the unsharded `model` of a resumed run the tables of its checkpoint."""
+        if self._name:
+            try:
+                compress(model, like=self._folder / self._name)
+            except (OSError, ValueError) as error:
+                raise InputError(f"cannot resume: {error}") from error
 
     def restore(self, model: nn.Module, optimizer: Optimizer, last_step: int) -> None:
         """Load the checkpoint of `step`, and clear away the results and the folders that this run outdates."""

@@ -1,5 +1,6 @@
 """The tables and the data of a run on Amazon reviews or MovieLens."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -13,13 +14,14 @@ from flowtt_torchrec.data.interactions.examples import ExampleLoader, Examples
 from flowtt_torchrec.data.interactions.prepare import MANIFEST, Prepared, prepare
 from flowtt_torchrec.data.interactions.reader import Interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
-from flowtt_torchrec.dlrm.checkpoints import LOG_FOLDER, find_step
-from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Options, Shape
-from flowtt_torchrec.dlrm.run_folder import CHECKPOINTS, LATEST
+from flowtt_torchrec.dlrm.checkpoints import LOG_FOLDER
+from flowtt_torchrec.dlrm.fingerprint import Fingerprint
+from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Options
+from flowtt_torchrec.dlrm.run_folder import CHECKPOINTS, resumed_record
 from flowtt_torchrec.dlrm.splits import Splits
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import DoesNotFit, InputError
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, grouped_config, stock_fields
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, stock_fields
 from flowtt_torchrec.modules.sizing import choose_sizing
 
 # Half-widths of the tables' starting ranges. A user's row starts small and learns slowly, or it memorizes their items.
@@ -28,37 +30,61 @@ ITEM_RANGE, USER_RANGE = 0.05, 0.005
 _CANDIDATE_PRODUCTS = [-3, -1]
 # Keeps the path's ReLUs open for products down to minus this.
 _PATH_BIAS = 1.0
+# The options that the rows of a prepared log depend on.
+_PREPARED_BY = ("validate", "order", "embedding", "embedding_dim", "tt_ranks", "tt_ratio", "group_size", "min_rows")
 
 
 def load_log(options: Options) -> tuple[Prepared, Path]:
     """The prepared log, and the folder that holds it."""
     if options.data is None:
         raise InputError(f"--dataset {Dataset(options.dataset).value} needs --data")
-    settings = {name: getattr(options, name) for name in _PREPARED_BY}
     cache = options.cache or options.output / "prepared"
-    log, folder = prepare(options.data, options.columns, cache, settings, lambda log: to_sequences(log, options))
-    return _as_trained(log, options), folder
+    resumed = resumed_record(options)
+    trained = None
+    if resumed is not None:
+        step = options.output / CHECKPOINTS / resumed["folder"]
+        trained = find_trained_log(step, cache, resumed["settings"].get("data", ""))
+    if trained is None:
+        settings = {name: getattr(options, name) for name in _PREPARED_BY}
+        return prepare(options.data, options.columns, cache, settings, lambda log: to_sequences(log, options))
+
+    # A resumed run learns no order, since other defaults or another CPU would give its ids other rows.
+    settings = {"validate": options.validate}
+    given = prepare(options.data, options.columns, cache, settings, lambda log: Sequences.of(log, options.validate))
+    if _have_same_interactions(trained[0], given[0]):
+        return trained
+    # Its fingerprint is not the checkpoint's, so the run is refused.
+    return given
 
 
-def _as_trained(log: Prepared, options: Options) -> Prepared:
-    """A resumed run takes its checkpoint's rows for the same interactions: another CPU may learn another order."""
-    if not options.resume or not (options.output / CHECKPOINTS / LATEST).exists():
-        return log
-    if not ((folder := find_step(options.output) / LOG_FOLDER) / MANIFEST).exists():
-        return log
-    stored = Prepared.read(folder)
-    same = (
-        np.array_equal(getattr(stored.sequences, part), getattr(log.sequences, part)) for part in ("users", "items")
+def find_trained_log(step: Path, cache: Path, fingerprint: str) -> tuple[Prepared, Path] | None:
+    """The log that the checkpoint `step` was trained on and its folder, which is inside `step` or else in `cache`."""
+    own = step / LOG_FOLDER
+    if (own / MANIFEST).exists():
+        log = Prepared.read(own)
+        if Fingerprint.of(log.sequences.rows()) != fingerprint:
+            raise InputError(f"{own} belongs to another run than the weights beside it")
+        return log, own
+    for folder in (cache, *sorted(cache.glob("interactions-*"))):
+        with contextlib.suppress(InputError):
+            log = Prepared.read(folder)
+            if Fingerprint.of(log.sequences.rows()) == fingerprint:
+                return log, folder
+    return None
+
+
+def _have_same_interactions(first: Prepared, second: Prepared) -> bool:
+    return (
+        np.array_equal(first.sequences.users, second.sequences.users)
+        and np.array_equal(first.sequences.items, second.sequences.items)
+        and first.user_names == second.user_names
+        and first.item_names == second.item_names
     )
-    return stored if all(same) and stored[1:] == log[1:] else log
-
-
-_PREPARED_BY = ("validate", "order", "embedding", "embedding_dim", "tt_ranks", "tt_ratio", "tt_shape", "min_rows")
 
 
 def to_sequences(log: Interactions, options: Options) -> Sequences:
     def row_factors(rows: int) -> tuple[int, ...] | None:
-        table = _stored(EmbeddingBagConfig(rows, options.embedding_dim, "ids"), options)
+        table = sized_table(EmbeddingBagConfig(rows, options.embedding_dim, "ids"), options)
         return table.tt_shape.p if isinstance(table, TTEmbeddingBagConfig) else None
 
     sequences = Sequences.of(log, options.validate)
@@ -67,25 +93,23 @@ def to_sequences(log: Interactions, options: Options) -> Sequences:
             f"{options.data}: no user has the {3 + options.validate} different items that it takes to both train and "
             f"test; there are {len(log.users):,} rows, {len(log.user_names):,} users and {len(log.item_names):,} items"
         )
-    sequences = sequences.ordered(row_factors, refine=options.tt_shape == Shape.default) if options.order else sequences
+    if options.order:
+        sequences = sequences.ordered(row_factors)
     left_out = (name for name in ("user_rows", "item_rows") if options.leaves_out(len(getattr(sequences, name))))
     return dataclasses.replace(sequences, **{name: np.zeros_like(getattr(sequences, name)) for name in left_out})
 
 
 def interaction_tables(sequences: Sequences, options: Options) -> list[EmbeddingBagConfig]:
-    """The history is the mean of its items' rows, in the same table as the candidate's."""
+    """Before they are compressed. The history is the mean of its items' rows, in the same table as the candidate's."""
     return [
-        _stored(
-            EmbeddingBagConfig(
-                1 if options.leaves_out(len(rows)) else len(rows),
-                options.embedding_dim,
-                name,
-                feature_names=features,
-                weight_init_min=-spread,
-                weight_init_max=spread,
-                pooling=PoolingType.MEAN,
-            ),
-            options,
+        EmbeddingBagConfig(
+            1 if options.leaves_out(len(rows)) else len(rows),
+            options.embedding_dim,
+            name,
+            feature_names=features,
+            weight_init_min=-spread,
+            weight_init_max=spread,
+            pooling=PoolingType.MEAN,
         )
         for name, rows, features, spread in (
             ("user", sequences.user_rows, ["user"], USER_RANGE),
@@ -113,15 +137,14 @@ def start_as_factorization(dlrm: DLRM) -> None:
     others[-1].bias.sub_(_PATH_BIAS)
 
 
-def _stored(table: EmbeddingBagConfig, options: Options) -> EmbeddingBagConfig:
+def sized_table(table: EmbeddingBagConfig, options: Options) -> EmbeddingBagConfig:
+    """The dense `table` as a new run stores it."""
     if options.embedding != Embedding.tt or table.num_embeddings < options.min_rows:
         return table
     ranks = None if options.tt_ranks == AUTO else options.sizes("tt_ranks", (1, 2))
     try:
         if ranks:
             return TTEmbeddingBagConfig(**stock_fields(table), tt_ranks=(ranks[0], ranks[-1]))
-        if options.order and options.tt_shape == Shape.grouped:
-            return grouped_config(table, options.tt_ratio)
         sizing = choose_sizing([table], 1, {}, None, options.tt_ratio, None, options.hot_share, options.group_size)
         return sizing.config_for(table)
     except ValueError as error:

@@ -32,11 +32,14 @@ class ClickModel(nn.Module):
         return loss, (loss.detach(), logits.detach(), batch.labels, batch.weights)
 
 
-def build_model(options: Options, dense_features: int = len(DENSE_NAMES)) -> ClickModel:
-    """A model of clicks, with its tables on the meta device. The MLPs are on the CPU, to start alike on any device."""
+def build_model(options: Options, dense_features: int = len(DENSE_NAMES), *, sized: bool = True) -> ClickModel:
+    """A model of clicks, with its tables on the meta device. The MLPs are on the CPU, to start alike on any device.
+
+    Without `sized`, all tables are left dense, for a checkpoint to say what they become.
+    """
     collection = EmbeddingBagCollection(click_tables(options), device=torch.device("meta"))
     model = build_around(collection, dense_features, options)
-    if options.embedding == Embedding.tt and max(options.table_rows) >= options.min_rows:
+    if sized and options.embedding == Embedding.tt and max(options.table_rows) >= options.min_rows:
         arguments = compress_arguments(options)
         try:
             compress(model, **arguments)

@@ -1,6 +1,7 @@
 """The flags of `flowtt train`. Those that `dlrm_main.py` of facebookresearch/dlrm also has keep its names."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -20,7 +21,6 @@ Dataset = Enum(
 )
 Embedding = Enum("Embedding", {"tt": "tt", "dense": "dense", "none": "none"}, type=str)
 Interaction = Enum("Interaction", {"original": "original", "dcn": "dcn", "projection": "projection"}, type=str)
-Shape = Enum("Shape", {"default": "default", "grouped": "grouped"}, type=str)
 Distribution = Enum("Distribution", {"uniform": "uniform", "pareto": "pareto"}, type=str)
 
 DEFAULT_GLOBAL_BATCH_SIZE = 256
@@ -43,7 +43,7 @@ _KINDS = {
     ("multi_hot_sizes", "multi_hot_distribution_type"): (Dataset.criteo,),
     TABLE_ONLY: (Dataset.table,),
     ("test_fraction", "validation_fraction", "num_embeddings", "num_embeddings_per_feature"): _CLICKS,
-    ("columns", "history", "order", "validate", "tt_shape", "user_rate_factor"): _INTERACTIONS,
+    ("columns", "history", "order", "validate", "user_rate_factor"): _INTERACTIONS,
 }
 
 
@@ -88,7 +88,6 @@ class Options:
     history: Annotated[int, Option(min=1, max=2**20, help="Amazon, MovieLens: most items in a history.")] = 20
     order: Annotated[bool, Option(help="Amazon, MovieLens: give related ids the same prefix.")] = True
     validate: Annotated[bool, Option("--validate", help="Amazon, MovieLens: score second-to-last items.")] = False
-    tt_shape: Annotated[Shape, Option(help="Amazon, MovieLens: grouped is that of grouped_config.")] = Shape.default
     user_rate_factor: Annotated[float, Option(min=0, help="Amazon, MovieLens: scales the user table's rate.")] = 0.1
 
     embedding: Annotated[Embedding, Option(help="How large tables are stored, if at all.")] = Embedding.tt
@@ -151,8 +150,6 @@ class Options:
             raise InputError("give --tt-ranks or --tt-ratio, not both")
         if self.tt_ranks != AUTO and self.hot_share:
             raise InputError("--hot-share is a share of the bytes that --tt-ratio allows, so leave --tt-ranks out")
-        if self.tt_shape == Shape.grouped and self.hot_share:
-            raise InputError("give --tt-shape grouped or --hot-share, not both")
         if self.has_interactions and self.validation_freq_within_epoch and not self.validate:
             raise InputError(
                 f"--validation-freq-within-epoch needs --validate with --dataset {Dataset(self.dataset).value}"
@@ -175,7 +172,7 @@ class Options:
     @property
     def group_size(self) -> int | None:
         """That of `compress`."""
-        is_recipe = self.has_interactions and self.order and self.tt_shape == Shape.default and self.tt_ranks == AUTO
+        is_recipe = self.has_interactions and self.order and self.tt_ranks == AUTO
         return ORDERED_GROUP_SIZE if is_recipe else None
 
     @property
@@ -230,6 +227,21 @@ class Options:
         own = self.tt_learning_rate if compressed else self.table_learning_rate
         rate = self.learning_rate if own is None else own
         return rate * self.user_rate_factor if name == "user" and self.has_interactions else rate
+
+
+def idle_flags(settings: Mapping[str, Any]) -> set[str]:
+    """The flags that have no effect on a run with these `settings`."""
+    idle: set[str] = set()
+    for names, kinds in _KINDS.items():
+        if settings.get("dataset") not in kinds:
+            idle.update(names)
+    if settings.get("tt_ranks", AUTO) != AUTO:
+        idle.add("tt_ratio")
+    if settings.get("embedding", Embedding.tt) != Embedding.tt:
+        idle.update(("tt_ranks", "tt_ratio", "hot_share"))
+    if settings.get("embedding") == Embedding.dense:
+        idle.add("min_rows")
+    return idle
 
 
 def flag(name: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from flowtt_torchrec.dlrm.options import Options, flag
+from flowtt_torchrec.dlrm.options import Options, flag, idle_flags
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.records import read_record
@@ -84,11 +84,23 @@ def check_settings(saved: dict[str, Any], settings: dict[str, Any], refusal: str
 
 
 def stored_settings(saved: dict[str, Any], where: object) -> dict[str, Any]:
-    """`saved`, with the flags that its release did not have yet, as they then behaved."""
-    if unknown := sorted(saved.keys() - {field.name for field in fields(Options)}):
+    """The `saved` settings that bind a later run. The others are left to its own defaults, which may have changed."""
+    # The first release had no hot rows.
+    settings = {"hot_share": 0} | saved
+    # Stored runs may have this flag. Their checkpoints hold the shapes and the id order that it chose.
+    settings.pop("tt_shape", None)
+    unknown = sorted(settings.keys() - {field.name for field in fields(Options)})
+    if unknown:
         raise InputError(f"{where}: it was trained with {flag(unknown[0])}, which this release does not have")
-    shape = "grouped" if saved.get("dataset") in ("amazon", "movielens") else "default"
-    return {"hot_share": 0, "tt_shape": shape} | saved
+    idle = idle_flags(settings)
+    return {name: value for name, value in settings.items() if name not in idle}
+
+
+def resumed_record(options: Options) -> dict[str, Any] | None:
+    """The record of the checkpoint that a run goes on from; None if it starts from the beginning."""
+    if not options.resume:
+        return None
+    return read_latest(options.output / CHECKPOINTS)
 
 
 def job_names() -> list[str]:

@@ -10,9 +10,16 @@ from flowtt_torchrec.data.interactions.prepare import Prepared
 from flowtt_torchrec.data.prepare import Progress, prepare
 from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.fingerprint import Fingerprint
-from flowtt_torchrec.dlrm.interactions import interaction_tables, load_log, split_sequences, start_as_factorization
+from flowtt_torchrec.dlrm.interactions import (
+    interaction_tables,
+    load_log,
+    sized_table,
+    split_sequences,
+    start_as_factorization,
+)
 from flowtt_torchrec.dlrm.model import ClickModel, build_around, build_model
 from flowtt_torchrec.dlrm.options import Dataset, Options
+from flowtt_torchrec.dlrm.run_folder import resumed_record
 from flowtt_torchrec.dlrm.splits import Splits, click_features, split, training_rows
 from flowtt_torchrec.dlrm.table import HashedIds, Scaling, load_table
 from flowtt_torchrec.dlrm.world import World
@@ -22,6 +29,7 @@ from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
 class Setup(NamedTuple):
     # With what the data decides filled in.
     options: Options
+    # The tables of a resumed run are still dense: it takes them from its checkpoint, whatever the flags now choose.
     model: ClickModel
     splits: Splits
     # By which a checkpoint recognizes its data.
@@ -42,7 +50,7 @@ def set_up(options: Options, world: World, console: Console) -> Setup:
 
 
 def _criteo(options: Options, world: World, console: Console, on_progress: Progress) -> Setup:
-    model = build_model(options)
+    model = build_model(options, sized=resumed_record(options) is None)
     if options.data is None:
         console.print("No --data given: training on built-in synthetic clicks.")
         rows = synthetic_clicks()
@@ -56,10 +64,8 @@ def _table(options: Options, world: World, console: Console, on_progress: Progre
     table, options = load_table(options, on_progress)
     console.print(table.describe())
     scaling = Scaling.of(training_rows(table.rows, options))
-    model, splits = (
-        build_model(options, scaling.width),
-        split(table.rows, options, world, HashedIds.of(table.hashes, options), scaling),
-    )
+    model = build_model(options, scaling.width, sized=resumed_record(options) is None)
+    splits = split(table.rows, options, world, HashedIds.of(table.hashes, options), scaling)
     return Setup(options, model, splits, Fingerprint.of(table.rows), table.bag_sizes, {"scaling": vars(scaling)})
 
 
@@ -68,7 +74,10 @@ def _interactions(options: Options, world: World, console: Console) -> Setup:
     sequences = log.sequences
     users, items = len(sequences.user_rows), len(sequences.item_rows)
     console.print(f"{len(sequences.items):,} interactions of {users:,} users with {items:,} items, in {folder}")
-    tables = TTEmbeddingBagCollection(interaction_tables(sequences, options), device=torch.device("meta"))
-    model, splits = build_around(tables, 1, options), split_sequences(sequences, options, world)
+    tables = interaction_tables(sequences, options)
+    if resumed_record(options) is None:
+        tables = [sized_table(table, options) for table in tables]
+    model = build_around(TTEmbeddingBagCollection(tables, device=torch.device("meta")), 1, options)
+    splits = split_sequences(sequences, options, world)
     start_as_factorization(model.dlrm)
     return Setup(options, model, splits, Fingerprint.of(sequences.rows()), (1, 1, options.history), {}, log)

@@ -47,12 +47,13 @@ def train(
     # Before the ranks join, since converting a large log takes longer than a collective may wait.
     setup = set_up(options, world, console)
     options, model, splits = setup.options, setup.model, setup.splits
-    tables = model.collection.embedding_bag_configs()
     tested = splits.validation if options.validate else splits.test
     extra = {"test_rows": sum(map(tested.rows_in, range(len(tested))))} | setup.extra
     checkpoints = Checkpoints(options, world, settings_of(options, world, setup.fingerprint), extra, setup.log)
     if checkpoints.step > (last_step := len(splits.train) * options.epochs):
         raise InputError(f"the checkpoint, at step {checkpoints.step}, is past the end of --epochs {options.epochs}")
+    checkpoints.build_saved_tables(model)
+    tables = model.collection.embedding_bag_configs()
 
     with joined(world):
         compressed = any(isinstance(table, TTEmbeddingBagConfig) for table in tables)

@@ -1,4 +1,4 @@
-"""The config of a TT table, the checks of its fields, and configs that meet a size."""
+"""The config of a TT table, the checks of its fields, and the bytes that a table takes."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from torchrec.modules.embedding_configs import (
 from flowtt_torchrec.ops.hot import MAX_HOT_ROWS, hot_bytes
 from flowtt_torchrec.tt.init import INITS, init_cores
 from flowtt_torchrec.tt.ordering import MAX_ORDERED_ROWS
-from flowtt_torchrec.tt.shape import MAX_COLUMN_FACTOR, MAX_RANK, MAX_ROW_FACTOR, TTShape, highest_rank
+from flowtt_torchrec.tt.shape import TTShape
 
 # Enough rows to measure the mean and deviation of a custom `init_fn` to about one percent.
 _INIT_SAMPLE_ROWS = 4096
@@ -38,10 +38,8 @@ class TTConfig(BaseEmbeddingConfig):
         tt_p_shapes: row factors whose product is at least `num_embeddings`; near-equal by default.
         tt_q_shapes: column factors whose product is at least `embedding_dim`; near-equal by default, but the
             last is 16 in a sequence table of 256 columns or more.
-        tt_init: how the cores are drawn: "gaussian", under which a table learns at a dense one's rates;
-            TT-Rec's "sampled_gaussian", which has no values near 0;
-            "grouped", under which the rows of a prefix group start nearly equal; or "smooth", under which
-            neighbouring groups also start alike and learn together.
+        tt_init: how the cores are drawn: "gaussian", under which a table learns at a dense one's rates, or
+            TT-Rec's "sampled_gaussian", which has no values near 0.
         tt_order: a permutation of the ids, kept with the table at 4 bytes a row: id `i` names row `tt_order[i]`.
         tt_hash_ids: takes any int64 as an id, and hashes it to one below `num_embeddings`.
         hot_rows: this many trainable dense rows are added to those of the ids that were most frequent of late.
@@ -71,12 +69,23 @@ class TTConfig(BaseEmbeddingConfig):
         if (low := self.get_weight_init_min()) > (high := self.get_weight_init_max()):
             raise ValueError(f"table {self.name!r}: weight_init_min {low} is above weight_init_max {high}")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        # A pickled model may name a way of drawing that is gone. Its cores are drawn already, and keep their values.
+        if self.tt_init not in INITS:
+            self.tt_init = TTConfig.tt_init
+
     @property
     def tt_shape(self) -> TTShape:
         try:
-            # Pooled tables keep near-equal column factors, which their stored checkpoints have.
-            factors, wide_last = (self.tt_p_shapes, self.tt_q_shapes), isinstance(self, EmbeddingConfig)
-            return TTShape.choose(self.num_embeddings, self.embedding_dim, self.tt_ranks, *factors, wide_last)
+            return TTShape.choose(
+                self.num_embeddings,
+                self.embedding_dim,
+                self.tt_ranks,
+                self.tt_p_shapes,
+                self.tt_q_shapes,
+                wide_last=isinstance(self, EmbeddingConfig),
+            )
         except ValueError as error:
             raise ValueError(f"table {self.name!r}: {error}") from None
 
@@ -169,33 +178,3 @@ def table_bytes(table: BaseEmbeddingConfig) -> int:
 
 def dense_bytes(table: BaseEmbeddingConfig) -> int:
     return table.num_embeddings * table.embedding_dim * DATA_TYPE_NUM_BITS[table.data_type] // 8
-
-
-def grouped_config(table: BaseEmbeddingConfig, ratio: float = 30) -> Any:
-    """`table` as FP32 cores at least `ratio` times smaller, which spend their bytes on telling prefix groups apart.
-
-    The ids of a group share a direction and differ in length only, so this needs an order learned for its
-    `tt_p_shapes`, whether that is applied to the data or attached as `tt_order`. On very large tables the limits
-    on ranks and row factors make the cores smaller than asked. `compress` with `group_size` is faster and, on
-    retrieval, more accurate.
-
-    Raises:
-        ValueError: if the table has too few rows for `ratio`.
-    """
-    if not 1 <= ratio < math.inf:
-        raise ValueError(f"ratio says how many times smaller the table gets, so it is 1 or more; got {ratio}")
-    rows, dim = table.num_embeddings, table.embedding_dim
-    q3 = -(-dim // MAX_COLUMN_FACTOR**2)
-    pairs = [(q1, q2) for q2 in range(1, MAX_COLUMN_FACTOR + 1) for q1 in range(1, q2 + 1) if q1 * q2 * q3 >= dim]
-    q = (*min(pairs, key=lambda pair: (math.prod(pair), sum(pair))), q3)
-    # A group then has about half a row's worth of numbers to itself, and on Amazon CDs other sizes do about as well.
-    p3 = min(int(ratio / 2) + 1, rows, MAX_ROW_FACTOR)
-    groups = -(-rows // p3)
-    # The first rank comes to about p1 * q1 / 2, and has to stay under its limit.
-    p1 = min(math.isqrt(groups - 1) + 1, 2 * MAX_RANK // q[0])
-    p1 = max(p1, -(-groups // MAX_ROW_FACTOR))
-    p = (p1, -(-groups // p1), p3)
-    rank = highest_rank(lambda rank: TTShape(rows, dim, p, q, (rank, q3)).numel * ratio <= rows * dim)
-    if rank is None:
-        raise ValueError(f"table {table.name!r}: {rows} rows of {dim} are too few to be made {ratio:g} times smaller")
-    return tt_config(table, tt_ranks=(rank, q3), tt_p_shapes=p, tt_q_shapes=q, tt_init="smooth")

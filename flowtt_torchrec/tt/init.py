@@ -6,15 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
+from flowtt_torchrec.tt.shape import TTShape
 
-INITS = ("gaussian", "sampled_gaussian", "grouped", "smooth")
+INITS = ("gaussian", "sampled_gaussian")
 # TT-Rec's sampled Gaussian keeps only the draws at least this many deviations from 0.
 TAIL_START = 2.0
-# The noise on a core that "grouped" or "smooth" gives a pattern, relative to that pattern.
-SPREAD = 0.1
-# The first core's size under "smooth", relative to the others'. Its draws are soon overwritten; the patterns last.
-FIRST_CORE_SCALE = 0.05
 
 
 @torch.no_grad()
@@ -27,23 +23,23 @@ def init_cores(cores: Sequence[Tensor], shape: TTShape, std: float, mean: float 
         raise ValueError(f"the standard deviation must not be negative, got {std}")
     if mean and std and min(shape.ranks) < 2:
         raise ValueError(f"an initial range that is not centred on 0 needs tt_ranks of 2 or more, got {shape.ranks}")
-    if init == "smooth" and len(cores) != NUM_CORES:
-        raise ValueError(f"tt_init='smooth' needs {NUM_CORES} cores, got {len(cores)}")
-    first, last = cores[0], cores[-1]
-    _draw(cores, init)
-    # The patterns of "grouped" and "smooth" set the cores' relative sizes themselves.
-    scaled = cores if std and init in ("grouped", "smooth") else [cores[-2]]
-    if len(scaled) == 1:
-        _size_outer_cores(cores, shape, std, orthonormal=init == "gaussian")
+    for core in cores:
+        _draw(core, init)
+    _size_outer_cores(cores, shape, std, orthonormal=init == "gaussian")
+    if mean:
+        # Empty the first channel, so that the rest of the table has the whole deviation.
+        for core in cores[1:]:
+            core[:, 0] = 0
+        for core in cores[:-1]:
+            core[..., 0] = 0
+    if std:
+        cores[-2].mul_(std / _mean_square(cores, shape).sqrt())
+    else:
+        cores[-2].zero_()
     if mean:
         for core in cores:
-            core[:, 0].mul_(core is first)
-            core[..., 0].mul_(core is last)
-    scale = (std / _mean_square(cores, shape).sqrt()) ** (1 / len(scaled)) if std else 0.0
-    for core in scaled:
-        core.mul_(scale)
-    for core in cores if mean else ():
-        core[:, 0, :, 0] = math.copysign(abs(mean) ** (1 / len(cores)), mean if core is first else 1)
+            core[:, 0, :, 0] = abs(mean) ** (1 / len(cores))
+        cores[0][:, 0, :, 0] *= math.copysign(1, mean)
 
 
 def _size_outer_cores(cores: Sequence[Tensor], shape: TTShape, std: float, orthonormal: bool) -> None:
@@ -78,37 +74,11 @@ def _orthonormalize(slices: Tensor) -> None:
         row.div_(row.norm(dim=2, keepdim=True).clamp(min=1e-12))
 
 
-def _draw(cores: Sequence[Tensor], init: str) -> None:
-    for core in cores:
-        core.normal_()
-        if init == "sampled_gaussian":
-            tail = math.erfc(TAIL_START / math.sqrt(2)) / 2
-            core.copy_(torch.special.ndtri((1 - torch.rand_like(core)) * tail).copysign(core))
-    first, middle, last = cores[0], cores[-2], cores[-1]
-    if init in ("grouped", "smooth"):
-        # Signs, since one shared draw near 0 would leave only the spread.
-        last.mul_(SPREAD).add_(_signs_like(last[0]))
-    if init == "smooth":
-        first.mul_(FIRST_CORE_SCALE)
-        middle.mul_(SPREAD).add_(_cosine_basis(middle) * _signs_like(middle[0]))
-
-
-def _signs_like(tensor: Tensor) -> Tensor:
-    return torch.ones_like(tensor).copysign(torch.randn_like(tensor))
-
-
-def _cosine_basis(core: Tensor) -> Tensor:
-    """`[p, rank, q, 1]` with a mean square of 1: channel `a` is the `a // q`-th cosine of the digit, in column `a % q`.
-
-    The core before it then holds cosine coefficients, so a step for one prefix group also moves its neighbours.
-    Channels are not mixed, so that Adagrad finds a rate for each frequency.
-    """
-    digits, channels, columns = (torch.arange(size, device=core.device) for size in core.shape[:3])
-    frequencies = channels // len(columns)
-    waves = torch.cos(math.pi * (digits[:, None] + 0.5) / len(digits) * frequencies)
-    amplitudes = (torch.where(frequencies > 0, 2, 1) / (1 + frequencies)).sqrt()
-    basis = (waves * amplitudes)[:, :, None] * (channels[:, None] % len(columns) == columns)
-    return (basis / basis.square().mean().sqrt())[..., None]
+def _draw(core: Tensor, init: str) -> None:
+    core.normal_()
+    if init == "sampled_gaussian":
+        tail = math.erfc(TAIL_START / math.sqrt(2)) / 2
+        core.copy_(torch.special.ndtri((1 - torch.rand_like(core)) * tail).copysign(core))
 
 
 def _mean_square(cores: Sequence[Tensor], shape: TTShape) -> Tensor:

@@ -31,7 +31,7 @@ def order_from_interactions(
     *,
     tt_p_shapes: Sequence[int] | None = None,
     seed: int = 0,
-    refine: bool = False,
+    refine: bool = True,
     group_size: int | None = None,
 ) -> Tensor:
     """The order that brings together the ids that occur in the same contexts. Ids that never occur come last.
@@ -42,7 +42,7 @@ def order_from_interactions(
         num_embeddings: the table's rows.
         tt_p_shapes: the table's row factors, if they are not the default ones.
         seed: seeds the randomized SVD.
-        refine: learns a better order, in about three times as long, and shows its progress on standard error.
+        refine: False learns a plainer order, in about a third of the time, and shows no progress on standard error.
         group_size: that of `compress`, in place of `tt_p_shapes`.
 
     Raises:
@@ -50,7 +50,7 @@ def order_from_interactions(
 
     Example::
 
-        rows = order_from_interactions(item_ids, user_ids, num_items, refine=True, group_size=16)[item_ids]
+        rows = order_from_interactions(item_ids, user_ids, num_items, group_size=16)[item_ids]
     """
     p = _row_factors(num_embeddings, tt_p_shapes, group_size)
     ids, contexts = _integers("ids", ids), _integers("contexts", contexts)

@@ -109,7 +109,7 @@ def test_a_log_of_users_and_items_is_compared_too(tmp_path):
     dense, without, *compressed = results["runs"].values()
     assert without["auc"] == pytest.approx(0.5) and without["bytes"] == 2 * 32 * 4
     assert len(compressed) == 2 and all(5 * run["bytes"] <= dense["bytes"] and run["auc"] > 0.7 for run in compressed)
-    assert "order_from_interactions(..., refine=True, group_size=16)" in printed and "group_size=16, min" in printed
+    assert "order_from_interactions(..., group_size=16)" in printed and "group_size=16, min" in printed
 
 
 @pytest.mark.parametrize(

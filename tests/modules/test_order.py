@@ -1,7 +1,5 @@
 """An order that is attached to a table."""
 
-import dataclasses
-
 import pytest
 import torch
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
@@ -11,7 +9,6 @@ from flowtt_torchrec import (
     TTEmbeddingBagConfig,
     compress,
     decompress,
-    grouped_config,
     load_fbtt,
     order_from_table,
 )
@@ -33,8 +30,9 @@ def look_up(bags, ids=IDS):
 
 def test_an_id_reads_and_trains_the_row_that_the_order_names(device):
     order = torch.randperm(2000)
-    table = grouped_config(EmbeddingBagConfig(2000, 32, "t", feature_names=["f"]), ratio=10)
-    bags = TTEmbeddingBagCollection([dataclasses.replace(table, tt_order=order)]).to(device)
+    shape = {"tt_p_shapes": (19, 18, 6), "tt_q_shapes": (4, 8, 1), "tt_ranks": (28, 1)}
+    table = TTEmbeddingBagConfig(2000, 32, "t", feature_names=["f"], tt_order=order, **shape)
+    bags = TTEmbeddingBagCollection([table]).to(device)
     cores = doubles(core.cpu() for core in bags.parameters())
     actual, expected = look_up(bags), rows_of(cores, order[IDS])
     assert_close(actual, expected)
@@ -107,10 +105,3 @@ def test_an_order_learned_from_the_weights_makes_conversion_closer():
     assert sum(value.nbytes for key, value in fitted.state_dict().items() if "definition" not in key) <= 9000
     with pytest.raises(ValueError, match=r"orders has \['other'\]"):
         compress(dense, min_rows=1, tt_ranks=2, orders={"other": IDS})
-
-
-@pytest.mark.parametrize("ratio", [10, 30, 200])
-@pytest.mark.parametrize(("rows", "dim"), [(35_118, 32), (10**7, 128), (2 * 10**5, 20), (10**6, 512)])
-def test_a_grouped_config_is_at_least_the_ratio_smaller_and_not_twice_that(rows, dim, ratio):
-    table = grouped_config(EmbeddingBagConfig(rows, dim, "t"), ratio)
-    assert ratio <= 4 * rows * dim / table_bytes(table) < 2 * ratio

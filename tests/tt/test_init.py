@@ -2,10 +2,9 @@ import math
 
 import pytest
 import torch
-from torchrec import EmbeddingBagConfig
 
-from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig, grouped_config
-from flowtt_torchrec.tt.init import init_cores
+from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig
+from flowtt_torchrec.tt.init import INITS, init_cores
 from flowtt_torchrec.tt.rebuild import rebuild
 from flowtt_torchrec.tt.shape import TTShape
 from tests.conftest import CUDA
@@ -37,7 +36,7 @@ def test_custom_init_fn_sets_the_deviation():
     assert table.std().item() == pytest.approx(0.25, rel=0.03)
 
 
-@pytest.mark.parametrize("init", ["sampled_gaussian", "grouped", "smooth"])
+@pytest.mark.parametrize("init", INITS)
 @pytest.mark.parametrize("rank", [8, 64])
 def test_every_init_reaches_the_deviation(init, rank):
     table = rebuilt(num_embeddings=1500, tt_ranks=rank, tt_init=init)
@@ -52,36 +51,7 @@ def test_sampled_gaussian_cores_have_no_values_near_zero():
         assert (core > 0).float().mean().item() == pytest.approx(0.5, abs=0.08)
 
 
-@pytest.mark.parametrize("init", ["grouped", "smooth"])
-def test_rows_start_alike_within_a_prefix_group(init):
-    groups = rebuilt(num_embeddings=1000, tt_init=init).view(100, 10, 16)
-    assert groups.std(1).mean() < 0.15 * groups.std(0).mean()
-
-
-def ordered_cores():
-    torch.manual_seed(0)
-    table = grouped_config(EmbeddingBagConfig(32 * 32 * 16, 32, "t"))
-    return list(TTEmbeddingBagCollection([table]).embedding_bags["t"].cores), table.tt_shape
-
-
-def test_neighbouring_groups_of_a_grouped_config_start_alike_under_one_first_digit():
-    groups = rebuild(*ordered_cores()).view(32, 32, 16, 32).mean(2)
-    assert torch.cosine_similarity(groups[:, 1:], groups[:, :-1], dim=-1).mean() > 0.9
-    assert torch.cosine_similarity(groups[:, 16:], groups[:, :16], dim=-1).mean() < 0.5
-    assert torch.cosine_similarity(groups[1:], groups[:-1], dim=-1).mean().abs() < 0.1
-
-
-def test_a_step_for_one_row_of_a_grouped_config_moves_its_neighbours_and_not_distant_rows():
-    cores, shape = ordered_cores()
-    before = rebuild(cores, shape)
-    torch.einsum("xa,ayb,b->", cores[0][5, 0], cores[1][10], cores[2][0, :, 0, 0]).backward()
-    torch.optim.SGD(cores, lr=0.01).step()
-    moved = (rebuild(cores, shape) - before).view(32, 32, -1).mean(2).abs()
-    assert moved[5, 11] > 0.8 * moved[5, 10]
-    assert moved[5, 25] < 0.3 * moved[5, 10]
-    assert moved[6:].max() < 0.05 * moved[5, 10]
-
-
+@pytest.mark.parametrize("init", INITS)
 @pytest.mark.parametrize("place", ["cpu", CUDA])
 @pytest.mark.parametrize(
     ("p", "q", "ranks", "mean"),
@@ -92,13 +62,14 @@ def test_a_step_for_one_row_of_a_grouped_config_moves_its_neighbours_and_not_dis
         ((5, 6, 7), (2, 3, 4), (2, 2), -0.5),
     ],
 )
-def test_smooth_cores_of_any_shape_have_the_exact_deviation(p, q, ranks, mean, place):
+def test_cores_of_any_shape_have_the_exact_deviation(p, q, ranks, mean, place, init):
     shape = TTShape(math.prod(p), math.prod(q), p, q, ranks)
     cores = [torch.empty(size, device=place) for size in shape.core_shapes]
-    init_cores(cores, shape, 0.1, mean, "smooth")
+    init_cores(cores, shape, 0.1, mean, init)
     assert (rebuild(cores, shape) - mean).square().mean().sqrt().item() == pytest.approx(0.1, rel=1e-4)
 
 
-def test_an_unknown_init_is_refused():
+@pytest.mark.parametrize("init", ["uniform", "grouped", "smooth"])
+def test_an_unknown_init_is_refused(init):
     with pytest.raises(ValueError, match="tt_init must be one of"):
-        rebuilt(num_embeddings=10, tt_init="uniform")
+        rebuilt(num_embeddings=10, tt_init=init)

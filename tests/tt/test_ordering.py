@@ -32,10 +32,9 @@ def test_refining_tells_many_small_communities_apart_and_shows_progress(monkeypa
     monkeypatch.setattr(ordering, "PROGRESS_SECONDS", 0)
     users, items, community = communities(count=512)
     contexts, ids = np.concatenate([users, users[::4]]), np.concatenate([items, np.roll(items[::4], 4321)])
-    plain, refined = (
-        purity(order_from_interactions(ids, contexts, 8192, tt_p_shapes=(16, 32, 16), refine=refine), community)
-        for refine in (False, True)
-    )
+    learn = partial(order_from_interactions, ids, contexts, 8192, tt_p_shapes=(16, 32, 16))
+    plain = purity(learn(refine=False), community)
+    refined = purity(learn(), community)
     assert refined > max(plain + 0.1, 0.9)
     assert "Ordering ids: 100%" in capsys.readouterr().err
 
@@ -82,7 +81,7 @@ def test_contexts_may_be_any_integers_and_a_seed_fixes_the_result():
 @pytest.mark.parametrize(("ids", "contexts", "rows"), [([0], [5], 1), ([2, 2], [0, 1], 9), (range(50), [0] * 50, 50)])
 def test_interactions_without_structure_still_give_a_permutation(ids, contexts, rows):
     assert is_permutation(order_from_interactions(list(ids), contexts, rows), rows)
-    assert is_permutation(order_from_interactions(list(ids), contexts, rows, refine=True), rows)
+    assert is_permutation(order_from_interactions(list(ids), contexts, rows, refine=False), rows)
     assert is_permutation(order_from_table(torch.zeros(rows, 4)), rows)
 
 

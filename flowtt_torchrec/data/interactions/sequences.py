@@ -38,16 +38,16 @@ class Sequences:
         rows = [np.argsort(uniform(np.arange(len(names)), salt=0)) for names in (log.user_names, log.item_names)]
         return cls(users, items, _last_of_several(users), *rows)
 
-    def ordered(self, row_factors: Callable[[int], Sequence[int] | None], refine: bool = False) -> "Sequences":
+    def ordered(self, row_factors: Callable[[int], Sequence[int] | None]) -> "Sequences":
         """With rows learned from what is not held out. `row_factors` gives those of a table with so many rows.
 
-        `refine` is that of `order_from_interactions`. A table without row factors is dense, and does not need it.
+        A table without row factors is dense, so the plainer and quicker order will do for it.
         """
         users, items = self.users[~self.held_out], self.items[~self.held_out]
 
         def learn(ids: np.ndarray, contexts: np.ndarray, rows: int) -> np.ndarray:
             factors = row_factors(rows)
-            order = order_from_interactions(ids, contexts, rows, tt_p_shapes=factors, refine=refine and bool(factors))
+            order = order_from_interactions(ids, contexts, rows, tt_p_shapes=factors, refine=bool(factors))
             return order.long().numpy()
 
         return dataclasses.replace(

@@ -58,7 +58,7 @@ def advise(candidates: Sequence[Candidate], tolerance: float) -> Advice:
     elif (noise := _noise(choice, dense or best)) > tolerance:
         reasons.append(f"Differences under {noise:.4f} may be chance; more --seeds would narrow that.")
     if choice.options.has_interactions and choice.options.order:
-        settings = f"(..., refine=True, group_size={size})" if (size := choice.options.group_size) else ""
+        settings = f"(..., group_size={size})" if (size := choice.options.group_size) else ""
         reasons.append(f"These runs renumbered the ids with order_from_interactions{settings}; do the same with yours.")
     return Advice(reasons, choice, _call(choice))
 

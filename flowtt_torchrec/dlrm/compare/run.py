@@ -119,6 +119,11 @@ def _take_turn(candidate: Candidate, seed: int, journal: _Journal, world: World,
         journal.runs[name] = result
         journal.write()
     candidate.runs.append(journal.runs[name])
+    if journal.runs[name]["bytes"] != candidate.bytes:
+        console.print(
+            f"{title}, seed {seed}: its tables are not the size of the first seed's, which began under other "
+            "defaults. Pass --overwrite to train all seeds alike."
+        )
     when = "from an earlier run" if is_done else f"in {time.perf_counter() - started:.0f} s"
     console.print(f"{title}, seed {seed}: AUC {journal.runs[name]['auc']:.4f}, {when}")
 

@@ -1,31 +1,25 @@
 """Rebuilds a trained model from its checkpoint alone: unsharded, on the CPU, with no process group."""
 
-import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torchrec.modules.embedding_configs import EmbeddingBagConfig
 
+from flowtt_torchrec.conversion.compress import compress
 from flowtt_torchrec.data.criteo import DENSE_NAMES
-from flowtt_torchrec.data.interactions.prepare import MANIFEST, Prepared
+from flowtt_torchrec.data.interactions.prepare import Prepared
 from flowtt_torchrec.distributed.checkpoint.folder import Folder
 from flowtt_torchrec.distributed.checkpoint.reader import Reader
 from flowtt_torchrec.distributed.checkpoint.save_load import load_checkpoint, read_header
-from flowtt_torchrec.dlrm.checkpoints import LOG_FOLDER
-from flowtt_torchrec.dlrm.fingerprint import Fingerprint
-from flowtt_torchrec.dlrm.interactions import interaction_tables
+from flowtt_torchrec.dlrm.interactions import find_trained_log, interaction_tables
 from flowtt_torchrec.dlrm.model import ClickModel, build_around, click_tables
-from flowtt_torchrec.dlrm.options import Dataset, Embedding, Options
+from flowtt_torchrec.dlrm.options import Dataset, Options
 from flowtt_torchrec.dlrm.run_folder import stored_settings
 from flowtt_torchrec.dlrm.table import Scaling
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
-from flowtt_torchrec.modules.config import tt_config
-from flowtt_torchrec.modules.table import Definition
 
-_TABLES = "model.dlrm.sparse_arch.embedding_bag_collection.embedding_bags"
 # The first two are not recorded as they were given. The tables' shapes come from the checkpoint, not from the others.
 _UNUSED_SETTINGS = ("data", "validation_fraction", "tt_ranks", "tt_ratio", "hot_share")
 
@@ -57,36 +51,22 @@ def load_trained(step: Path, cache: Path) -> Trained:
     else:
         log = _find_log(step, cache, fingerprint)
         tables, dense_features = interaction_tables(log.sequences, options), 1
-    collection = TTEmbeddingBagCollection([_as_saved(table, reader) for table in tables], device=torch.device("meta"))
-    model = build_around(collection.to_empty(device="cpu"), dense_features, options)
+    model = build_around(TTEmbeddingBagCollection(tables, device=torch.device("meta")), dense_features, options)
+    compress(model, like=step)
+    model.collection.to_empty(device="cpu")
     load_checkpoint(step, model, optimizer_state=False)
     return Trained(model.eval(), options, fingerprint, record.get("test_rows"), log, scaling)
 
 
 def _options(settings: dict[str, Any], step: Path) -> Options:
     used = {name: value for name, value in stored_settings(settings, step).items() if name not in _UNUSED_SETTINGS}
-    options = Options(**used)
-    return options if options.embedding == Embedding.none else replace(options, embedding=Embedding.dense)
-
-
-def _as_saved(table: EmbeddingBagConfig, reader: Reader) -> EmbeddingBagConfig:
-    if (key := f"{_TABLES}.{table.name}.definition") not in reader.entries:
-        return table
-    shape = (saved := Definition.decode(key, reader.read([key])[key])).shape
-    return tt_config(table, tt_p_shapes=shape.p, tt_q_shapes=shape.q, tt_ranks=shape.ranks, hot_rows=saved.hot_rows)
+    return Options(**used)
 
 
 def _find_log(step: Path, cache: Path, fingerprint: str) -> Prepared:
-    if (step / LOG_FOLDER / MANIFEST).exists():
-        log = Prepared.read(step / LOG_FOLDER)
-        if Fingerprint.of(log.sequences.rows()) != fingerprint:
-            raise InputError(f"{step / LOG_FOLDER} belongs to another run than the weights beside it")
-        return log
-    for folder in (cache, *sorted(cache.glob("interactions-*"))):
-        with contextlib.suppress(InputError):
-            log = Prepared.read(folder)
-            if Fingerprint.of(log.sequences.rows()) == fingerprint:
-                return log
+    found = find_trained_log(step, cache, fingerprint)
+    if found is not None:
+        return found[0]
     raise InputError(
         f"{step} does not hold the names of its users and items, and {cache} has no prepared log that matches it. "
         "Give the run's prepared folder as --cache, or repeat its flowtt train command with --resume, which adds them"
