@@ -54,7 +54,7 @@ def narrow(need: Need) -> nn.Module | None:
 
 
 def plain_tt(need: Need, **options: Any) -> nn.Module:
-    options |= {"min_rows": 1, "from_weights": False, "sequences": True}
+    options |= {"min_rows": 1, "from_weights": False}
     return Collection(compress(_stock(need.rows, need.dim, need.std), ratio=need.ratio, **options))
 
 
