@@ -10,7 +10,7 @@ import torch.distributed as dist
 from fbgemm_gpu.permute_pooled_embedding_modules import PermutePooledEmbeddings
 from torch import Tensor, nn
 from torchrec.distributed.embedding_sharding import EmbeddingSharding, EmbeddingShardingInfo
-from torchrec.distributed.types import ParameterSharding, QuantizedCommCodecs, ShardingEnv, ShardingEnv2D, ShardingType
+from torchrec.distributed.types import ParameterSharding, QuantizedCommCodecs, ShardingEnv, ShardingType
 from torchrec.modules.embedding_configs import PoolingType
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
@@ -21,10 +21,9 @@ from flowtt_torchrec.distributed.lookup import PART, CoreGroup, PooledShardLooku
 from flowtt_torchrec.distributed.placement import (
     DATA_PARALLEL,
     ROW_SPLITTING,
-    TABLE_WISE,
-    is_replicated,
     logical_sharding,
 )
+from flowtt_torchrec.distributed.settings import TableSettings, clip_gradient, refuse_backward
 from flowtt_torchrec.distributed.sharding import MeanDivision, PaddedReduceScatter, TTSharding
 from flowtt_torchrec.distributed.table import Replicas
 from flowtt_torchrec.modules.collection import (
@@ -36,7 +35,7 @@ from flowtt_torchrec.modules.collection import (
     tables_of,
 )
 from flowtt_torchrec.modules.config import TTConfig
-from flowtt_torchrec.modules.optimizer_rule import Choice, choose_optimizer
+from flowtt_torchrec.modules.mismatch import explain_dense_or_tt
 
 
 class ShardedTTCollection(internals.StockSharded):
@@ -54,29 +53,45 @@ class ShardedTTCollection(internals.StockSharded):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        configs, plan = configs_of(module), dict(table_name_to_parameter_sharding)
-        if missing := [config.name for config in configs if config.name not in plan]:
+        configs = configs_of(module)
+        plan = dict(table_name_to_parameter_sharding)
+        missing = [config.name for config in configs if config.name not in plan]
+        if missing:
             raise ValueError(f"the sharding plan has no entry for the tables {missing}")
         self._tt_device = device = torch.device(device or "cpu")
         # The stock constructor calls the overrides below, so they need these first.
         self.tt_configs = {config.name: config for config in configs if isinstance(config, TTConfig)}
         self._dense_configs = [config for config in configs if config.name not in self.tt_configs]
-        self._choices = {
-            name: [choose_optimizer(name, core, fused_params) for core in tables_of(module)[name].parameters()]
-            for name in self.tt_configs
-        }
-        self._core_groups: list[CoreGroup] = []
-        self._make_group = functools.partial(CoreGroup, module, choices=self._choices, env=env, device=device)
+        self._places = {config.name: place for place, config in enumerate(configs)}
+        self._settings: dict[str, TableSettings] = {}
         for name, config in self.tt_configs.items():
-            if config.hot_rows:
-                _check_hot_rows(name, tables_of(module)[name], plan[name], self._choices[name], env)
+            self._settings[name] = TableSettings.of(config, tables_of(module)[name], plan[name], fused_params, env)
             plan[name] = logical_sharding(name, config.tt_shape, plan[name])
+        choices = {name: settings.choices for name, settings in self._settings.items()}
+        self._core_groups: list[CoreGroup] = []
+        self._make_group = functools.partial(CoreGroup, module, choices=choices, env=env, device=device)
         super().__init__(self._stand_in(module), plan, env, fused_params, device, *args, **kwargs)
         del self._make_group  # It holds the unsharded weights.
+        self.register_load_state_dict_post_hook(explain_dense_or_tt)
+        if self.tt_configs:
+            self.refuse_delta_trackers(
+                f"the delta tracker cannot list the changed rows of the TT tables {list(self.tt_configs)}: rows share "
+                "their cores, so a step also changes rows that it did not look up. Put the collection's name in "
+                "fqns_to_skip, and publish its state dict whole."
+            )
+        if fused_params is None:
+            self._refuse_to_guess_optimizers()
         if device.type != "meta" and self.table_modules is not None:
             self._copy_weights(module, env)
             for name in self.tt_configs:
                 self.table_modules[name].agree_on_order(device, env.process_group)
+
+    def _refuse_to_guess_optimizers(self) -> None:
+        """A TT sharder without `fused_params` may stand beside a stock one that has the job's, and cannot see those."""
+        for group in self._core_groups:
+            tables = {name: table for name, table in group.tables.items() if self._settings[name].has_default_optimizer}
+            if tables:
+                group.register_forward_hook(functools.partial(refuse_backward, tables))
 
     def _stand_in(self, module: TTCollection) -> nn.Module:
         """A stock collection with the real dense tables, and meta tables of the TT tables' logical size."""
@@ -106,11 +121,8 @@ class ShardedTTCollection(internals.StockSharded):
         groups: dict[str, list[EmbeddingShardingInfo]] = {}
         for kind, infos in super().create_grouped_sharding_infos(*args, **kwargs).items():
             for info in infos:
-                if choices := self._choices.get(info.embedding_config.name):
-                    # All ranks need the gradient of a core that the job's own optimizer steps, to clip it alike.
-                    shadowed = not all(choices) and not self.tt_configs[info.embedding_config.name].hot_rows
-                    replicated = is_replicated(kind, info.param_sharding.ranks) or shadowed
-                    info.fused_params = {**info.fused_params, PART: "replicated" if replicated else "owned"}
+                if info.embedding_config.name in self._settings:
+                    info.fused_params = {**info.fused_params, PART: self._settings[info.embedding_config.name].part}
             for part, run in _runs(infos).items():
                 # Data-parallel tables have no distributions, and TorchRec wraps the lookup of dense ones in DDP.
                 groups.setdefault(f"tt_{kind}" if part and kind == DATA_PARALLEL else kind, []).extend(run)
@@ -118,7 +130,14 @@ class ShardedTTCollection(internals.StockSharded):
 
     def _with_tt_lookup(self, stock: EmbeddingSharding, infos: list[EmbeddingShardingInfo]) -> Any:
         local = internals.local_groups(stock)
-        if not (groups := {part: self._make_group(run, local) for part, run in _runs(infos).items() if part}):
+        groups = {}
+        for part, run in _runs(infos).items():
+            if part is not None:
+                groups[part] = self._make_group(run, local)
+                bound = self._settings[run[0].embedding_config.name].gradient_bound
+                if bound is not None:
+                    groups[part].register_forward_hook(functools.partial(clip_gradient, bound))
+        if not groups:
             return stock
         self._core_groups += groups.values()
         return TTSharding(stock, infos, self.lookup_class(stock, infos, groups), self.tt_configs)
@@ -195,11 +214,18 @@ class ShardedTTEmbeddingBagCollection(ShardedTTCollection, internals.StockSharde
             self.replace_reduce_scatters(PaddedReduceScatter)
 
     def create_embedding_bag_sharding(self, infos: list[EmbeddingShardingInfo], *args: Any, **kwargs: Any) -> Any:
-        create, runs = super().create_embedding_bag_sharding, _runs(infos)
-        stock, kind = create(infos, *args, **kwargs), infos[0].param_sharding.sharding_type
-        for part, run in runs.items():
-            alone = stock if len(runs) == 1 else create(run, *args, **kwargs)
-            self._output_runs.append((None if part else kind, alone.embedding_names()))
+        create = super().create_embedding_bag_sharding
+        stock = create(infos, *args, **kwargs)
+        # The order of the output's keys depends only on whether a table is dense, owned or replicated.
+        runs: dict[bool | None, list[EmbeddingShardingInfo]] = {}
+        for info in infos:
+            settings = self._settings.get(info.embedding_config.name)
+            runs.setdefault(settings.replicated if settings else None, []).append(info)
+        for replicated, run in runs.items():
+            run.sort(key=lambda info: self._places[info.embedding_config.name])
+            alone = stock if len(_runs(infos)) == 1 else create(run, *args, **kwargs)
+            kind = infos[0].param_sharding.sharding_type if replicated is None else None
+            self._output_runs.append((kind, alone.embedding_names()))
         return self._with_tt_lookup(stock, infos)
 
     def _output_order(
@@ -272,22 +298,6 @@ class ShardedTTEmbeddingCollection(ShardedTTCollection, internals.StockShardedSe
         return TTEmbeddingCollection
 
 
-def _check_hot_rows(
-    name: str, table: nn.Module, sharding: ParameterSharding, choices: list[Choice | None], env: ShardingEnv
-) -> None:
-    """Hot rows need one owner, which sees all of the table's ids and steps them itself."""
-    if (kind := "2D" if isinstance(env, ShardingEnv2D) else sharding.sharding_type) != TABLE_WISE:
-        raise ValueError(
-            f"table {name!r} has hot_rows, so it takes only {TABLE_WISE} sharding, but it is given {kind} sharding. "
-            "Plan with flowtt_torchrec.make_planner, or constrain its sharding_types."
-        )
-    if any(each.requires_grad and not choice for each, choice in zip(table.parameters(), choices, strict=True)):
-        raise ValueError(
-            f"table {name!r} has hot_rows, so like a table-wise dense one it is updated in backward. Give all its "
-            "parameters an optimizer by apply_optimizer_in_backward, or pass fused_params to get_default_sharders."
-        )
-
-
 def _follow_reader(lookup_stream: torch.cuda.Stream, output: Any) -> Any:
     """A lookup on a side stream frees its buffers there, which must not reuse them while they are still being read."""
     if internals.raw_stream(lookup_stream.device) != lookup_stream.cuda_stream:
@@ -296,7 +306,7 @@ def _follow_reader(lookup_stream: torch.cuda.Stream, output: Any) -> Any:
 
 
 def _runs(infos: list[EmbeddingShardingInfo]) -> dict[str | None, list[EmbeddingShardingInfo]]:
-    """The dense tables under None, and the TT tables by whether they are owned or replicated."""
+    """The dense tables under None, and the TT tables by the `CoreGroup` that they share."""
     runs: dict[str | None, list[EmbeddingShardingInfo]] = {}
     for info in infos:
         runs.setdefault(info.fused_params.get(PART), []).append(info)

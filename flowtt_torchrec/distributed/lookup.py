@@ -37,7 +37,8 @@ from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
 from flowtt_torchrec.ops.update import CoreUpdate, Sharing, refuse_compiled_autograd
 
-# This entry of a TT table's `fused_params` is "owned" or "replicated". TorchRec keeps tables apart that differ in it.
+# This entry of a TT table's `fused_params` names its `CoreGroup`, and starts with "owned" or "replicated".
+# TorchRec keeps tables apart that differ in it.
 PART = "tt_part"
 
 
@@ -86,7 +87,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         super().__init__()
         ranks: dist.ProcessGroup = env.sharding_pg if isinstance(env, ShardingEnv2D) else env.process_group
         plan = {info.embedding_config.name: info.param_sharding for info in infos}
-        kind, replicated = infos[0].param_sharding.sharding_type, infos[0].fused_params[PART] == "replicated"
+        kind, replicated = infos[0].param_sharding.sharding_type, infos[0].fused_params[PART].startswith("replicated")
         shards = [shard for group in local for shard in group.embedding_tables if shard.name in plan]
         with_shards = {shard.name for shard in shards}
         self.tables = nn.ModuleDict()

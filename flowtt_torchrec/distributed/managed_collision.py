@@ -1,12 +1,12 @@
 """Shards TorchRec's managed-collision (ZCH) collections when they hold TT tables.
 
-TorchRec resets the row of an evicted slot. A TT row has no values of its own, so there the new id inherits the row.
+TorchRec resets the row of an evicted slot. Of a TT row, only its hot row is the evicted id's own, and that is dropped.
 """
 
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torchrec.distributed.mc_embedding import (
     ManagedCollisionEmbeddingCollectionSharder,
     ShardedManagedCollisionEmbeddingCollection,
@@ -16,16 +16,25 @@ from torchrec.distributed.mc_embeddingbag import (
     ShardedManagedCollisionEmbeddingBagCollection,
 )
 from torchrec.distributed.mc_modules import ManagedCollisionCollectionSharder
-from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv
+from torchrec.distributed.types import ModuleSharder, ParameterSharding, ShardingEnv, ShardingEnv2D
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.sharding import TTSharding
 from flowtt_torchrec.modules.collection import TTCollection, configs_of
+from flowtt_torchrec.modules.config import TTConfig
+from flowtt_torchrec.modules.evictions import drop_hot_rows
 
 
 class _Sharded(internals.StockShardedCollisions):
-    def is_reset(self, table: str) -> bool:
-        return table not in self.collection.tt_configs
+    def reset_rows(self, evictions: dict[str, Tensor]) -> None:
+        dense = {}
+        for name, slots in evictions.items():
+            if name in self.collection.tt_configs:
+                # A table with hot rows has one shard, so its local slots are its ids.
+                drop_hot_rows(self.collection.table_modules[name], slots)
+            else:
+                dense[name] = slots
+        super().reset_rows(dense)
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
         """The ids are distributed by their collision modules, and not by the collection."""
@@ -67,9 +76,27 @@ class _Sharder:
         collection = next((child for child in module.children() if isinstance(child, TTCollection)), None)
         if collection is None:
             return super().shard(module, params, env, device, module_fqn)  # type: ignore[misc]
-        if hashed := [config.name for config in configs_of(collection) if getattr(config, "tt_hash_ids", False)]:
-            raise ValueError(f"table {hashed[0]!r} gets slots from its collision module, so it takes no tt_hash_ids")
+        for config in configs_of(collection):
+            if isinstance(config, TTConfig):
+                _check_table(config, params, env)
         return self.sharded_class(module, params, self._inner, _RemappingSharder(), env, device or torch.device("cuda"))
+
+
+def _check_table(config: TTConfig, plan: dict[str, ParameterSharding], env: ShardingEnv) -> None:
+    name = config.name
+    if config.tt_hash_ids:
+        raise ValueError(f"table {name!r} gets slots from its collision module, so it takes no tt_hash_ids")
+    if isinstance(env, ShardingEnv2D):
+        raise ValueError(
+            f"table {name!r} is a TT table under ZCH, which does not work with 2D parallelism: each sharding group "
+            "gives an id another slot, and TT rows cannot be moved to merge them. Use DistributedModelParallel, "
+            "or tt_hash_ids=True in place of the collision module."
+        )
+    if config.hot_rows and name in plan and len(plan[name].ranks) > 1:
+        raise ValueError(
+            f"table {name!r} has hot_rows, which need one rank that sees all of its ids, but ZCH splits them over "
+            f"{len(plan[name].ranks)} ranks. Give it no hot_rows, or tt_hash_ids=True in place of the collision module."
+        )
 
 
 class TTCollisionBagsSharder(_Sharder, ManagedCollisionEmbeddingBagCollectionSharder):

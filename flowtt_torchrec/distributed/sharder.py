@@ -11,7 +11,6 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.fused_embeddingbag import FusedEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, QuantizedCommCodecs, ShardingEnv
-from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.collection import ShardedTTEmbeddingBagCollection, ShardedTTEmbeddingCollection
@@ -24,8 +23,9 @@ from flowtt_torchrec.modules.table import TTTable
 class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
     """Shards a `TTEmbeddingBagCollection`. It takes the arguments of `EmbeddingBagCollectionSharder`.
 
-    An argument that is left out comes from the job's `EmbeddingBagCollectionSharder`, if it passes one beside this:
-    that is the sharder which the collection had before `compress`.
+    Give it those of the sharder that the collection had before `compress`: a stock sharder beside it never sees a TT
+    collection. Without `fused_params`, each TT table that trains needs an in-backward optimizer; `fused_params={}`
+    gives the others TorchRec's default.
 
     Example::
 
@@ -43,12 +43,11 @@ class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
     ) -> Any:
         if not isinstance(module, TTCollection):  # A wrapper's sharder passes on whatever collection it finds.
             return super().shard(module, params, env, device, module_fqn)
-        stock = internals.sharder_in_use(EmbeddingBagCollection)
-        stock = stock if isinstance(stock, EmbeddingBagCollectionSharder) else self
-        fused_params = self.fused_params or stock.fused_params
-        codecs = self.qcomm_codecs_registry or stock.qcomm_codecs_registry
-        order = internals.sharding_order(self) or internals.sharding_order(stock)
-        return ShardedTTEmbeddingBagCollection(module, params, env, fused_params, device, codecs, module_fqn, order)
+        codecs = self.qcomm_codecs_registry
+        order = internals.sharding_order(self)
+        return ShardedTTEmbeddingBagCollection(
+            module, params, env, self.fused_params, device, codecs, module_fqn, order
+        )
 
     def shardable_parameters(self, module: TTEmbeddingBagCollection) -> dict[str, nn.Parameter]:
         return _shardable_parameters(module)
@@ -69,7 +68,7 @@ class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
 class TTEmbeddingCollectionSharder(EmbeddingCollectionSharder):
     """Shards a `TTEmbeddingCollection`. It takes the arguments of `EmbeddingCollectionSharder`.
 
-    An argument that is left out comes from the job's `EmbeddingCollectionSharder`, if it passes one beside this.
+    As with `TTEmbeddingBagCollectionSharder`, give it those of the sharder that the collection had before `compress`.
 
     Example::
 
@@ -87,12 +86,9 @@ class TTEmbeddingCollectionSharder(EmbeddingCollectionSharder):
     ) -> Any:
         if not isinstance(module, TTCollection):
             return super().shard(module, params, env, device, module_fqn)
-        stock = internals.sharder_in_use(EmbeddingCollection)
-        stock = stock if isinstance(stock, EmbeddingCollectionSharder) else self
-        fused_params = self.fused_params or stock.fused_params
-        codecs = self.qcomm_codecs_registry or stock.qcomm_codecs_registry
-        dedup = internals.deduplicates(self) or internals.deduplicates(stock)
-        return ShardedTTEmbeddingCollection(module, params, env, fused_params, device, codecs, dedup, module_fqn)
+        codecs = self.qcomm_codecs_registry
+        dedup = internals.deduplicates(self)
+        return ShardedTTEmbeddingCollection(module, params, env, self.fused_params, device, codecs, dedup, module_fqn)
 
     def shardable_parameters(self, module: TTEmbeddingCollection) -> dict[str, nn.Parameter]:
         return _shardable_parameters(module)
@@ -129,7 +125,8 @@ def get_default_sharders(
     """
     codecs = {"qcomm_codecs_registry": qcomm_codecs_registry}
     options = {"fused_params": fused_params, **codecs}
-    bags, sequences = TTEmbeddingBagCollectionSharder(**options), TTEmbeddingCollectionSharder(**options)
+    bags = TTEmbeddingBagCollectionSharder(fused_params or {}, qcomm_codecs_registry)
+    sequences = TTEmbeddingCollectionSharder(fused_params or {}, qcomm_codecs_registry)
     given = [
         FeatureProcessedEmbeddingBagCollectionSharder(bags, **codecs),
         FusedEmbeddingBagCollectionSharder(**codecs),

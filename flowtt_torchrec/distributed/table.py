@@ -158,9 +158,10 @@ class FusedCoreOptimizer(FusedOptimizer):
         groups = []
         for choice in distinct:
             keys = [key for key in chosen if chosen[key] == choice]
-            optimizer = choice[0]([cores[key] for key in keys], **choice[1])
+            optimizer = choice.build([cores[key] for key in keys])
             optimizers |= dict.fromkeys(keys, optimizer)
             groups += optimizer.param_groups
+        self._choices = distinct
         self.holders = {cores[key]: optimizer for key, optimizer in optimizers.items()}
         state = {core: optimizer.state[core] for core, optimizer in self.holders.items()}
         super().__init__({key: cores[key] for key in chosen}, state, groups)
@@ -178,8 +179,5 @@ class FusedCoreOptimizer(FusedOptimizer):
 
     def update_hyper_parameters(self, params_dict: Mapping[str, Any]) -> None:
         """Takes FBGEMM's names, as the dense tables' optimizers do."""
-        for group in self.param_groups:
-            group.update({name: params_dict[name] for name in group.keys() & params_dict.keys()})
-            if "betas" in group:
-                first, second = group["betas"]
-                group["betas"] = (params_dict.get("beta1", first), params_dict.get("beta2", second))
+        for choice, group in zip(self._choices, self.param_groups, strict=True):
+            choice.set_hyper_parameters(group, params_dict)

@@ -3,13 +3,12 @@
 import copy
 import functools
 import inspect
-import sys
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchrec.distributed.batched_embedding_kernel import BatchedDenseEmbedding
@@ -20,13 +19,32 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, Sha
 from torchrec.distributed.sharding.grid_sharding import GridPooledEmbeddingDist, GridPooledEmbeddingSharding
 from torchrec.distributed.sharding.rw_sharding import RwPooledEmbeddingDist
 from torchrec.distributed.sharding.twrw_sharding import TwRwPooledEmbeddingDist, TwRwPooledEmbeddingSharding
-from torchrec.distributed.types import ModuleSharder, Shard, ShardedTensor, ShardedTensorMetadata
+from torchrec.distributed.types import Shard, ShardedTensor, ShardedTensorMetadata
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.optim.keyed import KeyedOptimizerWrapper, OptimizerWrapper
 
 
 def wrapped_optimizer(wrapper: OptimizerWrapper | KeyedOptimizerWrapper) -> Optimizer:
     return wrapper._optimizer
+
+
+# These rules do not count their steps.
+_WITHOUT_STEPS = (EmbOptimType.NONE, EmbOptimType.EXACT_SGD, EmbOptimType.EXACT_ADAGRAD, EmbOptimType.LARS_SGD)
+
+
+def fbgemm_steps(optimizer: Optimizer) -> int | None:
+    """The step count of the FBGEMM tables behind `optimizer`. None for other optimizers, and rules that have none."""
+    tables: Any = getattr(optimizer, "_emb_module", None)
+    if not hasattr(tables, "iter_cpu") or tables.optimizer in _WITHOUT_STEPS:
+        return None
+    # FBGEMM counts on the host. It reads the count on the device only while that on the host is 0.
+    return int(tables.iter_cpu) or int(tables.iter)
+
+
+def set_fbgemm_steps(optimizer: Any, steps: int) -> None:
+    """Unlike `set_optimizer_step`, this also works once the tables have been called."""
+    optimizer._emb_module.iter.fill_(steps)
+    optimizer._emb_module.iter_cpu.fill_(steps)
 
 
 # Unsharded collections.
@@ -51,65 +69,46 @@ def set_device(collection: EmbeddingBagCollection | EmbeddingCollection, device:
     collection._device = device
 
 
-# TorchRec's model rewriters. They match on types and call no hook, so only the call stack says which one is at work.
+def remapper(wrapper: nn.Module) -> Any:
+    """The `ManagedCollisionCollection` that turns ids into slots for an unsharded managed-collision collection."""
+    return wrapper._managed_collision_collection
 
 
-def _callers(depth: int) -> Iterator[Any]:
-    """The frames from `depth` calls above the function that asks."""
-    frame: Any = sys._getframe(depth + 1)
-    while frame:
-        yield frame
-        frame = frame.f_back
+def collision_modules(remapper: nn.Module) -> Any:
+    """Its module for each table, by name."""
+    return remapper._managed_collision_modules
 
 
-def _is_in(frame: Any, module: str, *functions: str) -> bool:
-    return frame.f_code.co_name in functions and f"{frame.f_globals.get('__name__')}.".startswith(f"torchrec.{module}.")
+def wrapped_collection(wrapper: nn.Module) -> Any:
+    return wrapper._embedding_module
 
 
-def called_by_sharding_walk() -> bool:
-    """`DistributedModelParallel` and `shard_modules` list the children only of a module that they do not shard."""
-    return _is_in(sys._getframe(2), "distributed", "_shard_modules_impl", "_replace")
-
-
-def dense_only_caller() -> str | None:
-    """Whether "fusion", "quantization" or "sharding" has asked for a collection's configs, two calls above."""
-    frame = sys._getframe(3)
-    if _is_in(frame, "modules.fused_embedding_modules", "fuse_embedding_optimizer", "replace"):
-        return "fusion"
-    if _is_in(frame, "quant", "from_float"):
-        return "quantization"
-    shards = _is_in(frame, "distributed.embedding", "__init__") or _is_in(frame, "distributed.embeddingbag", "__init__")
-    return "sharding" if shards else None
-
-
-def listed_by_stock_sharder() -> bool:
-    """Whether a stock sharder is listing a collection's parameters for the planner, as inside a wrapper's sharder."""
-    return any(_is_in(frame, "distributed", "shardable_parameters") for frame in islice(_callers(2), 8))
-
-
-def quantization_skips(module: nn.Module) -> bool:
-    """Whether one of TorchRec's quantizers is at work, without a mapping for the class of `module`."""
-    for frame in _callers(2):
-        if _is_in(frame, "inference", "quantize_embeddings") and "mapping" in frame.f_locals:
-            return type(module) not in frame.f_locals["mapping"]
-        if _is_in(frame, "inference", "quantize_inference_model"):
-            return torch.typename(module) not in frame.f_locals["quantization_mapping"]
-    return False
-
-
-def sharder_in_use(module_type: type[nn.Module]) -> ModuleSharder[nn.Module] | None:
-    """The sharder for `module_type` of the `DistributedModelParallel` or `shard_modules` call that is running."""
-    for frame in _callers(1):
-        names = frame.f_locals if frame.f_globals.get("__name__", "").startswith("torchrec.") else {}
-        if sharders := names.get("sharder_map") or vars(names.get("self", object)).get("_sharder_map"):
-            return sharders.get(module_type)
-    return None
+def remove_forward_hooks(module: nn.Module, kind: type) -> None:
+    """Remove the hooks that are instances of `kind`. A copied or unpickled module has no handles for them."""
+    for key, hook in list(module._forward_hooks.items()):
+        if isinstance(hook, kind):
+            del module._forward_hooks[key]
 
 
 # Sharded collections.
 
 # From TorchRec 1.9 on, this attribute of a collection keeps its data-parallel dense tables out of DDP.
 _SKIP_GRAD_SYNC = "_torchrec_data_parallel_skip_grad_sync"
+
+
+class _UntrackedConfigs(dict[str, Any]):
+    """TorchRec looks a sharded collection's configs up by name. Only its delta tracker goes through all of them.
+
+    In two of its modes that is the tracker's only contact with a collection that has no dense table.
+    """
+
+    message = ""
+
+    def items(self) -> Any:
+        raise ValueError(self.message)
+
+    def __reduce__(self) -> Any:
+        return type(self), (dict(self),), vars(self)
 
 
 class StockSharded(ShardedEmbeddingModule):
@@ -130,6 +129,11 @@ class StockSharded(ShardedEmbeddingModule):
 
     def register_tables(self) -> None:
         """Called once `table_modules` exists."""
+
+    def refuse_delta_trackers(self, message: str) -> None:
+        """Make TorchRec's delta tracker raise a `ValueError` with `message` when it lists this collection's tables."""
+        self._table_name_to_config: dict[str, Any] = _UntrackedConfigs(self._table_name_to_config)
+        self._table_name_to_config.message = message
 
     def reset_stock_tables(self, configs: list[Any]) -> None:
         everything = getattr(self, self._CONFIGS)
@@ -200,12 +204,12 @@ class StockShardedCollisions:
     def collection(self) -> Any:
         return self._embedding_module
 
-    def is_reset(self, table: str) -> bool:
-        """Whether the rows of the table's evicted slots get fresh values."""
-        return True
+    def reset_rows(self, evictions: dict[str, Tensor]) -> None:
+        """Give fresh values to the rows of each dense table's evicted slots."""
+        super()._evict(evictions)  # type: ignore[misc]
 
     def _evict(self, evictions: dict[str, Tensor | None]) -> None:
-        super()._evict({table: slots for table, slots in evictions.items() if self.is_reset(table)})  # type: ignore[misc]
+        self.reset_rows({table: slots for table, slots in evictions.items() if slots is not None})
 
 
 class StockLookup(nn.Module):

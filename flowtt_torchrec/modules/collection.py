@@ -2,11 +2,11 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig, EmbeddingBagConfig, EmbeddingConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -26,7 +26,8 @@ from flowtt_torchrec.modules.adapter import (
 from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.hot_rows import UpkeepRule
 from flowtt_torchrec.modules.in_backward import InBackwardUpdate, fit_optimizers
-from flowtt_torchrec.modules.table import USE_OUR_SHARDERS, ModuleTables, TTTable
+from flowtt_torchrec.modules.rewriters import RewriterGuard
+from flowtt_torchrec.modules.table import ModuleTables, TTTable
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, Lookup
 
@@ -35,7 +36,6 @@ torch.fx.wrap("places_of")
 torch.fx.wrap("pooled_output")
 torch.fx.wrap("sequence_input")
 torch.fx.wrap("sequence_output")
-_PASS_OUR_MAPPING = "quantize_inference_model quantization_mapping=flowtt_torchrec.quantization_mapping()"
 
 
 def configs_of(collection: Any) -> list[Any]:
@@ -56,14 +56,7 @@ def adapter_for(collection: Any, looks_up_dense: bool) -> Adapter:
     return PooledAdapter(configs_of(collection), looked_up)
 
 
-class _NamesItsSharder(type(EmbeddingBagCollection)):  # type: ignore[misc]
-    """Given a plan but not our sharder, TorchRec raises `KeyError(type(module))`. This makes that name the fix."""
-
-    def __repr__(cls) -> str:
-        return f"{super().__repr__()[:-1]}, for which DistributedModelParallel needs {USE_OUR_SHARDERS}>"
-
-
-class TTCollection(nn.Module, metaclass=_NamesItsSharder):
+class TTCollection(RewriterGuard):
     """What both kinds of collection add to the stock class, which they first build on the meta device."""
 
     if TYPE_CHECKING:  # The stock class has these.
@@ -74,8 +67,6 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
 
     # For a model that was pickled before it had this option.
     allow_tf32 = False
-    # Whether TorchRec may leave it unsharded, as it does beside quantized tables.
-    stays_whole = False
     __jit_unused_properties__ = ("options", "device")
 
     def _materialize(self, device: torch.device | None, on_bad_id: str, workspace_bytes: int, allow_tf32: bool) -> None:
@@ -99,7 +90,9 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
         kinds: dict[str, Any] = {"sequences": sequences, "hot_rows": [table.hot_rows for table in tables]}
         self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, **self.options, **kinds)
         self._hot_names, self._upkeep = [table.name for table in tables if table.hot_rows], UpkeepRule()
-        self._update = InBackwardUpdate([table.name for table in tables for _ in table.tt_shape.p] + self._hot_names)
+        self._update = InBackwardUpdate(
+            [table.name for table in tables for _ in table.tt_shape.p] + self._hot_names, tables_of(self)
+        )
         # The same as plain values, which a script can hold.
         adapter, self._spec = self._adapter, self.lookup.spec
         self._names, self._keys, self._widths = adapter.names, adapter.output_keys, adapter.widths
@@ -192,42 +185,6 @@ class TTCollection(nn.Module, metaclass=_NamesItsSharder):
                 )
             self.lookup.upkeep(tables, batch, chosen)
 
-    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        checks = not torch.compiler.is_compiling() and not self.stays_whole and self._tt_names
-        if checks and internals.called_by_sharding_walk():
-            raise ValueError(
-                f"the TT tables {self._tt_names} would be left unsharded, without their optimizer or starting values. "
-                f"Give both the planner and DistributedModelParallel {USE_OUR_SHARDERS}."
-            )
-        self._refuse_stock_quantizer()
-        return super().named_children()
-
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        self._refuse_stock_quantizer()
-        return super().named_modules(*args, **kwargs)
-
-    def _refuse_stock_quantizer(self) -> None:
-        if not torch.compiler.is_compiling() and not self.stays_whole and internals.quantization_skips(self):
-            raise ValueError(
-                f"the collection with the TT tables {self._tt_names} would be skipped. Pass {_PASS_OUR_MAPPING}."
-            )
-
-    def _refuse_stock_caller(self) -> None:
-        """Raise if the method that asks is being called by a part of TorchRec that takes all tables to be dense."""
-        caller = None if torch.compiler.is_compiling() else internals.dense_only_caller()
-        if caller == "fusion":
-            raise ValueError(
-                f"fuse_embedding_optimizer would turn the TT tables {self._tt_names} back into dense ones. "
-                "Use apply_optimizer_in_backward, which fuses their update too."
-            )
-        if caller == "quantization":
-            raise ValueError(
-                f"TorchRec's quantized collections cannot hold the TT tables {self._tt_names}. "
-                f"Pass {_PASS_OUR_MAPPING}; inside a feature processor they need decompress first."
-            )
-        if caller == "sharding" and self._tt_names:
-            raise ValueError(f"a stock sharder cannot shard the TT tables {self._tt_names}. Pass {USE_OUR_SHARDERS}.")
-
 
 class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
     """An `EmbeddingBagCollection` in which each `TTEmbeddingBagConfig` is stored as Tensor-Train cores.
@@ -297,10 +254,6 @@ class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
             dense.append(self.embedding_bags[table](jagged[name].values(), jagged[name].offsets(), weights).float())
         return self._adapter.output(features, pooled, dense)
 
-    def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
-        self._refuse_stock_caller()
-        return super().embedding_bag_configs()  # type: ignore[no-any-return]
-
 
 class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
     """An `EmbeddingCollection` in which each `TTEmbeddingConfig` is stored as Tensor-Train cores.
@@ -365,10 +318,6 @@ class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
         jagged = features.to_dict() if self._has_dense else {}
         dense = [self.embeddings[table](jagged[name].values()).float() for table, name in self._adapter.others]
         return self._adapter.output(features, rows, dense)  # type: ignore[no-any-return]
-
-    def embedding_configs(self) -> list[EmbeddingConfig]:
-        self._refuse_stock_caller()
-        return super().embedding_configs()  # type: ignore[no-any-return]
 
 
 def _traced_rows(table: Any, ids: Tensor) -> Tensor:

@@ -64,9 +64,9 @@ class TTConfig(BaseEmbeddingConfig):
         self.hot_rows = int(self.hot_rows)
         if self.tt_init not in INITS:
             raise ValueError(f"table {self.name!r}: tt_init must be one of {INITS}, got {self.tt_init!r}")
-        if self.data_type not in (DataType.FP32, DataType.FP16, DataType.BF16):
-            raise ValueError(f"table {self.name!r}: data_type must be FP32, FP16 or BF16, got {self.data_type}")
-        if (low := self.get_weight_init_min()) > (high := self.get_weight_init_max()):
+        low = super().get_weight_init_min()
+        high = self.get_weight_init_max()
+        if low > high:
             raise ValueError(f"table {self.name!r}: weight_init_min {low} is above weight_init_max {high}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -74,6 +74,26 @@ class TTConfig(BaseEmbeddingConfig):
         # A pickled model may name a way of drawing that is gone. Its cores are drawn already, and keep their values.
         if self.tt_init not in INITS:
             self.tt_init = TTConfig.tt_init
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # TorchRec's quantized collections set the type of each config that they take over.
+        if name == "data_type" and value not in (DataType.FP32, DataType.FP16, DataType.BF16):
+            raise ValueError(
+                f"table {self.name!r}: data_type must be FP32, FP16 or BF16, got {value}. To quantize the tables "
+                "beside it, pass quantize_inference_model quantization_mapping=flowtt_torchrec.quantization_mapping(); "
+                "inside a feature processor, TT tables need decompress first."
+            )
+        super().__setattr__(name, value)
+
+    def get_weight_init_min(self) -> float:
+        """Raises once the config is made: TorchRec then asks only in order to fill a dense table in its place."""
+        if self.init_fn is not None:
+            raise ValueError(
+                f"table {self.name!r} has no dense weight to fill; its bounds are weight_init_min and weight_init_max. "
+                "fuse_embedding_optimizer would turn TT tables back into dense ones: "
+                "use apply_optimizer_in_backward, which fuses their update too."
+            )
+        return float(super().get_weight_init_min())
 
     @property
     def tt_shape(self) -> TTShape:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn, optim
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.modules.optimizer_rule import stand_in
+from flowtt_torchrec.modules.optimizer_rule import fitted
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.update import CoreUpdate
 
@@ -19,18 +19,7 @@ def fit_optimizers(model: nn.Module) -> None:
     """Replace each in-backward optimizer of the model's unsharded cores that cannot step a core."""
     for path, table in model.named_modules():
         for core in table.parameters() if isinstance(table, TTTable) else ():
-            _fit_optimizers(path.rpartition(".")[2], core)
-
-
-def _fit_optimizers(table: str, core: Tensor) -> None:
-    (optimizers,) = internals.tagged_optimizers([core])
-    for place, (_, arguments) in enumerate(internals.tagged_arguments(core)):
-        old = optimizers[place]
-        choice = stand_in(table, type(old), arguments)
-        if choice is not None:
-            kind, arguments = choice
-            # Both hold the same group, so a scheduler that already has the old optimizer keeps working.
-            optimizers[place] = kind(getattr(old, "param_groups", [core]), **arguments)
+            fitted(path.rpartition(".")[2], table, core)  # type: ignore[arg-type]
 
 
 class _Hook:
@@ -44,11 +33,11 @@ class _Hook:
 class InBackwardUpdate:
     """Replaces the hooks that `apply_optimizer_in_backward` puts on each core with one update of all.
 
-    `tables` has the name of each core's table. Pickled models name this class, and make it without arguments.
+    `tables` names each core's table in `modules`. Pickled models name this class, and make it without arguments.
     """
 
-    def __init__(self, tables: Sequence[str] = ()) -> None:
-        self._tables = tables
+    def __init__(self, tables: Sequence[str] = (), modules: Any = None) -> None:
+        self._tables, self._modules = tables, modules
         self._cores: list[Tensor] = []
         self._hooks_seen = -1
         self._setting: tuple[Any, ...] = ()
@@ -70,7 +59,7 @@ class InBackwardUpdate:
                 return None
             if not same or list(chain.from_iterable(tags)) != self._optimizers:
                 for index, core in enumerate(cores):
-                    _fit_optimizers(self._tables[index], core)
+                    fitted(self._tables[index], self._modules[self._tables[index]], core)
                 self._take_over(cores, tags, alone and len(set(map(id, cores))) == len(cores))
             self._cores, self._setting, self._optimizers = cores, setting, list(chain.from_iterable(tags))
             self._hooks_seen = internals.hooks_ever_registered()

@@ -1,20 +1,26 @@
-"""Chooses the optimizer that updates a core in backward, by one rule for sharded and unsharded tables."""
+"""Chooses the optimizer that updates a TT table's parameters in backward.
+
+A sharded table follows the FBGEMM rule that TorchRec would have given the dense table. An unsharded one is stepped by
+the class that it was given, as the dense one was.
+"""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
+import torch
 import torchrec.optim
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torch import Tensor, optim
 
 from flowtt_torchrec import internals
+from flowtt_torchrec.modules.fbgemm_options import check_options, gradient_bound
+from flowtt_torchrec.modules.table import TTTable
 
-Choice = tuple[type[optim.Optimizer], dict[str, Any]]
-
-# TorchRec's classes that only name an FBGEMM optimizer.
-_FBGEMM_NAMES = {
+# TorchRec's classes that cannot step, and only name an FBGEMM rule.
+_PLACEHOLDERS: dict[type, EmbOptimType] = {
     torchrec.optim.SGD: EmbOptimType.EXACT_SGD,
     torchrec.optim.Adagrad: EmbOptimType.EXACT_ADAGRAD,
     torchrec.optim.Adam: EmbOptimType.ADAM,
@@ -23,83 +29,224 @@ _FBGEMM_NAMES = {
     torchrec.optim.PartialRowWiseLAMB: EmbOptimType.PARTIAL_ROWWISE_LAMB,
     torchrec.optim.PartialRowWiseAdam: EmbOptimType.PARTIAL_ROWWISE_ADAM,
 }
-_FBGEMM_DEFAULTS = {"lr": 0.01, "eps": 1e-8, "weight_decay": 0.0, "betas": (0.9, 0.999)}
-# FBGEMM options that change the update and have no counterpart for cores.
-_UNSUPPORTED = (
-    "gradient_clipping",
-    "max_norm",
-    "global_weight_decay",
-    "counter_based_regularization",
-    "cowclip_regularization",
-)
+# The rule that sharding puts in the place of each class.
+_RULES: dict[type, EmbOptimType] = {
+    optim.SGD: EmbOptimType.EXACT_SGD,
+    optim.Adagrad: EmbOptimType.EXACT_ADAGRAD,
+    optim.Adam: EmbOptimType.ADAM,
+    torchrec.optim.RowWiseAdagrad: EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    **_PLACEHOLDERS,
+}
+_FBGEMM_DEFAULTS: dict[str, Any] = {"lr": 0.01, "eps": 1e-8, "weight_decay": 0.0, "betas": (0.9, 0.999)}
 
 
-def choose_optimizer(table: str, core: Tensor, fused_params: Mapping[str, Any] | None) -> Choice | None:
-    """The class and arguments that update a sharded `core` in backward, or None if it is to get `.grad`."""
-    tags = internals.tagged_arguments(core)
-    if len(tags) > 1:
-        raise ValueError(f"table {table!r}: a sharded core takes one in-backward optimizer, got {len(tags)}")
-    if tags:
-        return _choose(table, *tags[0], fused_params or {})
-    return _choose(table, None, {}, fused_params) if fused_params and names_optimizer(fused_params) else None
+class DecoupledAdagrad(optim.Adagrad):
+    """Adagrad whose weight decay multiplies the weights, as AdamW's does."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        decays = [group["weight_decay"] for group in self.param_groups]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            group["weight_decay"] = 0.0
+        try:
+            return super().step(closure)
+        finally:
+            for group, decay in zip(self.param_groups, decays, strict=True):
+                group["weight_decay"] = decay
 
 
-def names_optimizer(fused_params: Mapping[str, Any]) -> bool:
-    return not fused_params.keys().isdisjoint(("optimizer", "learning_rate", "lr"))
+# The weight decay of these classes shrinks each weight by the same share of itself.
+_SHRINKING = (optim.SGD, optim.ASGD, optim.AdamW, optim.Adafactor, DecoupledAdagrad)
 
 
-def stand_in(table: str, kind: type[optim.Optimizer], arguments: Mapping[str, Any]) -> Choice | None:
-    """What updates an unsharded core in place of the in-backward optimizer `kind`, or None if `kind` can."""
-    if kind in (*_FBGEMM_NAMES, torchrec.optim.RowWiseAdagrad):
-        return _choose(table, kind, arguments, {})
-    return None
+class Choice(NamedTuple):
+    """An optimizer for some of the parameters of TT tables.
+
+    Attributes:
+        kind: its class.
+        arguments: those of its constructor. Their weight decay is that of a row.
+        decay_factors: how many parameters share a row's weight decay. 0 if the rule has none.
+    """
+
+    kind: type[optim.Optimizer]
+    arguments: dict[str, Any]
+    decay_factors: int
+
+    def build(self, parameters: Iterable[Any]) -> optim.Optimizer:
+        """The optimizer of `parameters`, which may be parameter groups."""
+        optimizer = self.kind(parameters, **self.arguments)
+        _share_decay(optimizer, self.decay_factors)
+        return optimizer
+
+    def set_hyper_parameters(self, group: dict[str, Any], values: Mapping[str, Any]) -> None:
+        """Change a parameter group of this optimizer. `values` have FBGEMM's names."""
+        for name in group.keys() & values.keys() - {"weight_decay"}:
+            group[name] = values[name]
+        if "betas" in group:
+            first, second = group["betas"]
+            group["betas"] = (values.get("beta1", first), values.get("beta2", second))
+        if "weight_decay" in group and "weight_decay" in values and self.decay_factors:
+            group["weight_decay"] = core_decay(values["weight_decay"], group["lr"], self.decay_factors)
 
 
-def _choose(
-    table: str, kind: type[optim.Optimizer] | None, arguments: Mapping[str, Any], fused_params: Mapping[str, Any]
-) -> Choice:
-    """The rule: `kind` and `arguments` come from `apply_optimizer_in_backward`, and win over `fused_params`."""
-    shared, own = _torch_names(fused_params), _torch_names(arguments)
-    options = shared | own
-    for option in _UNSUPPORTED:
-        if options.get(option):
-            raise ValueError(f"table {table!r}: the FBGEMM option {option!r} is not available for TT cores")
-    if options.get("weight_decay_mode", WeightDecayMode.NONE) not in (WeightDecayMode.NONE, WeightDecayMode.L2):
-        raise ValueError(f"table {table!r}: weight_decay_mode must be NONE or L2 for TT cores")
+def core_decay(row_decay: float, lr: float, cores: int) -> float:
+    """The weight decay under which each of `cores` shrinks so that their product, a row, loses `lr * row_decay`."""
+    lost = float(lr) * row_decay
+    if cores == 1 or not 0 < lost < 1:
+        return row_decay / cores
+    return -math.expm1(math.log1p(-lost) / cores) / float(lr)
+
+
+def choose_optimizer(
+    name: str, table: TTTable, parameter: Tensor, fused_params: Mapping[str, Any] | None
+) -> Choice | None:
+    """What updates a parameter of the sharded table `name` in backward, or None if it is to get `.grad`."""
+    kind, arguments = _tag_of(name, parameter)
+    shared = _torch_names(fused_params or {})
+    own = _torch_names(arguments)
+    factors = _factors(table, parameter)
+    check_options(name, shared)
     if kind is None:
-        return _like_fbgemm(table, options.get("optimizer", EmbOptimType.EXACT_SGD), options)
-    if kind in _FBGEMM_NAMES:
-        return _like_fbgemm(table, _FBGEMM_NAMES[kind], options)
+        return _like_fbgemm(name, shared.get("optimizer", EmbOptimType.EXACT_SGD), shared, {}, factors)
+    # TorchRec writes the rule into the arguments, which dense tables may share with the cores.
+    rule = own.pop("optimizer", None)
+    if kind not in _RULES:
+        filled = {option: value for option, value in _with_betas(shared).items() if option in _FBGEMM_DEFAULTS}
+        return _choice(kind, _accepted(kind, filled) | own, factors)
+    check_options(name, own, also_known=inspect.signature(kind).parameters)
+    if rule is None or kind not in _PLACEHOLDERS:
+        rule = _RULES[kind]
+    return _like_fbgemm(name, rule, shared, own, factors)
+
+
+def has_default_optimizer(parameter: Tensor, fused_params: Mapping[str, Any] | None) -> bool:
+    """Whether the job has said nothing of how to update `parameter`, which leaves it with FBGEMM's default."""
+    named = (fused_params or {}).keys() & {"optimizer", "learning_rate", "lr"}
+    return not named and not internals.tagged_arguments(parameter)
+
+
+def table_options(name: str, table: TTTable, fused_params: Mapping[str, Any] | None) -> dict[str, Any]:
+    """FBGEMM's options for the table's lookup: `fused_params`, and over them its in-backward optimizer's arguments."""
+    each = [{**(fused_params or {}), **_tag_of(name, parameter)[1]} for parameter in table.parameters()]
+    if len({gradient_bound(name, options) for options in each}) > 1:
+        raise ValueError(f"table {name!r}: gradient_clipping acts on its output, so all its parameters need the same")
+    return each[0]
+
+
+def fitted(name: str, table: TTTable, parameter: Tensor) -> None:
+    """Make the in-backward optimizers of a parameter of an unsharded table fit it. A second call changes nothing."""
+    (optimizers,) = internals.tagged_optimizers([parameter])
+    factors = _factors(table, parameter)
+    for place, (_, arguments) in enumerate(internals.tagged_arguments(parameter)):
+        given = optimizers[place]
+        choice = _stand_in(name, type(given), _torch_names(arguments), factors)
+        if choice is not None:
+            # Both hold the same group, so a scheduler that already has the given optimizer keeps working.
+            optimizers[place] = choice.build(getattr(given, "param_groups", [parameter]))
+        else:
+            _share_decay(given, _choice(type(given), given.defaults, factors).decay_factors)
+
+
+def _stand_in(name: str, kind: type, arguments: dict[str, Any], factors: int) -> Choice | None:
+    """What steps an unsharded core in place of the class `kind`, or None if that class can."""
+    if kind not in _PLACEHOLDERS and kind is not torchrec.optim.RowWiseAdagrad:
+        return None
+    check_options(name, arguments, also_known=inspect.signature(kind).parameters)
+    if gradient_bound(name, arguments) is not None:
+        raise ValueError(f"table {name!r}: the FBGEMM option 'gradient_clipping' needs a sharded collection")
     if kind is torchrec.optim.RowWiseAdagrad:
         # A core has no rows to share an accumulator.
-        return optim.Adagrad, _accepted(optim.Adagrad, options)
-    # TorchRec adds "optimizer" to the arguments, which dense tables may share with the cores.
-    own.pop("optimizer", None)
-    return kind, _accepted(kind, {k: v for k, v in shared.items() if k in _FBGEMM_DEFAULTS}) | own
+        return _choice(optim.Adagrad, _accepted(optim.Adagrad, arguments), factors)
+    choice = _like_fbgemm(name, _PLACEHOLDERS[kind], {}, arguments, factors)
+    assert choice is not None
+    return choice
+
+
+def _like_fbgemm(
+    name: str, rule: EmbOptimType, shared: Mapping[str, Any], own: Mapping[str, Any], factors: int
+) -> Choice | None:
+    """FBGEMM's `rule` with its defaults, and with weight decay only where it applies one. `own` wins over `shared`."""
+    options = _with_betas({**_FBGEMM_DEFAULTS, **shared, **own})
+    if rule == EmbOptimType.NONE:
+        return None
+    if rule == EmbOptimType.ADAM:
+        return _choice(optim.AdamW, _accepted(optim.AdamW, options), factors)
+    if rule in (EmbOptimType.SGD, EmbOptimType.EXACT_SGD):
+        # FBGEMM's SGD ignores a momentum. These two arguments, which FBGEMM does not take, ask for PyTorch's.
+        if not (options.get("nesterov") or options.get("dampening")):
+            options.pop("momentum", None)
+        return _without_decay(optim.SGD, options)
+    if rule == EmbOptimType.EXACT_ADAGRAD:
+        return _without_decay(optim.Adagrad, options)
+    if rule != EmbOptimType.EXACT_ROWWISE_ADAGRAD:
+        raise ValueError(
+            f"table {name!r}: FBGEMM's {rule.name} is not available for TT cores. "
+            "Give them a torch.optim class with apply_optimizer_in_backward."
+        )
+    mode = WeightDecayMode(options.get("weight_decay_mode", WeightDecayMode.NONE))
+    if mode == WeightDecayMode.NONE:
+        return _without_decay(optim.Adagrad, options)
+    if mode == WeightDecayMode.L2:
+        return _choice(optim.Adagrad, _accepted(optim.Adagrad, options), factors)
+    if mode == WeightDecayMode.DECOUPLE:
+        return _choice(DecoupledAdagrad, _accepted(optim.Adagrad, options), factors)
+    raise ValueError(f"table {name!r}: weight_decay_mode must be NONE, L2 or DECOUPLE for TT cores, got {mode.name}")
+
+
+def _choice(kind: type[optim.Optimizer], arguments: dict[str, Any], factors: int) -> Choice:
+    """A decay that an adaptive rule adds to the gradient sets no rate of shrinking, so it is not shared."""
+    if issubclass(kind, _SHRINKING) or arguments.get("decoupled_weight_decay"):
+        return Choice(kind, arguments, factors)
+    return Choice(kind, arguments, 1)
+
+
+def _without_decay(kind: type[optim.Optimizer], options: Mapping[str, Any]) -> Choice:
+    return Choice(kind, _accepted(kind, options) | {"weight_decay": 0.0}, 0)
+
+
+def _share_decay(optimizer: optim.Optimizer, factors: int) -> None:
+    """Give a core's decay to each group that still has the row's, which stays in the optimizer's defaults."""
+    row_decay = optimizer.defaults.get("weight_decay")
+    if not row_decay or factors < 2:
+        return
+    for group in optimizer.param_groups:
+        if group["weight_decay"] == row_decay:
+            group["weight_decay"] = core_decay(row_decay, group["lr"], factors)
+
+
+def _factors(table: TTTable, parameter: Tensor) -> int:
+    """A row is the product of all cores, plus its hot row."""
+    if table.hot_rows and parameter is table.hot.weight:
+        return 1
+    return len(table.cores)
+
+
+def _tag_of(name: str, parameter: Tensor) -> tuple[type[optim.Optimizer] | None, Mapping[str, Any]]:
+    tags = internals.tagged_arguments(parameter)
+    if len(tags) > 1:
+        raise ValueError(f"table {name!r}: a sharded core takes one in-backward optimizer, got {len(tags)}")
+    if tags:
+        return tags[0]
+    return None, {}
 
 
 def _torch_names(options: Mapping[str, Any]) -> dict[str, Any]:
-    renamed = {"lr" if name == "learning_rate" else name: value for name, value in options.items()}
-    if "beta1" in renamed or "beta2" in renamed:
-        renamed["betas"] = (renamed.pop("beta1", 0.9), renamed.pop("beta2", 0.999))
+    renamed = dict(options)
+    if "learning_rate" in renamed:
+        renamed["lr"] = renamed.pop("learning_rate")
     return renamed
 
 
-def _accepted(optimizer: type[optim.Optimizer], options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in inspect.signature(optimizer).parameters if name in options}
+def _with_betas(options: dict[str, Any]) -> dict[str, Any]:
+    """FBGEMM takes the two betas one by one."""
+    if "beta1" not in options and "beta2" not in options:
+        return options
+    first, second = options.get("betas", _FBGEMM_DEFAULTS["betas"])
+    return options | {"betas": (options.get("beta1", first), options.get("beta2", second))}
 
 
-def _like_fbgemm(table: str, kind: EmbOptimType, options: Mapping[str, Any]) -> Choice:
-    """The update rule of FBGEMM's optimizer `kind`: its defaults, and weight decay only where it applies one."""
-    values = {name: options.get(name, default) for name, default in _FBGEMM_DEFAULTS.items()}
-    if kind in (EmbOptimType.SGD, EmbOptimType.EXACT_SGD):
-        return optim.SGD, {"lr": values["lr"]}
-    if kind == EmbOptimType.ADAM:
-        return optim.AdamW, values
-    if kind in (EmbOptimType.EXACT_ADAGRAD, EmbOptimType.EXACT_ROWWISE_ADAGRAD):
-        decays = kind == EmbOptimType.EXACT_ROWWISE_ADAGRAD and options.get("weight_decay_mode") == WeightDecayMode.L2
-        return optim.Adagrad, _accepted(optim.Adagrad, values if decays else values | {"weight_decay": 0.0})
-    raise ValueError(
-        f"table {table!r}: FBGEMM's {kind.name} is not available for TT cores. "
-        "Give them a torch.optim class with apply_optimizer_in_backward."
-    )
+def _accepted(kind: type[optim.Optimizer], options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in inspect.signature(kind).parameters if name in options}

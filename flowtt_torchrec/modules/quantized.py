@@ -22,7 +22,7 @@ from flowtt_torchrec.modules.config import TTConfig
 _PREPARATIONS = ["qconfig", *(value for name, value in vars(quant).items() if name.startswith("MODULE_ATTR_"))]
 
 
-def quantization_mapping() -> dict[str, type[nn.Module]]:
+def quantization_mapping() -> dict[Any, type[nn.Module]]:
     """Return TorchRec's default `quantization_mapping`, with entries for the TT collections.
 
     Under it, dense tables are quantized and TT tables stay as they are. `shard_quant_model` shards the dense ones.
@@ -32,7 +32,9 @@ def quantization_mapping() -> dict[str, type[nn.Module]]:
         model = quantize_inference_model(model, quantization_mapping=quantization_mapping())
     """
     ours = {TTEmbeddingBagCollection: QuantizedBags, TTEmbeddingCollection: QuantizedSequences}
-    return DEFAULT_QUANT_MAPPING | {torch.typename(kind): quantized for kind, quantized in ours.items()}
+    by_name = {torch.typename(kind): quantized for kind, quantized in ours.items()}
+    # `quantize_inference_model` looks a collection up by its type's name, and `quantize_embeddings` by its type.
+    return {**DEFAULT_QUANT_MAPPING, **by_name, **ours}
 
 
 @torch.fx.wrap

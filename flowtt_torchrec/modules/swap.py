@@ -21,6 +21,7 @@ from flowtt_torchrec.modules.collection import (
     tables_of,
 )
 from flowtt_torchrec.modules.config import TTConfig, stock_config
+from flowtt_torchrec.modules.evictions import follow_evictions
 from flowtt_torchrec.modules.sizing import require_memory
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.tt.rebuild import relative_error
@@ -129,6 +130,7 @@ def replace_modules(model: Model, replacements: Mapping[Any, Any]) -> Model:
         if path and module in replacements:
             parent, _, name = path.rpartition(".")
             setattr(model.get_submodule(parent), name, replacements[module])
+    follow_evictions(model)
     return replacements.get(model, model)
 
 

@@ -31,7 +31,6 @@ ORDER_VERSION = 1
 HASH_VERSION = 1
 # The state dict's `hot.index` is laid out as `hot.Index` says.
 HOT_VERSION = 1
-USE_OUR_SHARDERS = "sharders=flowtt_torchrec.get_default_sharders()"
 
 
 class Definition(NamedTuple):
@@ -152,11 +151,6 @@ class TTTable(internals.ModuleWithState):
             ids = ids_by_row(self.shape, self.order, rows.device)
             table.index_add_(0, rows if ids is None else ids[rows], self.hot.weight[slots].float())
         return table
-
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and internals.listed_by_stock_sharder():
-            raise ValueError(f"a stock sharder cannot plan for a TT table. Pass {USE_OUR_SHARDERS}.")
-        return super().named_modules(*args, **kwargs)
 
     @property
     def order_bytes(self) -> int:

@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 from torchrec.distributed import model_parallel
 
-from flowtt_torchrec import TTEmbeddingBagCollectionSharder, load_checkpoint, save_checkpoint
+from flowtt_torchrec import get_default_sharders, load_checkpoint, save_checkpoint
 from tests.distributed import models
 from tests.distributed.models import ADAGRAD, Model
 
@@ -21,7 +21,7 @@ def collection_class(device):
 
 
 def shard_2d(model, device, kinds, **options):
-    sharders = [TTEmbeddingBagCollectionSharder()]
+    sharders = get_default_sharders()
     plan = models.make_plan(model, device, kinds, sharders, world_size=2)
 
     class OnOneDevice(collection_class(device)):

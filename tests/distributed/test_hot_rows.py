@@ -88,8 +88,6 @@ def refusals(device):
     for kind in "data_parallel", "row_wise", "column_wise":
         with pytest.raises(ValueError, match=f"table 'item' has hot_rows, .* given {kind} sharding"):
             models.shard(tagged(SGD), device, KINDS | {"item": kind})
-    with pytest.raises(ValueError, match=r"table 'item' has hot_rows, .* apply_optimizer_in_backward"):
-        models.shard(Model(tables()), device, KINDS)
     model = Model(tables())
     with pytest.raises(RuntimeError, match="DistributedDataParallel cannot average"):
         DistributedDataParallel(model)(models.local_batches(model)[0])

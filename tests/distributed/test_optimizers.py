@@ -1,4 +1,4 @@
-"""Sharded cores follow `torch.optim`, however their optimizer is given."""
+"""Sharded cores follow the FBGEMM rule of a dense table, or the `torch.optim` class that FBGEMM does not have."""
 
 import pytest
 import torchrec.optim
@@ -13,6 +13,8 @@ from tests.distributed.models import LR, SGD, Model, dense, tt
 OWNED_AND_REPLICATED = {"item": "table_wise", "user": "data_parallel", "tags": "row_wise"}
 # A large epsilon keeps the rounding error of a near-zero gradient from becoming a full step.
 EPS = 1e-2
+# Under it each of three cores shrinks so that a row loses 0.01 * 0.1 of itself in a step.
+CORE_DECAY = (1 - (1 - 0.01 * 0.1) ** (1 / 3)) / 0.01
 
 
 def tables():
@@ -22,10 +24,10 @@ def tables():
 @pytest.mark.parametrize(
     "choice",
     [
-        (optim.SGD, {"lr": LR, "momentum": 0.9, "weight_decay": 0.1}),
-        (optim.Adagrad, {"lr": LR, "eps": EPS, "weight_decay": 0.1, "lr_decay": 0.1}),
-        (optim.Adam, {"lr": 0.01, "eps": EPS, "weight_decay": 0.1, "betas": (0.8, 0.9)}),
-        (optim.AdamW, {"lr": 0.01, "eps": EPS, "weight_decay": 0.1}),
+        (optim.SGD, {"lr": LR, "momentum": 0.9, "nesterov": True}),
+        (optim.Adagrad, {"lr": LR, "eps": EPS, "lr_decay": 0.1}),
+        (optim.Adam, {"lr": 0.01, "eps": EPS, "betas": (0.8, 0.9)}),
+        (optim.AdamW, {"lr": 0.01, "eps": EPS, "weight_decay": 0.0}),
         (optim.NAdam, {"lr": 0.01, "eps": EPS}),
     ],
     ids=lambda choice: choice[0].__name__,
@@ -50,7 +52,7 @@ def train(device, tagged, fused_params, expected):
         (
             None,
             {"optimizer": EmbOptimType.ADAM, "eps": EPS, "beta1": 0.5, "weight_decay": 0.1},
-            (optim.AdamW, {"lr": 0.01, "eps": EPS, "betas": (0.5, 0.999), "weight_decay": 0.1}),
+            (optim.AdamW, {"lr": 0.01, "eps": EPS, "betas": (0.5, 0.999), "weight_decay": CORE_DECAY}),
         ),
         (
             None,
@@ -65,29 +67,32 @@ def train(device, tagged, fused_params, expected):
         ((optim.Adagrad, {"lr": LR}), {"learning_rate": 9.0, "eps": EPS}, (optim.Adagrad, {"lr": LR, "eps": EPS})),
         ((torchrec.optim.RowWiseAdagrad, {"lr": LR, "eps": EPS}), None, (optim.Adagrad, {"lr": LR, "eps": EPS})),
         ((torchrec.optim.SGD, {"lr": 0.3}), None, (optim.SGD, {"lr": 0.3})),
-        (None, None, SGD),
+        ((optim.SGD, {"lr": 0.3, "momentum": 0.9, "weight_decay": 0.1}), None, (optim.SGD, {"lr": 0.3})),
+        (
+            (optim.Adam, {"eps": EPS, "weight_decay": 0.1}),
+            None,
+            (optim.AdamW, {"lr": 0.01, "eps": EPS, "weight_decay": CORE_DECAY}),
+        ),
+        (None, {"optimizer": EmbOptimType.NONE}, SGD),
+        (None, {}, SGD),
     ],
-    ids=["rate", "sgd", "adagrad", "adam", "row-wise", "tag-first", "row-wise-class", "torchrec-class", "outside"],
+    ids=[
+        "rate",
+        "sgd",
+        "adagrad",
+        "adam",
+        "row-wise",
+        "tag-first",
+        "row-wise-class",
+        "torchrec-class",
+        "torch-sgd",
+        "torch-adam",
+        "none",
+        "outside",
+    ],
 )
 def test_what_each_way_to_name_an_optimizer_means(gloo_ranks, tagged, fused_params, expected):
     gloo_ranks(2).run(train, tagged, fused_params, expected)
-
-
-def refuse(device, fused_params, message):
-    with pytest.raises(ValueError, match=message):
-        models.shard(Model([tt("item", 99)]), device, "table_wise", TTEmbeddingBagCollectionSharder(fused_params))
-
-
-@pytest.mark.parametrize(
-    ("fused_params", "message"),
-    [
-        ({"optimizer": EmbOptimType.LAMB}, "'item'.*LAMB"),
-        ({"learning_rate": LR, "gradient_clipping": True}, "'item'.*gradient_clipping"),
-        ({"learning_rate": LR, "weight_decay_mode": WeightDecayMode.DECOUPLE}, "'item'.*weight_decay_mode"),
-    ],
-)
-def test_fbgemm_only_rules_are_refused_on_every_rank(gloo_ranks, fused_params, message):
-    gloo_ranks(2).run(refuse, fused_params, message)
 
 
 def train_with_shared_arguments(device):
@@ -143,7 +148,8 @@ def gradients(device):
     model, reference = Model(tables()), Model(tables())
     for each in model, reference:
         each.bags.embedding_bags["user"].cores[1].requires_grad_(False)
-    sharded = models.shard(model, device, OWNED_AND_REPLICATED)
+    sharder = TTEmbeddingBagCollectionSharder({"optimizer": EmbOptimType.NONE})
+    sharded = models.shard(model, device, OWNED_AND_REPLICATED, sharder)
     for step, batch in enumerate(models.local_batches(model, [0, 1])):
         sharded(batch.to(device))[0].backward()
         reference(models.make_batch(model, step, [24]))[0].backward()
@@ -158,7 +164,7 @@ def gradients(device):
     return len(held)
 
 
-def test_without_an_optimizer_the_cores_accumulate_the_global_gradient(ranks):
+def test_under_the_rule_none_the_cores_accumulate_the_global_gradient(ranks):
     assert sorted(ranks(2).run(gradients)) == [9, 9]
 
 

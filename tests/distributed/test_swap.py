@@ -56,9 +56,8 @@ def train_with_sharders(device, way):
     own, model = EmbeddingBagCollectionSharder(fused_params=ADAGRAD), Model(tables())
     sharders = {
         "argument": get_default_sharders(fused_params=ADAGRAD),
-        "own last": [*get_default_sharders(), own],
-        "own first": [own, TTEmbeddingBagCollectionSharder()],
-        "shard_modules": [own, TTEmbeddingBagCollectionSharder()],
+        "own first": [own, TTEmbeddingBagCollectionSharder(own.fused_params)],
+        "shard_modules": [own, TTEmbeddingBagCollectionSharder(own.fused_params)],
     }[way]
     plan = models.make_plan(model, device, "table_wise", sharders)
     shard = shard_modules if way == "shard_modules" else DistributedModelParallel
@@ -67,9 +66,23 @@ def train_with_sharders(device, way):
     models.assert_same_weights(sharded, stepped_by_adagrad())
 
 
-@pytest.mark.parametrize("way", ["argument", "own last", "own first", "shard_modules"])
+@pytest.mark.parametrize("way", ["argument", "own first", "shard_modules"])
 def test_the_jobs_fused_params_train_tt_and_dense_tables(gloo_ranks, way):
     gloo_ranks(2).run(train_with_sharders, way)
+
+
+def rely_on_the_stock_sharder(device, hot_rows):
+    sharders = [EmbeddingBagCollectionSharder(fused_params=ADAGRAD), TTEmbeddingBagCollectionSharder()]
+    model = Model([tt("item", 1001, hot_rows=hot_rows)])
+    plan = models.make_plan(model, device, "table_wise", sharders)
+    with pytest.raises(ValueError, match=r"\['item'\].*fused_params=stock_sharder.fused_params"):
+        sharded = DistributedModelParallel(model, device=device, plan=plan, sharders=sharders)
+        sharded.module.bags(models.local_batches(model)[0].sparse).values().sum().backward()
+
+
+@pytest.mark.parametrize("hot_rows", [0, 16])
+def test_a_job_whose_optimizer_only_the_stock_sharder_has_stops_with_the_fix(gloo_ranks, hot_rows):
+    gloo_ranks(2).run(rely_on_the_stock_sharder, hot_rows)
 
 
 def test_default_sharders_all_get_the_options():
@@ -83,10 +96,8 @@ def test_default_sharders_all_get_the_options():
 
 def forget_the_sharder(device, way):
     model, ours = Model(tables(), device=META), get_default_sharders()
-    with pytest.raises((ValueError, KeyError), match=r"sharders=flowtt_torchrec\.get_default_sharders\(\)"):
-        if way == "plan only":
-            DistributedModelParallel(model, device=device, plan=models.make_plan(model, device, {}, ours))
-        elif way == "stock plan":
+    with pytest.raises(ValueError, match=r"\['item', 'user'\].*sharders=flowtt_torchrec\.get_default_sharders\(\)"):
+        if way == "stock plan":
             DistributedModelParallel(model, device=device, plan=ShardingPlan({}), sharders=ours)
         elif way == "own sharder":
             DistributedModelParallel(model, device=device, sharders=[EmbeddingBagCollectionSharder(ADAGRAD)])
@@ -94,9 +105,24 @@ def forget_the_sharder(device, way):
             (shard_modules if way == "shard_modules" else DistributedModelParallel)(model, device=device)
 
 
-@pytest.mark.parametrize("way", ["nothing", "plan only", "stock plan", "own sharder", "shard_modules"])
+@pytest.mark.parametrize("way", ["nothing", "stock plan", "own sharder", "shard_modules"])
 def test_a_forgotten_sharder_stops_the_job_with_the_fix(gloo_ranks, way):
     gloo_ranks(2).run(forget_the_sharder, way)
+
+
+def give_only_the_plan(device):
+    model = Model(tables(), device=META)
+    plan = models.make_plan(model, device, {}, get_default_sharders())
+    with pytest.raises(KeyError, match="TTEmbeddingBagCollection"):
+        DistributedModelParallel(model, device=device, plan=plan)
+
+
+def test_a_plan_without_its_sharders_stops_the_job(gloo_ranks):
+    gloo_ranks(2).run(give_only_the_plan)
+
+
+def test_an_unsharded_collection_has_no_fused_optimizer():
+    assert not hasattr(Model(tables()).bags, "fused_optimizer")
 
 
 def train_under_plain_ddp(device):
@@ -203,7 +229,7 @@ def test_tt_and_dense_tables_share_their_distributions_and_keep_the_released_key
 
 def test_fusing_the_optimizer_does_not_undo_the_swap():
     for model in Model(tables()), Model(tables()).bags:
-        with pytest.raises(ValueError, match=r"TT tables \['item', 'user'\] back into dense"):
+        with pytest.raises(ValueError, match=r"table 'item'.*back into dense ones: use apply_optimizer_in_backward"):
             fuse_embedding_optimizer(model, torch.optim.SGD, {"lr": 0.1}, torch.device("cpu"))
 
 
@@ -213,7 +239,7 @@ def test_compress_names_the_large_tables_that_it_leaves():
     model["bags"] = EmbeddingBagCollection([dense("big", 60_000)], device=META)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        compress(model, max_bytes=10**6)
+        compress(model, max_bytes=10**6, sequences=False)
     assert [str(each.message).split("'")[1] for each in seen] == ["ec.embeddings.t60000", "plain"]
 
 

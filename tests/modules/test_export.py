@@ -219,12 +219,24 @@ def test_a_collection_of_tt_tables_alone_is_quantized_and_sharded_too():
 
 
 def test_a_quantizer_that_would_skip_the_collection_is_refused():
-    advice = r"TT tables \['user', 'item'\].*quantization_mapping=flowtt_torchrec"
-    with pytest.raises(ValueError, match=advice):
-        quantize_inference_model(Model(collection("pooled")))
-    with pytest.raises(ValueError, match=advice):
-        quantize_embeddings(Model(collection("pooled")), torch.int8, inplace=False)
+    model = Model(collection("pooled"))
+    with pytest.raises(ValueError, match=r"TT tables \['user', 'item'\].*quantization_mapping=flowtt_torchrec"):
+        quantize_inference_model(model)
+    assert quantize_inference_model(model, quantization_mapping()).tables.dense is not None
     processors = PositionWeightedModuleCollection(dict.fromkeys(KEYS[1:], 4))
-    with pytest.raises(ValueError, match=advice):
-        wrapped = FeatureProcessedEmbeddingBagCollection(collection("weighted"), processors)
+    wrapped = FeatureProcessedEmbeddingBagCollection(collection("weighted"), processors)
+    with pytest.raises(ValueError, match=r"table 'user'.*inside a feature processor, TT tables need decompress"):
         quantize_inference_model(Model(Model(wrapped)), quantization_mapping())
+
+
+def test_quantize_embeddings_takes_the_same_mapping():
+    module, features = collection("weighted"), batch()
+    listed = [TTEmbeddingBagCollection]
+    model = quantize_embeddings(Model(module), torch.qint8, False, listed, quantization_mapping())
+    assert model.state_dict()["tables.dense.embedding_bags.country.weight"].dtype == torch.uint8
+    assert_same(model(features), module(features), 0.01)
+
+
+def test_quantizing_the_other_layers_leaves_the_collection_alone():
+    model = nn.ModuleDict({"tables": collection("pooled"), "top": nn.Linear(4, 1)})
+    assert type(torch.ao.quantization.quantize_dynamic(model, {nn.Linear})["tables"]) is TTEmbeddingBagCollection

@@ -5,6 +5,7 @@ import torch
 from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
 
 from flowtt_torchrec import TTEmbeddingBagCollection
+from flowtt_torchrec.modules.optimizer_rule import core_decay
 from tests.modules.helpers import mixed_tables, random_features
 from tests.reference import assert_close
 
@@ -41,6 +42,11 @@ def test_update_in_backward_equals_an_external_optimizer_under_a_schedule(device
     fused, external = pair(device)
     apply_optimizer_in_backward(kind, fused.parameters(), options)
     optimizer = kind(external.parameters(), **options)
+    if kind in (torch.optim.SGD, torch.optim.AdamW) and "weight_decay" in options:
+        dense = external.embedding_bags["country"].weight
+        cores = [parameter for parameter in external.parameters() if parameter is not dense]
+        decay = core_decay(options["weight_decay"], options["lr"], 3)
+        optimizer = kind([{"params": [dense]}, {"params": cores, "weight_decay": decay}], **options)
     for step in range(4):
         features = random_features(device)
         loss(fused, features).backward()
@@ -48,7 +54,8 @@ def test_update_in_backward_equals_an_external_optimizer_under_a_schedule(device
         optimizer.step()
         optimizer.zero_grad()
         for each in [optimizer, *(parameter._in_backward_optimizers[0] for parameter in fused.parameters())]:
-            each.param_groups[0]["lr"] /= 1 + step
+            for group in each.param_groups:
+                group["lr"] /= 1 + step
     assert all(parameter.grad is None for parameter in fused.parameters())
     assert_same_weights(fused, external)
 

@@ -17,10 +17,13 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer, KeyedOptimiz
 from flowtt_torchrec.distributed.checkpoint.reader import Reader
 from flowtt_torchrec.distributed.table import FusedCoreOptimizer, ShardedTTTable
 from flowtt_torchrec.errors import InputError
-from flowtt_torchrec.internals import tagged_optimizers, wrapped_optimizer
+from flowtt_torchrec.internals import fbgemm_steps, set_fbgemm_steps, tagged_optimizers, wrapped_optimizer
+from flowtt_torchrec.modules.collection import TTCollection
 from flowtt_torchrec.modules.in_backward import fit_optimizers
 
 _FIRST_MOMENT = "momentum1"
+# These classes differ only in their weight decay, and sharding may put one in the place of the other.
+_SAME_STATE: dict[str | None, str] = {"AdamW": "Adam", "DecoupledAdagrad": "Adagrad"}
 
 
 @dataclass
@@ -38,13 +41,16 @@ class Slot:
         return "" if self.is_dense_table else type(self.optimizer).__name__
 
     def values(self) -> dict[str, Any]:
-        """The state under its names in a checkpoint; the tensors share the optimizer's memory."""
+        """The state under its names in a checkpoint; all but FBGEMM's step count share the optimizer's memory."""
         values = {}
         for kind, value in self.optimizer.state.get(self.parameter, {}).items():
             if self.is_dense_table and kind in ("sum", "exp_avg"):
                 kind, value = _FIRST_MOMENT, value.squeeze(1)  # A row-wise sum is a column.
             if value is not None:
                 values[kind.rpartition(".")[2]] = value  # FBGEMM puts the table's name first.
+        steps = fbgemm_steps(self.optimizer)
+        if steps is not None:
+            values["step"] = torch.tensor(steps, dtype=torch.float64, device="cpu")
         return values
 
     def targets(self, reader: Reader, rule: str | None, saved: dict[str, str]) -> dict[str, Any]:
@@ -52,25 +58,29 @@ class Slot:
         values = self.values()
         if not self.is_dense_table and rule is None and not self.parameter.requires_grad:
             return {}  # The first release gave a frozen core no optimizer.
-        if not self.is_dense_table and rule != self.rule:
+        if not self.is_dense_table and _SAME_STATE.get(rule, rule) != _SAME_STATE.get(self.rule, self.rule):
             raise self._mismatch(rule or "no optimizer", self.rule)
         if not values and not isinstance(self.optimizer, FusedOptimizer):
             # Most optimizers make their state in the first step.
             return {key: reader.empty(key, self._device_of(kind)) for kind, key in saved.items()}
-        # FBGEMM does not show its step count.
+        # Some rules have a step count only in torch.optim, and older checkpoints lack FBGEMM's.
         if self.is_dense_table and (values.keys() ^ saved.keys()) - {"step"}:
             raise self._mismatch(f"the optimizer state {sorted(saved)}", str(sorted(values)))
         return {saved[kind]: value for kind, value in values.items() if kind in saved}
 
     def adopt(self, loaded: dict[str, Any]) -> None:
         """Take those of the loaded values, by kind, that were not read in place."""
+        if fbgemm_steps(self.optimizer) is not None:
+            if "step" in loaded:
+                set_fbgemm_steps(self.optimizer, int(loaded["step"]))
+            return
         present = self.values()
         new = {kind: value for kind, value in loaded.items() if present.get(kind) is not value}
         if self.is_dense_table and present:
             return
         if self.is_dense_table and _FIRST_MOMENT in new:
             new["exp_avg" if "exp_avg_sq" in new else "sum"] = new.pop(_FIRST_MOMENT)
-            new.setdefault("step", torch.zeros((), device=self._device_of("step")))
+            new["step"] = torch.tensor(float(new.get("step", 0)), device=self._device_of("step"))
         if new:
             self.optimizer.state.setdefault(self.parameter, {}).update(new)
 
@@ -113,7 +123,7 @@ def _is_dense_table(name: str, with_cores: set[str]) -> bool:
 
 
 def _fused_optimizers(module: nn.Module, path: str) -> Iterator[tuple[str, Optimizer]]:
-    if isinstance(module, FusedOptimizerModule):
+    if isinstance(module, FusedOptimizerModule) and not isinstance(module, TTCollection):
         yield path, module.fused_optimizer
     else:
         for name, child in module.named_children():

@@ -12,7 +12,7 @@ from flowtt_torchrec.distributed.placement import DATA_PARALLEL, is_replicated
 from flowtt_torchrec.distributed.planner.cost_model import CostModel, call_terms, lookup_terms, table_terms
 from flowtt_torchrec.distributed.planner.work import Work
 from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
-from flowtt_torchrec.modules.optimizer_rule import Choice, choose_optimizer
+from flowtt_torchrec.modules.optimizer_rule import Choice, choose_optimizer, has_default_optimizer
 from flowtt_torchrec.ops.cuda.optimizer import follows_gradient
 from flowtt_torchrec.tt.shape import TTShape
 
@@ -36,16 +36,19 @@ class TableCost:
         cls, name: str, collection: TTCollection, fused_params: Any, model: CostModel, topology: Topology
     ) -> "TableCost":
         table = tables_of(collection)[name]
-        choice = choose_optimizer(name, table.cores[0], fused_params)
+        choice = choose_optimizer(name, table, table.cores[0], fused_params)
+        if has_default_optimizer(table.cores[0], fused_params) and not table.hot_rows:
+            choice = None  # The job's own optimizer may still take the cores.
         copies = 2 + _state_copies(choice)
         size = table.shape.numel * FLOAT_BYTES
         update_ms = model.train_ms(table_terms(table.shape))
         held = copies * size + table.order_bytes + table.hot_bytes
         if table.hot_rows:
-            choice, hot_size = choose_optimizer(name, table.hot.weight, fused_params), table.hot.weight.nbytes
+            choice = choose_optimizer(name, table, table.hot.weight, fused_params)
+            hot_size = table.hot.weight.nbytes
             # Only the used hot rows are stepped, with no gradient of their own size, where that gives the same.
-            kind, options = choice or (None, {})
-            is_sparse = topology.compute_device != "cpu" and follows_gradient(kind, options)
+            is_sparse = choice is not None and follows_gradient(choice.kind, choice.arguments)
+            is_sparse &= topology.compute_device != "cpu"
             held += (_state_copies(choice) + (not is_sparse)) * hot_size
             update_ms += 0 if is_sparse else model.train_ms({"core_elements": hot_size / FLOAT_BYTES})
         sequences = isinstance(collection, TTEmbeddingCollection)
@@ -148,10 +151,13 @@ class Costs:
 
 def _state_copies(choice: Choice | None) -> int:
     """Tensors of a core's size in its optimizer's state. An unknown or outside optimizer counts as Adam."""
-    optimizer, options = choice or (None, {})
-    if optimizer is torch.optim.SGD:
-        return bool(options.get("momentum"))
-    return 1 if optimizer is torch.optim.Adagrad else 2 + bool(options.get("amsgrad"))
+    if choice is None:
+        return 2
+    if choice.kind is torch.optim.SGD:
+        return bool(choice.arguments.get("momentum"))
+    if issubclass(choice.kind, torch.optim.Adagrad):
+        return 1
+    return 2 + bool(choice.arguments.get("amsgrad"))
 
 
 def _all_reduce_ms(size: int, topology: Topology) -> float:

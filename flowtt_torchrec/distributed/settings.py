@@ -1,0 +1,132 @@
+"""What the plan, the job's optimizers and FBGEMM's options together ask of one sharded TT table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch import Tensor, nn
+from torchrec.distributed.comm_ops import get_gradient_division
+from torchrec.distributed.types import ParameterSharding, ShardingEnv, ShardingEnv2D
+
+from flowtt_torchrec.distributed.placement import DATA_PARALLEL, is_replicated
+from flowtt_torchrec.modules.config import TTConfig
+from flowtt_torchrec.modules.fbgemm_options import bad_id_mode, gradient_bound
+from flowtt_torchrec.modules.optimizer_rule import Choice, choose_optimizer, has_default_optimizer, table_options
+from flowtt_torchrec.modules.table import TTTable
+
+# The fields of a config that promise something of single rows, and what that is.
+_REFUSED_FIELDS = {
+    "enable_embedding_update": "write a row without changing the others",
+    "use_virtual_table": "add and evict single rows",
+}
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    """The same on every rank.
+
+    Attributes:
+        choices: the in-backward optimizer of each parameter; None for one that gets `.grad`.
+        has_default_optimizer: whether the job has named no optimizer for some parameter.
+        replicated: whether every rank holds the cores.
+        gradient_bound: the magnitude to which the gradient of this rank's output is clamped, or None.
+        on_bad_id: what `bounds_check_mode` says, or None to leave it to the collection.
+    """
+
+    choices: list[Choice | None]
+    has_default_optimizer: bool
+    replicated: bool
+    gradient_bound: float | None
+    on_bad_id: str | None
+
+    @classmethod
+    def of(
+        cls,
+        config: TTConfig,
+        table: TTTable,
+        sharding: ParameterSharding,
+        fused_params: Mapping[str, Any] | None,
+        env: ShardingEnv,
+    ) -> "TableSettings":
+        """Raises a `ValueError`, with the table's name, for what a TT table cannot do."""
+        name = config.name
+        for field, promise in _REFUSED_FIELDS.items():
+            if getattr(config, field, False):
+                raise ValueError(f"table {name!r} has {field}=True, but a TT table cannot {promise}. Leave it dense.")
+        choices = [choose_optimizer(name, table, parameter, fused_params) for parameter in table.parameters()]
+        default = any(has_default_optimizer(parameter, fused_params) for parameter in table.parameters())
+        if table.hot_rows:
+            _check_hot_rows(name, table, sharding, choices, env)
+            if default and fused_params is None:
+                raise _unknown_optimizer([name])
+        else:
+            unnamed = [has_default_optimizer(parameter, fused_params) for parameter in table.parameters()]
+            choices = [None if skip else choice for skip, choice in zip(unnamed, choices, strict=True)]
+        # All ranks need the gradient of a core that the job's own optimizer steps, to clip it alike.
+        may_step_outside = not table.hot_rows and (default or not all(choices))
+        replicated = may_step_outside or is_replicated(sharding.sharding_type, sharding.ranks)
+
+        options = table_options(name, table, fused_params)
+        if sharding.bounds_check_mode is not None:
+            options["bounds_check_mode"] = sharding.bounds_check_mode
+        bound = None
+        if options.get("optimizer") != EmbOptimType.NONE:
+            bound = gradient_bound(name, options)
+        if bound is not None and sharding.sharding_type == DATA_PARALLEL and get_gradient_division():
+            # FBGEMM clamps a gradient that the all-to-all has divided by the world size. This one is divided later.
+            bound *= env.world_size
+        return cls(choices, default, replicated, bound, bad_id_mode(options))
+
+    @property
+    def part(self) -> str:
+        """Tables of one sharding type share a lookup if this is equal. It is a valid name for a module."""
+        holder = "replicated" if self.replicated else "owned"
+        return f"{holder} {self.gradient_bound} {self.on_bad_id}".replace(".", "_")
+
+
+def _check_hot_rows(
+    name: str, table: TTTable, sharding: ParameterSharding, choices: list[Choice | None], env: ShardingEnv
+) -> None:
+    """Hot rows need one owner, which sees all of the table's ids and steps them itself."""
+    is_2d = isinstance(env, ShardingEnv2D)
+    if is_2d or sharding.sharding_type == DATA_PARALLEL or len(sharding.ranks) > 1:
+        kind = "2D" if is_2d else sharding.sharding_type
+        raise ValueError(
+            f"table {name!r} has hot_rows, so it takes only table_wise sharding, but it is given {kind} sharding. "
+            "Plan with flowtt_torchrec.make_planner, or constrain its sharding_types."
+        )
+    if any(each.requires_grad and not choice for each, choice in zip(table.parameters(), choices, strict=True)):
+        raise ValueError(
+            f"table {name!r} has hot_rows, so it is updated in backward, and does not take EmbOptimType.NONE. "
+            "Give all its parameters an optimizer by apply_optimizer_in_backward."
+        )
+
+
+@torch.compiler.disable
+def clip_gradient(bound: float, _lookup: nn.Module, _inputs: Any, output: Tensor) -> None:
+    """A forward hook for FBGEMM's `gradient_clipping`, which clamps each element of the output's gradient."""
+    if output.requires_grad:
+        output.register_hook(lambda gradient: gradient.clamp(-bound, bound))
+
+
+@torch.compiler.disable
+def refuse_backward(tables: Mapping[str, TTTable], _lookup: nn.Module, _inputs: Any, output: Tensor) -> None:
+    """A forward hook for tables whose optimizer is unknown. A job that only looks their rows up needs none."""
+
+    def refuse(_gradient: Tensor) -> None:
+        trained = [name for name, table in tables.items() if any(core.requires_grad for core in table.cores)]
+        if trained:
+            raise _unknown_optimizer(trained)
+
+    if output.requires_grad:
+        output.register_hook(refuse)
+
+
+def _unknown_optimizer(names: list[str]) -> ValueError:
+    return ValueError(
+        f"the TT tables {names} have no in-backward optimizer, and their sharder has no fused_params. "
+        "It does not take those of a stock sharder beside it. Give the TT sharder "
+        "fused_params=stock_sharder.fused_params, or fused_params={} if the job has none."
+    )
