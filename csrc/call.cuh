@@ -160,6 +160,7 @@ struct Call {
   const Hot* hots;        // likewise
   const Rate* hot_rates;  // as `rates`, for the hot rows; null if all are frozen
   void* ballots;          // for upkeep.cu
+  const int* skipped;     // for upkeep.cu: null, or for each table of the layout nonzero if it is left as it is
 };
 
 __device__ __forceinline__ i64 load_index(const void* values, bool wide, i64 at) {

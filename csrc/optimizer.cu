@@ -1,111 +1,187 @@
-// Updates every core from the flat gradient in one launch, as torch.optim does.
+// Updates cores and hot rows from the flat gradient, as torch.optim does. ops/cuda/optimizer.py mirrors the records.
 //
-// A block owns BLOCK_FLOATS of one core. There is no shared memory. ops/cuda/structs.py mirrors the records.
-#include "hot.cuh"
+// A segment is one parameter. In the kernels that go over a gradient, a block owns BLOCK_FLOATS of one segment.
+#include "hardware.cuh"
 
-enum Rule { SGD, ADAGRAD, ADAM };
+// A FOREIGN segment is stepped by its optimizer's own code, so here its gradient is only checked.
+enum Rule { SGD, ADAGRAD, ADAM, FOREIGN };
 
-struct Segment {
-  float* core;
-  float* first;   // SGD's momentum, Adagrad's sum or Adam's mean; null for plain SGD
-  float* second;  // Adam's mean square
-  float* step;    // null for SGD
-  i64 gradient, size;
+// The hyperparameters of one parameter group.
+struct Setting {
   double lr, weight_decay, eps;
   double beta1, beta2;  // beta1 is also SGD's momentum and Adagrad's lr_decay
-  int first_block, rule, maximize, nesterov, decoupled;
-  int table;             // for a middle core or hot rows, the entry in Update::rates; else -1
+  int rule, maximize, nesterov, decoupled;
+  float first_start;  // the value at which Segment::first starts
+  int unused;
+};
+
+struct Segment {
+  float* weights;
+  float* first;          // SGD's momentum, Adagrad's sum or Adam's mean; null for plain SGD
+  float* second;         // Adam's mean square
+  float* steps;          // the steps taken so far; null for SGD
   unsigned char* flags;  // for hot rows, those of their slots; else null
-  int width;
-  float first_start;  // the value at which `first` starts
+  i64 gradient, size;
+  int first_block, setting, table;
+  int rate;   // for a middle core or hot rows, the entry in Update::rates; else -1
+  int width;  // of a hot row
+  int unused;
+};
+
+// What follows for the coming step of a segment from the number of its steps.
+struct Schedule {
+  float lr, root_correction;
+};
+
+// How the backward kernel is to step a middle core or hot rows.
+struct Rate {
+  float* sum;
+  float lr, eps;
 };
 
 struct Update {
   const Segment* segments;
+  const Setting* settings;
   const int* segment_of_block;
-  const float* gradient;
+  Schedule* schedules;
   Rate* rates;
-  int num_segments, unused;
+  int* skipped;  // for each table, nonzero if its gradient is not finite
+  const float* gradient;
+  int num_segments;
+  int first_hot_segment;
+  int gradient_blocks;  // the blocks that cover `gradient`, which may end after the outer cores
+  int unused;
 };
 
-__device__ __forceinline__ float adagrad_rate(const Segment& segment) {
-  return float(segment.lr) / (1 + (*segment.step - 1) * float(segment.beta1));
-}
-
-// Also says how the backward kernel is to step each middle core, should that be left to it.
-extern "C" __global__ void count_steps(const __grid_constant__ Update update) {
-  if (thread_index() >= update.num_segments) return;
-  const Segment& segment = update.segments[thread_index()];
-  if (segment.step) *segment.step += 1;
-  if (segment.table < 0) return;
-  const float lr = segment.rule == ADAGRAD ? adagrad_rate(segment) : float(segment.lr);
-  update.rates[segment.table] = {segment.first, segment.maximize ? -lr : lr, float(segment.eps)};
-}
-
-// Starts the state of each hot row afresh that has taken another's slot. The grid has as many blocks for each segment.
-extern "C" __global__ void restart_state(const __grid_constant__ Update update) {
-  const int blocks = gridDim.x / update.num_segments;
-  const Segment segment = update.segments[blockIdx.x / blocks];
-  const i64 slots = segment.flags ? segment.size / segment.width : 0;
-  for (i64 slot = blockIdx.x % blocks * blockDim.x + threadIdx.x; slot < slots; slot += blocks * blockDim.x) {
-    if (!(segment.flags[slot] & STALE)) continue;
-    segment.flags[slot] &= NEW;
-    for (i64 at = slot * segment.width; at < (slot + 1) * segment.width; ++at) {
-      if (segment.first) segment.first[at] = segment.first_start;
-      if (segment.second) segment.second[at] = 0.f;
-    }
+// A thread owns a segment.
+extern "C" __global__ void prepare_step(const __grid_constant__ Update update) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index >= update.num_segments) return;
+  const Segment& segment = update.segments[index];
+  const Setting& setting = update.settings[segment.setting];
+  Schedule schedule = {float(setting.lr), 1.f};
+  if (setting.rule == ADAGRAD) schedule.lr /= 1 + *segment.steps * float(setting.beta1);
+  if (setting.rule == ADAM) {
+    // 1 - beta^step, without the cancellation that a beta near 1 would cause.
+    const float step = *segment.steps + 1;
+    schedule.lr /= -expm1f(step * log1pf(-float(1 - setting.beta1)));
+    schedule.root_correction = sqrtf(-expm1f(step * log1pf(-float(1 - setting.beta2))));
   }
+  update.schedules[index] = schedule;
+  if (segment.rate < 0) return;
+  update.rates[segment.rate] = {segment.first, setting.maximize ? -schedule.lr : schedule.lr, float(setting.eps)};
+}
+
+// The floats of its segment that this block owns.
+struct Range {
+  i64 begin, end;
+
+  __device__ __forceinline__ explicit Range(const Segment& segment)
+      : begin(i64(blockIdx.x - segment.first_block) * BLOCK_FLOATS), end(least(begin + BLOCK_FLOATS, segment.size)) {}
+};
+
+// Update::skipped starts cleared.
+extern "C" __global__ void find_not_finite(const __grid_constant__ Update update) {
+  constexpr u32 EXPONENT = 0x7f800000u;
+  const Segment segment = update.segments[update.segment_of_block[blockIdx.x]];
+  const u32* bits = reinterpret_cast<const u32*>(update.gradient + segment.gradient);
+  const Range range(segment);
+  bool found = false;
+  // The flat gradient pads each segment to whole vectors, with zeros.
+  for (i64 i = range.begin + 4 * threadIdx.x; i < range.end; i += 4 * blockDim.x) {
+    const Vector<u32, 4> values = load_vector<4>(bits + i);
+#pragma unroll
+    for (int v = 0; v < 4; ++v) found |= (values.at[v] & EXPONENT) == EXPONENT;
+  }
+  if (found) update.skipped[segment.table] = 1;
 }
 
 // Applies rule(weight, gradient, first, second) to this block's floats, N at a time.
 template <int N, typename Apply>
-__device__ __forceinline__ void sweep(const Segment& segment, const float* gradient, Apply rule) {
-  const i64 begin = i64(blockIdx.x - segment.first_block) * BLOCK_FLOATS,
-            end = least(begin + BLOCK_FLOATS, segment.size);
-  const float sign = segment.maximize ? -1.f : 1.f;
-  const float decay = segment.decoupled ? 0.f : float(segment.weight_decay);
-  for (i64 i = begin + N * threadIdx.x; i < end; i += N * blockDim.x) {
+__device__ __forceinline__ void sweep(const Segment& segment, const Setting& setting, const float* gradient,
+                                      Apply rule) {
+  const Range range(segment);
+  const float sign = setting.maximize ? -1.f : 1.f;
+  const float decay = setting.decoupled ? 0.f : float(setting.weight_decay);
+  for (i64 i = range.begin + N * threadIdx.x; i < range.end; i += N * blockDim.x) {
     const Floats<N> grad = load_constant<N>(gradient + i);
-    Floats<N> weight = floats<N>(segment.core + i);
+    Floats<N> weight = floats<N>(segment.weights + i);
     Floats<N> first = segment.first ? floats<N>(segment.first + i) : Floats<N>{};
     Floats<N> second = segment.second ? floats<N>(segment.second + i) : Floats<N>{};
 #pragma unroll
     for (int v = 0; v < N; ++v) rule(weight.at[v], sign * grad.at[v] + decay * weight.at[v], first.at[v], second.at[v]);
-    floats<N>(segment.core + i) = weight;
+    floats<N>(segment.weights + i) = weight;
     if (segment.first) floats<N>(segment.first + i) = first;
     if (segment.second) floats<N>(segment.second + i) = second;
   }
 }
 
-extern "C" __global__ void update_cores(const __grid_constant__ Update update) {
-  const Segment segment = update.segments[update.segment_of_block[blockIdx.x]];
+__device__ __forceinline__ void count_step(const Update& update, int index) {
+  if (index >= update.num_segments) return;
+  const Segment& segment = update.segments[index];
+  if (segment.steps && !update.skipped[segment.table]) *segment.steps += 1;
+}
+
+// In the blocks after Update::gradient_blocks, a thread counts the step of one segment.
+extern "C" __global__ void update_weights(const __grid_constant__ Update update) {
+  if (int(blockIdx.x) >= update.gradient_blocks) {
+    count_step(update, (blockIdx.x - update.gradient_blocks) * blockDim.x + threadIdx.x);
+    return;
+  }
+  const int index = update.segment_of_block[blockIdx.x];
+  const Segment segment = update.segments[index];
+  const Setting setting = update.settings[segment.setting];
+  const Schedule schedule = update.schedules[index];
+  if (update.skipped[segment.table]) return;
   const auto apply = [&](auto rule) {
     const float* gradient = update.gradient + segment.gradient;
-    segment.size % 4 == 0 ? sweep<4>(segment, gradient, rule) : sweep<1>(segment, gradient, rule);
+    if (segment.size % 4 == 0) {
+      sweep<4>(segment, setting, gradient, rule);
+    } else {
+      sweep<1>(segment, setting, gradient, rule);
+    }
   };
-  const float eps = float(segment.eps);
-  if (segment.rule == SGD) {
-    const float lr = float(segment.lr), momentum = float(segment.beta1);
+  const float lr = schedule.lr;
+  const float eps = float(setting.eps);
+  if (setting.rule == SGD) {
+    const float momentum = float(setting.beta1);
     apply([&](float& weight, float grad, float& velocity, float&) {
       velocity = momentum * velocity + grad;
-      weight -= lr * (segment.nesterov ? grad + momentum * velocity : velocity);
+      weight -= lr * (setting.nesterov ? grad + momentum * velocity : velocity);
     });
-  } else if (segment.rule == ADAGRAD) {
-    const float lr = adagrad_rate(segment);
+  } else if (setting.rule == ADAGRAD) {
     apply([&](float& weight, float grad, float& sum, float&) {
       sum += grad * grad;
       weight -= lr * (grad / (sqrtf(sum) + eps));
     });
-  } else {
-    // 1 - beta^step, without the cancellation that a beta near 1 would cause.
-    const float rest1 = float(1 - segment.beta1), rest2 = float(1 - segment.beta2), step = *segment.step;
-    const float lr = float(segment.lr) / -expm1f(step * log1pf(-rest1));
-    const float root = sqrtf(-expm1f(step * log1pf(-rest2)));
-    const float kept = segment.decoupled ? float(1 - segment.lr * segment.weight_decay) : 1.f;
+  } else if (setting.rule == ADAM) {
+    const float rest1 = float(1 - setting.beta1);
+    const float beta2 = float(setting.beta2);
+    const float rest2 = float(1 - setting.beta2);
+    const float kept = setting.decoupled ? float(1 - setting.lr * setting.weight_decay) : 1.f;
     apply([&](float& weight, float grad, float& mean, float& square) {
       mean += rest1 * (grad - mean);
-      square += rest2 * (grad * grad - square);
-      weight = kept * weight - lr * (mean / (sqrtf(square) / root + eps));
+      square = beta2 * square + rest2 * grad * grad;
+      weight = kept * weight - lr * (mean / (sqrtf(square) / schedule.root_correction + eps));
     });
+  }
+}
+
+// Starts the state of each hot row afresh that has taken another's slot, which its flags say. The grid has the same
+// number of blocks for each segment of hot rows.
+extern "C" __global__ void restart_state(const __grid_constant__ Update update) {
+  const int blocks = gridDim.x / (update.num_segments - update.first_hot_segment);
+  const Segment segment = update.segments[update.first_hot_segment + blockIdx.x / blocks];
+  const float first_start = update.settings[segment.setting].first_start;
+  const i64 slots = segment.flags ? segment.size / segment.width : 0;
+  for (i64 slot = blockIdx.x % blocks * blockDim.x + threadIdx.x; slot < slots; slot += blocks * blockDim.x) {
+    const int flags = segment.flags[slot];
+    if (!flags) continue;
+    segment.flags[slot] = 0;
+    if (!(flags & STALE)) continue;
+    for (i64 at = slot * segment.width; at < (slot + 1) * segment.width; ++at) {
+      if (segment.first) segment.first[at] = first_start;
+      if (segment.second) segment.second[at] = 0.f;
+    }
   }
 }

@@ -27,7 +27,7 @@ struct Sampled {
     draw = blockIdx.x % blocks * blockDim.x + threadIdx.x;
     const int begin = bag_start(call, feature, 0), count = bag_start(call, feature, call.batch_size) - begin;
     const int size = least(count, SAMPLE);
-    if (draw >= size) return;
+    if (draw >= size || (call.skipped && call.skipped[call.tables[feature.table].index])) return;
     const int position = begin + (draw * count + hashed_id(draw + *hot.index, count)) / size;
     i64 id[1];
     load_ids(call, feature, position, 0, position, id);

@@ -84,7 +84,7 @@ class ShardedTTCollection(internals.StockSharded):
         if device.type != "meta" and self.table_modules is not None:
             self._copy_weights(module, env)
             for name in self.tt_configs:
-                self.table_modules[name].agree_on_order(device, env.process_group)
+                self.table_modules[name].agree_on_order(tables_of(module)[name], device, env.process_group)
 
     def _refuse_to_guess_optimizers(self) -> None:
         """A TT sharder without `fused_params` may stand beside a stock one that has the job's, and cannot see those."""

@@ -29,13 +29,12 @@ from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING, 
 from flowtt_torchrec.distributed.table import FusedCoreOptimizer, Replicas, ShardedTTTable
 from flowtt_torchrec.modules.adapter import cut_columns, flatten_by_rank, to_batch
 from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
-from flowtt_torchrec.modules.hot_rows import UpkeepRule
 from flowtt_torchrec.modules.optimizer_rule import Choice
 from flowtt_torchrec.modules.table import ModuleTables
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
-from flowtt_torchrec.ops.update import CoreUpdate, Sharing, refuse_compiled_autograd
+from flowtt_torchrec.ops.store import Sharing, Store, refuse_compiled_autograd
 
 # This entry of a TT table's `fused_params` names its `CoreGroup`, and starts with "owned" or "replicated".
 # TorchRec keeps tables apart that differ in it.
@@ -49,18 +48,14 @@ class GroupedAhead(NamedTuple):
     done: torch.cuda.Event | None
     order_version: int
 
-    def take(self, tables: ModuleTables, features: KeyedJaggedTensor) -> Any:
+    def take(self, features: KeyedJaggedTensor, order_version: int) -> Any:
         """The grouping, ready for the current stream; None if a checkpoint has changed an order since."""
         if self.done is not None:
-            stream = torch.cuda.current_stream(tables.device)
+            stream = torch.cuda.current_stream(features.device())
             stream.wait_event(self.done)
             for tensor in features.offsets(), *(each.memory for each in self.grouping or ()):
                 tensor.record_stream(stream)
-        return self.grouping if self.order_version == _order_version(tables) else None
-
-
-def _order_version(tables: ModuleTables) -> int:
-    return internals.version_sum(tables.orders)
+        return self.grouping if self.order_version == order_version else None
 
 
 class CoreGroup(nn.Module, FusedOptimizerModule):
@@ -108,16 +103,23 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
             for core, choice in zip(table.parameters(), choices[name], strict=True):
                 if choice:
                     internals.tag(core, self._optimizer if table.has_cores else EmptyFusedOptimizer())
-        self._update = self._create_update([name for name in plan if not all(choices[name])]) if cores else None
 
         features = _features(self._names, self.tables, shards, splits_rows=kind in ROW_SPLITTING)
         shapes, sequences = [self.tables[name].shape for name in self._names], isinstance(source, TTEmbeddingCollection)
-        hot_rows, self._upkeep = [self.tables[name].hot_rows for name in self._names], UpkeepRule()
+        hot_rows = [self.tables[name].hot_rows for name in self._names]
         self.lookup = Lookup(self._names, shapes, features, **source.options, sequences=sequences, hot_rows=hot_rows)
         self._columns = [feature.columns for feature in self.lookup.layout.features]
         self._keys, self._is_weighted = tuple(range(len(features))), not sequences and source.is_weighted()
         # Weights come from replicated modules, whose gradients DDP averages after TorchRec has already divided them.
         self._weight_scale = env.world_size if kind != DATA_PARALLEL and get_gradient_division() else 1
+        # Its version grows with each change to an order.
+        self._order_clock = torch.empty(0, device="cpu")
+        self._reviewed_changes = -1
+        self._store = self._create_store() if cores else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes a store of its own."""
+        return super().__getstate__() | {"_store": None}
 
     @property
     def fused_optimizer(self) -> FusedCoreOptimizer:
@@ -126,57 +128,61 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
     @torch.compiler.disable(reason="sharded TT tables update their cores outside the graph; pass fullgraph=False")
     def forward(self, features: KeyedJaggedTensor, ahead: GroupedAhead | None = None) -> Tensor:
         """The output for this group's keys. A rank with replicas but no shard takes only the size of `features`."""
-        assert self._update is not None
         refuse_compiled_autograd()
-        self._update.before_forward()
-        tables, variable, sequences = self._tables(), features.variable_stride_per_key(), self.lookup.layout.sequences
+        store = self._current_store()
+        variable = features.variable_stride_per_key()
+        sequences = self.lookup.layout.sequences
         if not self._keys:
             # Backward must reach this output, or the rank would miss the all-reduce that the others enter.
-            offsets = torch.zeros(1, dtype=torch.int64, device=tables.device)
-            out = self.lookup(tables, Batch(offsets[:0], offsets, None, features.stride(), ()), self._update_of)
+            offsets = torch.zeros(1, dtype=torch.int64, device=store.tables.device)
+            out = store(Batch(offsets[:0], offsets, None, features.stride(), ()))
             return out.flatten() if variable or sequences else out
         weights = features.weights().float() if self._is_weighted else None
         if weights is not None and weights.requires_grad:
             weights = CommOpGradientScaling.apply(weights, self._weight_scale)
-        grouping, batch = ahead.take(tables, features) if ahead else None, to_batch(features, self._keys, weights)
-        if self.lookup.layout.hot_place and self._upkeep.is_due():
-            grouping = grouping or self.lookup.group(tables, batch)
-            self.lookup.upkeep(tables, batch, tables.with_trained_hot_rows())
-        out = self.lookup(tables, batch, self._update_of, grouping)
+        grouping = ahead.take(features, internals.version_of(self._order_clock)) if ahead else None
+        out = store(to_batch(features, self._keys, weights), grouping)
         if sequences:
             return cut_columns(out, self._columns, features)
         return flatten_by_rank(out, list(map(len, self._columns)), features) if variable else out
 
     def group_ahead(self, features: KeyedJaggedTensor) -> GroupedAhead:
         """Group the ids on the current stream, for a later `forward` on another."""
-        tables, batch = self._tables(), to_batch(features, self._keys, None)
+        tables = self._current_store().tables
+        batch = to_batch(features, self._keys, None)
         grouping = self.lookup.group(tables, batch)
         done = torch.cuda.current_stream(tables.device).record_event() if batch.ids.is_cuda else None
-        return GroupedAhead(grouping, done, _order_version(tables))
+        return GroupedAhead(grouping, done, internals.version_of(self._order_clock))
 
-    def _tables(self) -> ModuleTables:
-        return ModuleTables(self.tables, self.lookup.layout, self._has_orders)
-
-    def _create_update(self, without_optimizer: list[str]) -> CoreUpdate:
+    def _create_store(self) -> Store:
+        """It steps the cores that `self._optimizer.holders` has. An earlier store must have been released."""
         holders = self._optimizer.holders
-        warning = (
-            f"the TT tables {without_optimizer} have neither an in-backward optimizer nor fused_params, so their cores "
-            "get .grad. They train only if your own optimizer holds them."
-        )
         optimizers = [[holders[core]] if core in holders else [] for core in self.cores]
         shares = [self.replicas.share(self.tables[name]) for name in self._names for _ in self.tables[name].cores]
         shares += [1] * (len(self.cores) - len(shares))  # Hot rows have one owner.
-        return CoreUpdate(
-            self.cores, optimizers, Sharing(self.replicas.reduce if self.replicas.group else None, shares, warning)
-        )
+        sharing = Sharing(self.replicas.reduce if self.replicas.group else None, shares)
+        list_tables = functools.partial(ModuleTables, self.tables, self.lookup.layout, self._has_orders)
+        return Store(self.lookup, list_tables, optimizers, sharing)
 
-    def _update_of(self, cores: list[Tensor]) -> CoreUpdate | None:
-        if not all(map(is_, cores, self.cores)):
+    def _current_store(self) -> Store:
+        if self._store is not None and self._store.changes == self._reviewed_changes:
+            return self._store
+        parameters = ModuleTables(self.tables, self.lookup.layout, self._has_orders).parameters
+        if not all(map(is_, parameters, self.cores)):
             raise RuntimeError(
                 f"a core of the sharded TT tables {self._names} was replaced, so its optimizer no longer holds it. "
                 "Copy values into the cores, as load_state_dict does without assign=True."
             )
-        return self._update
+        if self._store is not None and not self._store.holds(parameters):
+            self._store.release()
+            self._store = None
+        if self._store is None:
+            self._store = self._create_store()
+        for table in self.tables.values():
+            if table.order is not None:
+                table.order = internals.with_version_of(self._order_clock, table.order)
+        self._reviewed_changes = self._store.changes
+        return self._store
 
 
 class ShardLookup(internals.StockLookup):

@@ -22,7 +22,6 @@ from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.sharding import TTSharding
 from flowtt_torchrec.modules.collection import TTCollection, configs_of
 from flowtt_torchrec.modules.config import TTConfig
-from flowtt_torchrec.modules.evictions import drop_hot_rows
 
 
 class _Sharded(internals.StockShardedCollisions):
@@ -31,7 +30,7 @@ class _Sharded(internals.StockShardedCollisions):
         for name, slots in evictions.items():
             if name in self.collection.tt_configs:
                 # A table with hot rows has one shard, so its local slots are its ids.
-                drop_hot_rows(self.collection.table_modules[name], slots)
+                self.collection.table_modules[name].drop_hot_rows(slots)
             else:
                 dense[name] = slots
         super().reset_rows(dense)

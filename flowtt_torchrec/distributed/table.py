@@ -1,5 +1,6 @@
 """The TT tables that a rank holds: their parameters and state dict, their replicas, and their optimizer."""
 
+import collections
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from torchrec.optim.fused import FusedOptimizer
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL
 from flowtt_torchrec.internals import sharded_tensor
 from flowtt_torchrec.modules.hot_rows import HotRows
+from flowtt_torchrec.modules.mismatch import like_advice
 from flowtt_torchrec.modules.optimizer_rule import Choice
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.hot import index_words
@@ -66,13 +68,34 @@ class ShardedTTTable(TTTable):
             yield "hot.weight", self.hot.weight.detach(), (self.hot_rows, self.shape.dim)
             yield "hot.index", self.hot.index, (index_words(self.hot_rows),)
 
-    def agree_on_order(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
-        """Take the first rank's order, as each may have learned its own. It stays on `device` only beside the cores."""
-        if self.order is not None:
-            order = self.order.to(device)
-            if group is not None and group.size() > 1:
-                dist.broadcast(order, group=group, group_src=0)
-            self.order = order if self.has_cores else order.cpu()
+    @torch.no_grad()
+    def agree_on_order(self, source: TTTable, device: torch.device, group: dist.ProcessGroup | None) -> None:
+        """Take the first rank's order, as each may have learned its own. It stays on `device` only beside the cores.
+
+        Weights fit only their own order, so those of the first rank's unsharded table, `source`, come with it.
+        """
+        if self.order is None:
+            return
+        order = self.order.to(device)
+        if group is not None and group.size() > 1:
+            dist.broadcast(order, group=group, group_src=0)
+            if self.owner is not None:
+                self._take_first_ranks_weights(source, device, group)
+        self.order = order if self.has_cores else order.cpu()
+
+    def _take_first_ranks_weights(self, source: TTTable, device: torch.device, group: dist.ProcessGroup) -> None:
+        has_weights = torch.tensor([int(not source.cores[0].is_meta)], device=device)
+        dist.broadcast(has_weights, group=group, group_src=0)
+        if not has_weights:
+            return
+        given = source.state_dict()
+        for key, own, size in self.owned_tensors():
+            values = torch.empty(size, dtype=own.dtype, device=device)
+            if group.rank() == 0:
+                values.copy_(given[key])
+            dist.broadcast(values, group=group, group_src=0)
+            if self.has_cores:
+                own.copy_(values)
 
     def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
         super().load_state(state, prefix, missing)
@@ -91,7 +114,9 @@ def _unwrap_owned(table: ShardedTTTable, state: dict[str, Any], prefix: str) -> 
         if (value := state.get(key := prefix + name)) is None:
             continue
         if tuple(value.size()) != size:
-            raise ValueError(f"{key} has shape {tuple(value.size())} in the state dict, but {size} in the model")
+            raise ValueError(
+                f"{key} has shape {tuple(value.size())} in the state dict, but {size} in the model. {like_advice()}"
+            )
         if not table.has_cores or (not table.is_local and isinstance(value, ShardedTensor)):
             state[key] = tensor
         elif isinstance(value, ShardedTensor):
@@ -163,7 +188,12 @@ class FusedCoreOptimizer(FusedOptimizer):
             groups += optimizer.param_groups
         self._choices = distinct
         self.holders = {cores[key]: optimizer for key, optimizer in optimizers.items()}
-        state = {core: optimizer.state[core] for core, optimizer in self.holders.items()}
+        # All share one dict of states, so that each sees the entries that another puts in.
+        state: Any = collections.defaultdict(dict)
+        for core, optimizer in self.holders.items():
+            state[core] = optimizer.state[core]
+        for optimizer in self.holders.values():
+            optimizer.state = state
         super().__init__({key: cores[key] for key in chosen}, state, groups)
 
     def step(self, closure: Any = None) -> None:

@@ -11,9 +11,27 @@ from torch import Tensor, nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.optim.apply_optimizer_in_backward import param_to_optim_hook_handle_map
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-# Autograd and streams. The functions that take many cores run on every step, so they avoid loops in Python.
+# Tensor subclasses.
+
+# Within this context, no call passes a subclass's `__torch_function__`.
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """An ordinary tensor on the same memory, which neither autograd nor a subclass watches."""
+    with without_subclasses():
+        return tensor.data
+
+
+def function_name(function: Any) -> str:
+    """Of what `__torch_function__` is given. A property's getter and setter have the property's name."""
+    if function.__name__ in ("__get__", "__set__"):
+        return str(getattr(function.__self__, "__name__", ""))
+    return str(function.__name__)
+
+
+# Autograd and streams.
 
 
 def backward_pass_id() -> int:
@@ -43,20 +61,31 @@ def compiles_autograd() -> bool:
     return module is not None and (module.compiled_autograd_enabled or module.in_compiled_autograd_region)
 
 
-def version_sum(tensors: Iterable[Tensor]) -> int:
-    """It grows with each change in place to any of `tensors`."""
-    return sum(map(attrgetter("_version"), tensors))
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place. A tensor that was made in inference mode has none."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
-def hook_count(tensors: Sequence[Tensor]) -> int:
-    """The hooks on the gradients of `tensors`, before and after accumulation."""
-    hooks = map(attrgetter("_backward_hooks"), tensors), map(attrgetter("_post_accumulate_grad_hooks"), tensors)
-    return sum(map(len, filter(None, chain(*hooks))))
+def with_version_of(clock: Tensor, tensor: Tensor) -> Tensor:
+    """An alias of `tensor`, of its class, a change to which counts in the version of `clock`."""
+    with without_subclasses():
+        if tensor.is_inference() or not torch._has_compatible_shallow_copy_type(clock, tensor):
+            return tensor
+        alias = clock.detach()
+        alias.data = tensor
+    alias.__class__ = type(tensor)
+    vars(alias).update(vars(tensor))
+    return alias
 
 
-def hooks_ever_registered() -> int:
-    """It grows with each hook that is put on any tensor, node or module, and so with each in-backward optimizer."""
-    return RemovableHandle.next_id
+def is_view_of(tensor: Tensor, base: Tensor) -> bool:
+    return tensor._base is base
+
+
+def hook_count(tensor: Tensor) -> int:
+    """The hooks on its gradient, before and after accumulation."""
+    with without_subclasses():
+        return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -71,17 +100,17 @@ def raw_stream(device: torch.device) -> int:
 # In-backward optimizers.
 
 apply_optimizer_in_backward = _apply_optimizer_in_backward
-_OPTIMIZERS = "_in_backward_optimizers"
+OPTIMIZERS_TAG = "_in_backward_optimizers"
 
 
 def tagged_optimizers(parameters: Iterable[Tensor]) -> list[list[Optimizer]]:
     """Each parameter's own list of the optimizers that step it in backward."""
-    return list(map(getattr, parameters, repeat(_OPTIMIZERS), repeat([])))
+    return list(map(getattr, parameters, repeat(OPTIMIZERS_TAG), repeat([])))
 
 
 def tag(parameter: Tensor, optimizer: Optimizer) -> None:
     """Keep `parameter` away from `in_backward_optimizer_filter`."""
-    setattr(parameter, _OPTIMIZERS, [optimizer])
+    setattr(parameter, OPTIMIZERS_TAG, [optimizer])
 
 
 def tagged_arguments(parameter: Tensor) -> list[tuple[type[Optimizer], dict[str, Any]]]:
@@ -91,27 +120,44 @@ def tagged_arguments(parameter: Tensor) -> list[tuple[type[Optimizer], dict[str,
 
 
 def copy_tags(source: Tensor, target: Tensor) -> None:
-    for name in _OPTIMIZERS, "_optimizer_classes", "_optimizer_kwargs":
+    for name in OPTIMIZERS_TAG, "_optimizer_classes", "_optimizer_kwargs":
         if hasattr(source, name):
             setattr(target, name, getattr(source, name))
 
 
-def optimizer_hooks(parameter: Tensor) -> list[Any]:
-    """The handles of the hooks that step `parameter` in backward. DDP removes those in this list, and steps itself."""
-    return param_to_optim_hook_handle_map.get(parameter, [])
+def optimizer_hooks(parameter: Tensor) -> list[tuple[Any, int]]:
+    """The dict and the key of each hook that steps `parameter` in backward. DDP removes them, and steps by itself."""
+    handles = param_to_optim_hook_handle_map.get(parameter, [])
+    hooks = [(handle.hooks_dict_ref(), handle.id) for handle in handles]
+    return [(holder, key) for holder, key in hooks if holder is not None and key in holder]
+
+
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper may derive from `Optimizer` without having run its constructor."""
+    return {"param_groups", "_optimizer_step_post_hooks"} <= vars(optimizer).keys()
 
 
 # Modules.
 
 
-def in_ddp_forward() -> bool:
-    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+def running_ddp() -> Any:
+    """The `DistributedDataParallel` whose forward call is running, or None."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
 
 
-def ddp_world_size() -> int:
-    """The ranks of the `DistributedDataParallel` whose forward call is running, or 1."""
-    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    return 1 if ddp is None else int(ddp.process_group.size())
+def ddp_parameters(ddp: Any) -> list[Tensor]:
+    """Those that it keeps equal on all ranks."""
+    return list(ddp._module_parameters)
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
+def wrap_members(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
+    """Replace the dicts in which `module` has its own parameters and its children by `wrap` of them."""
+    for name in "_parameters", "_modules":
+        vars(module)[name] = wrap(vars(module)[name])
 
 
 def listed_children(modules: nn.ModuleDict, names: Iterable[str], attribute: str) -> Iterable[nn.Module]:
@@ -144,7 +190,15 @@ class ModuleWithState(nn.Module):
         """Take this module's entries out of `state`, before its parameters are loaded."""
 
     def follow_parameters(self) -> None:
-        """Called once the parameters have been moved or converted."""
+        """Called once the parameters have been moved, converted or loaded."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Whatever watches the module's parameters also learns of a new mode, and of a new tensor beside them."""
+        is_watched = name == "training" or isinstance(value, Tensor)
+        is_new = is_watched and vars(self).get(name) is not value
+        super().__setattr__(name, value)
+        if is_new and hasattr(self._parameters, "on_change"):
+            self._parameters.on_change()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         module = super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -160,6 +214,7 @@ class ModuleWithState(nn.Module):
     ) -> None:
         self.load_state(state_dict, prefix, missing)
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *args)
+        self.follow_parameters()
 
 
 def resize(parameter: Tensor, values: Tensor) -> None:

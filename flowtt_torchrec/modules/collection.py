@@ -24,12 +24,15 @@ from flowtt_torchrec.modules.adapter import (
     sequence_output,
 )
 from flowtt_torchrec.modules.config import TTConfig
-from flowtt_torchrec.modules.hot_rows import UpkeepRule
-from flowtt_torchrec.modules.in_backward import InBackwardUpdate, fit_optimizers
+from flowtt_torchrec.modules.in_backward import InBackwardUpdate
+from flowtt_torchrec.modules.mismatch import explain_dense_or_tt
+from flowtt_torchrec.modules.replicas import Replication
 from flowtt_torchrec.modules.rewriters import RewriterGuard
 from flowtt_torchrec.modules.table import ModuleTables, TTTable
+from flowtt_torchrec.modules.upkeep import OwnOptimizerUpkeep
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, Lookup
+from flowtt_torchrec.ops.store import Store
 
 torch.fx.wrap("bag_offsets")
 torch.fx.wrap("places_of")
@@ -64,6 +67,7 @@ class TTCollection(RewriterGuard):
         embeddings: Any
         is_weighted: Any
         need_indices: Any
+        _eager_forward: Any
 
     # For a model that was pickled before it had this option.
     allow_tf32 = False
@@ -79,9 +83,12 @@ class TTCollection(RewriterGuard):
                 tables[config.name].to_empty(device=device)
         self.derive()
         self.reset_parameters()
+        self.register_load_state_dict_post_hook(explain_dense_or_tt)
 
     def derive(self) -> None:
         """Set what follows from the configs and options. A pickle leaves it out, so it may change between releases."""
+        if "_update" in vars(self):
+            self._update.release()
         self._adapter = adapter_for(self, looks_up_dense=False)
         tables, sequences = self._adapter.tables, isinstance(self, EmbeddingCollection)
         self._tt_names = [table.name for table in tables]
@@ -89,10 +96,10 @@ class TTCollection(RewriterGuard):
         shapes = [table.tt_shape for table in tables]
         kinds: dict[str, Any] = {"sequences": sequences, "hot_rows": [table.hot_rows for table in tables]}
         self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, **self.options, **kinds)
-        self._hot_names, self._upkeep = [table.name for table in tables if table.hot_rows], UpkeepRule()
-        self._update = InBackwardUpdate(
-            [table.name for table in tables for _ in table.tt_shape.p] + self._hot_names, tables_of(self)
-        )
+        self._hot_names = [table.name for table in tables if table.hot_rows]
+        self._update: InBackwardUpdate = InBackwardUpdate()
+        self._upkeep = OwnOptimizerUpkeep(self.lookup)
+        self._replication = Replication()
         # The same as plain values, which a script can hold.
         adapter, self._spec = self._adapter, self.lookup.spec
         self._names, self._keys, self._widths = adapter.names, adapter.output_keys, adapter.widths
@@ -101,7 +108,7 @@ class TTCollection(RewriterGuard):
         self._has_tt, self._has_dense = bool(tables), bool(adapter.others)
         self._takes_weights = not sequences and self.is_weighted()
         self._gives_ids = sequences and self.need_indices()
-        _COLLECTIONS.add(self)
+        _COLLECTIONS[id(self)] = self
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
@@ -132,22 +139,42 @@ class TTCollection(RewriterGuard):
 
     def check_ids(self) -> None:
         """Wait for the GPU and report, as `on_bad_id` says, the bad ids and batches that have not been reported yet."""
-        self.lookup.check_ids()
+        if self._has_tt:
+            self.lookup.check_ids(tables_of(self)[self._tt_names[0]].cores[0])
 
     def tt_tables(self) -> ModuleTables:
         return ModuleTables(tables_of(self), self.lookup.layout, self._has_orders)
 
+    def _find_store(self) -> Store | None:
+        """The owner of the TT tables if they have in-backward optimizers. Every call outside a graph starts here."""
+        modules = tables_of(self)
+        if self._has_orders or self._hot_names:
+            self._replication.follow_ddp(modules)
+        return self._update.store_for(self.lookup, modules, self._has_orders)
+
     def _look_up(self, batch: Batch) -> Tensor:
-        tables, grouping = self.tt_tables(), None
-        if self._hot_names:
-            grouping = self.lookup.group(tables, batch) if torch.is_grad_enabled() else None
-            self._keep_up(batch, tables)
-        return self.lookup(tables, batch, self._update.of, grouping).float()
+        store = self._find_store()
+        may_count = bool(self._hot_names) and torch.is_grad_enabled()
+        if may_count:
+            self._upkeep.follow_steps_by_hand()
+        if store is None:
+            tables = self.tt_tables()
+            out = self.lookup(tables, batch)
+            counting = tables.training_hot_tables() if may_count else []
+        else:
+            out = store(batch)
+            counting = store.unstepped_hot_tables if may_count else []
+        if counting:
+            modules = tables_of(self)
+            self._replication.refuse_to_train(modules, [self._tt_names[place] for place in counting])
+            list_tables = functools.partial(ModuleTables, modules, self.lookup.layout, self._has_orders)
+            self._upkeep.count_at_next_step(out, batch, counting, list_tables)
+        return out.float()
 
     def _needs_graph(self, features: KeyedJaggedTensor) -> bool:
         """Whether this call is being traced, or has only shapes. It then goes through the operator."""
         if torch.compiler.is_compiling():
-            _fit_optimizers_while_tracing()
+            _find_stores_while_tracing()
             return True
         return isinstance(features, torch.fx.Proxy) or features.values().is_meta or torch.jit.is_tracing()
 
@@ -161,29 +188,20 @@ class TTCollection(RewriterGuard):
         keys: list[int],
     ) -> Tensor:
         """`lists` come from the tables' `list_tensors`."""
-        if not torch.jit.is_scripting():  # noqa: SIM102, as TorchScript skips only such a block
-            if self._hot_names and self._is_compiled_for_training():
-                self._keep_up(Batch(ids, offsets, None, size, tuple(keys)))
         # Each tensor costs AOTInductor host time, but it cannot pass an empty list.
         orders = lists[2] if self._has_orders else lists[2][:1]
         parameters, indexes = lists[0] + lists[1], orders + lists[3]
         out: Tensor = torch.ops.flowtt.lookup(parameters, ids, offsets, weights, size, keys, indexes, self._spec)
         return out.float()
 
-    def _is_compiled_for_training(self) -> bool:
-        compiles = torch.compiler.is_dynamo_compiling() and not _is_exporting()
-        return compiles and torch.is_grad_enabled() and any(tables_of(self)[name].training for name in self._hot_names)
+    def _trains_hot_rows_under_compile(self) -> bool:
+        if not self._hot_names or not torch.compiler.is_dynamo_compiling() or _is_exporting():
+            return False
+        return torch.is_grad_enabled() and any(tables_of(self)[name].training for name in self._hot_names)
 
     @torch.compiler.disable(reason="hot rows are admitted outside the graph; pass fullgraph=False to train them")
-    def _keep_up(self, batch: Batch, tables: ModuleTables | None = None) -> None:
-        tables = tables or self.tt_tables()
-        if self._upkeep.is_due() and (chosen := tables.with_trained_hot_rows()):
-            if internals.ddp_world_size() > 1:
-                raise RuntimeError(
-                    f"the hot rows of the tables {self._hot_names} would hold other ids on each rank, so "
-                    "DistributedDataParallel cannot average their gradients. Use DistributedModelParallel."
-                )
-            self.lookup.upkeep(tables, batch, chosen)
+    def _forward_outside_graph(self, features: KeyedJaggedTensor) -> Any:
+        return self._eager_forward(features)
 
 
 class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
@@ -221,7 +239,9 @@ class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         features = maybe_td_to_kjt(features, None)
-        if not torch.jit.is_scripting():  # noqa: SIM102
+        if not torch.jit.is_scripting():
+            if self._trains_hot_rows_under_compile():
+                return self._forward_outside_graph(features)  # type: ignore[no-any-return]
             if not self._needs_graph(features):
                 return self._eager_forward(features)
         lists: list[list[Tensor]] = [[], [], [], []]
@@ -291,7 +311,9 @@ class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         features = maybe_td_to_kjt(features, None)
-        if not torch.jit.is_scripting():  # noqa: SIM102
+        if not torch.jit.is_scripting():
+            if self._trains_hot_rows_under_compile():
+                return self._forward_outside_graph(features)  # type: ignore[no-any-return]
             if not self._needs_graph(features):
                 return self._eager_forward(features)
         lists: list[list[Tensor]] = [[], [], [], []]
@@ -348,13 +370,15 @@ def twin_maker(collection: Any, configs: list[Any], tt: bool, **options: Any) ->
 # With the names that the first release's pickles hold.
 _DERIVED = {
     *("_adapter", "_tt_names", "_has_orders", "lookup", "_update", "_hot_names", "_upkeep", "_spec"),
+    "_replication",
     *("_names", "_keys", "_widths", "_served", "_served_names", "_table_features", "_has_tt", "_has_dense"),
     *("_takes_weights", "_gives_ids"),
     *("_tt_features", "_lookup", "_last_keys", "_output_keys", "_output_widths"),
 }
 
 
-_COLLECTIONS: weakref.WeakSet[TTCollection] = weakref.WeakSet()
+# In the order in which they were made, which is the same on every rank.
+_COLLECTIONS: weakref.WeakValueDictionary[int, TTCollection] = weakref.WeakValueDictionary()
 
 
 @torch.compiler.assume_constant_result
@@ -364,8 +388,14 @@ def _is_exporting() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _fit_optimizers_while_tracing() -> bool:
-    """The compiler runs this once, and leaves it out of the graph. Torch 2.11 cannot pass it a module."""
-    for collection in list(_COLLECTIONS):
-        fit_optimizers(collection)
+def _find_stores_while_tracing() -> bool:
+    """A store takes the gradients that a compiled graph leaves in `.grad`, and steps all its tables at once.
+
+    The compiler runs this once, and leaves it out of the graph. Torch 2.11 cannot pass it a module.
+    """
+    if torch.compiler.is_exporting():
+        return True
+    for collection in list(_COLLECTIONS.values()):
+        if collection._has_tt and collection.device.type != "meta":
+            collection._find_store()
     return True

@@ -2,31 +2,12 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.collection import tables_of
 from flowtt_torchrec.modules.table import TTTable
-from flowtt_torchrec.ops import hot
-
-
-@torch.compiler.disable
-@torch.no_grad()
-def drop_hot_rows(table: TTTable, ids: Tensor) -> None:
-    """Leave `ids` with their cores' rows alone, and free their hot slots. The host does not wait for the device."""
-    if not table.hot_rows or not ids.numel():
-        return
-    index = table.hot.parts
-    weight = table.hot.weight
-    keys = (table.rows_of(ids.to(weight.device)) + 1).sort().values
-    nearest = torch.searchsorted(keys, index.keys).clamp_(max=len(keys) - 1)
-    dropped = keys[nearest] == index.keys
-    index.keys.masked_fill_(dropped, 0)
-    index.counts.masked_fill_(dropped, 0)
-    index.flags.masked_fill_(dropped, hot.STALE)
-    weight.data.masked_fill_(dropped[:, None], 0)
 
 
 def follow_evictions(model: nn.Module) -> None:
@@ -54,4 +35,4 @@ class _DropEvicted:
         for name, table in self.tables.items():
             slots = internals.collision_modules(remapper)[name].evict()
             if slots is not None:
-                drop_hot_rows(table, slots)
+                table.drop_hot_rows(slots)

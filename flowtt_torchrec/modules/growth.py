@@ -14,6 +14,7 @@ from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.in_backward import fit_optimizers
 from flowtt_torchrec.modules.swap import Model, find_collections
 from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.ops.hot import starting_state
 
 
 @torch.no_grad()
@@ -77,16 +78,28 @@ def _grown(config: Any, rows: int | None) -> Any:
 
 def _extend(table: TTTable, config: TTConfig, optimizers: Sequence[Optimizer]) -> None:
     core: nn.Parameter = table.cores[0]
-    old, (new_slices, *_) = core.shape, config.tt_shape.core_shapes[0]
-    added = core.new_empty(new_slices - len(core), *old[1:])
-    for each in (*internals.tagged_optimizers([core])[0], *optimizers):
-        options = next((group for group in each.param_groups if any(core is held for held in group["params"])), {})
-        state = each.state.get(core, {})
-        for name, value in state.items():
-            if isinstance(value, Tensor) and value.shape == old:
-                start = options.get("initial_accumulator_value", 0) if name == "sum" else 0
-                state[name] = torch.cat([value, value.new_full(added.shape, start)])
-    gradient = None if core.grad is None else torch.cat([core.grad, torch.zeros_like(added)])
-    internals.resize(core, torch.cat([core, added.normal_() * core.square().mean().sqrt()]))
+    added = config.tt_shape.p[0] - len(core)
+    (in_backward,) = internals.tagged_optimizers([core])
+    for optimizer in {*in_backward, *optimizers}:
+        _extend_state(optimizer, core, added)
+    gradient = None if core.grad is None else _extended(core.grad, added, 0)
+    new_slices = core.new_empty(added, *core.shape[1:]).normal_() * core.square().mean().sqrt()
+    internals.resize(core, torch.cat([core, new_slices]))
     core.grad = gradient
-    table.define(config.tt_shape, None if table.order is None else extended_order(table.order, config.num_embeddings))
+    order = None if table.order is None else extended_order(table.order, config.num_embeddings)
+    table.define(config.tt_shape, order)
+
+
+def _extend_state(optimizer: Optimizer, core: Tensor, added: int) -> None:
+    """Lengthen each tensor of the core's state that has an entry for each slice, as Adafactor's factors do too."""
+    for options in optimizer.param_groups:
+        if not any(core is held for held in options["params"]):
+            continue
+        state = optimizer.state.get(core, {})
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.shape[:1] == core.shape[:1]:
+                state[name] = _extended(value, added, starting_state(name, options))
+
+
+def _extended(values: Tensor, added: int, start: float) -> Tensor:
+    return torch.cat([values, values.new_full((added, *values.shape[1:]), start)])

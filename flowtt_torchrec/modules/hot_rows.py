@@ -1,25 +1,37 @@
-"""The module that holds a table's hot rows, and the rule for which calls may change them."""
+"""The module that holds a table's hot rows."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.ops import hot
+from flowtt_torchrec.modules.labels import Labels, averaging_error
+from flowtt_torchrec.modules.mismatch import like_advice
+from flowtt_torchrec.ops import addends, hot
 
 
 class HotRows(internals.ModuleWithState):
-    """Holds `weight`, an addend for each slot, and `index`, which says which of `table_rows` rows each belongs to."""
+    """Holds `weight`, an addend for each slot, and `index`, which says which of `table_rows` rows each belongs to.
+
+    The weight knows its index, so that the index follows wherever the weight is copied or averaged (ops/addends.py).
+    """
 
     __jit_unused_properties__ = ("index", "parts")
 
     def __init__(self, slots: int, dim: int, table_rows: int, device: torch.device | None) -> None:
         super().__init__()
-        self.slots, self.table_rows = slots, table_rows
+        self.slots = slots
+        self.table_rows = table_rows
         self.weight = nn.Parameter(torch.zeros(slots, dim, dtype=torch.float32, device=device))
-        # Not a buffer: DDP would send it to the other ranks, and `to_empty` would fill it with noise.
+        # Not a buffer: DDP would send it to the other ranks in every call, and `to_empty` would fill it with noise.
         self.stored_index = torch.zeros(hot.index_words(slots), dtype=torch.int64, device=device)
+        self.follow_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.follow_parameters()
 
     @property
     def index(self) -> Tensor:
@@ -27,10 +39,14 @@ class HotRows(internals.ModuleWithState):
 
     def index_beside(self, weight: Tensor) -> Tensor:
         """It follows the weight to its device, and is empty when it leaves the meta device."""
-        if self.stored_index.device != (device := weight.device):
+        index = self.stored_index
+        if index.device != weight.device:
             with torch.inference_mode(False):  # Or it could not be changed later.
-                index = self.stored_index
-                self.stored_index = torch.zeros_like(index, device=device) if index.is_meta else index.to(device)
+                if index.is_meta:
+                    self.stored_index = torch.zeros_like(index, device=weight.device)
+                else:
+                    self.stored_index = index.to(weight.device)
+        addends.attach(weight, self.stored_index)
         return self.stored_index
 
     @property
@@ -38,7 +54,9 @@ class HotRows(internals.ModuleWithState):
         return hot.Index.of(self.index, self.slots)
 
     def follow_parameters(self) -> None:
-        _ = self.index
+        index = self.index
+        if isinstance(self.weight, addends.HotWeight) and self.weight.is_cpu and self.weight.is_shared():
+            index.share_memory_()  # type: ignore[no-untyped-call]
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -46,21 +64,27 @@ class HotRows(internals.ModuleWithState):
         self.index.zero_()
 
     def save_state(self, state: dict[str, Any], prefix: str) -> None:
-        state[f"{prefix}index"] = self.index
+        key = f"{prefix}index"
+        state[key] = Labels.of(key, self.index, functools.partial(_check_index, key, self.slots, self.table_rows))
 
     def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
-        saved = state.pop(key := f"{prefix}index", None)
-        if (saved is None) != (f"{prefix}weight" not in state):
-            raise ValueError(f"{key} and {prefix}weight belong together, but only one of them is given")
-        if saved is None:
+        key = f"{prefix}index"
+        weight_key = f"{prefix}weight"
+        if (key in state) != (weight_key in state):
+            raise ValueError(f"{key} and {weight_key} belong together, but only one of them is given")
+        if key not in state:
             missing.append(key)
             return
-        fits, is_void = (
-            (saved.shape, saved.dtype) == (self.stored_index.shape, torch.int64),
-            saved.is_meta or not self.slots,
-        )
-        if not fits or not (is_void or hot.Index.of(saved.clone(), self.slots).is_sound(self.table_rows)):
-            raise ValueError(f"{key} is damaged, or is not the index of {self.slots} hot rows")
+        saved = state.pop(key)
+        carried = addends.slots_of(state[weight_key])
+        if carried is not None:
+            state[weight_key] = internals.plain(state[weight_key])
+            if carried.is_blended:
+                # An average of several state dicts has arranged its addends by this one.
+                saved = carried.index
+        if saved.is_floating_point():
+            raise averaging_error(key)
+        _check_index(key, self.slots, self.table_rows, saved)
         if self.weight.is_meta:  # The weight is about to be assigned.
             self.stored_index = saved.clone()
         else:
@@ -70,15 +94,8 @@ class HotRows(internals.ModuleWithState):
         return f"{self.slots}, {self.weight.shape[-1]}"
 
 
-class UpkeepRule:
-    """Says which calls get an upkeep: those that train, and once for each batch."""
-
-    def __init__(self) -> None:
-        self._counted = False
-
-    def is_due(self) -> bool:
-        # Activation checkpointing repeats a call in backward. The first one had gradients, unless it is reentrant.
-        repeats = internals.backward_pass_id() >= 0
-        if not repeats:
-            self._counted = torch.is_grad_enabled()
-        return torch.is_grad_enabled() and not (repeats and self._counted)
+def _check_index(key: str, slots: int, table_rows: int, saved: Tensor) -> None:
+    if saved.shape != (hot.index_words(slots),) or saved.dtype != torch.int64:
+        raise ValueError(f"{key} is damaged, or is not the index of {slots} hot rows. {like_advice()}")
+    if slots and not saved.is_meta and not hot.Index.of(saved.clone(), slots).is_sound(table_rows):
+        raise ValueError(f"{key} is damaged, or is an average of several indexes, which names other rows")

@@ -1,86 +1,136 @@
-"""Applies the in-backward optimizers of unsharded tables."""
+"""Hands the unsharded tables that `apply_optimizer_in_backward` has tagged to a store."""
 
+import functools
+import warnings
 import weakref
-from collections.abc import Sequence
-from itertools import chain
-from operator import is_
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch.distributed as dist
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.optimizer_rule import fitted
-from flowtt_torchrec.modules.table import TTTable
-from flowtt_torchrec.ops.update import CoreUpdate
+from flowtt_torchrec.modules.table import ModuleTables, TTTable
+from flowtt_torchrec.ops.addends import HotWeight
+from flowtt_torchrec.ops.lookup import Lookup
+from flowtt_torchrec.ops.store import Store
+from flowtt_torchrec.ops.stored import StoredParameter, store_of
+from flowtt_torchrec.ops.update import FiniteGuard
+from flowtt_torchrec.ops.watch import watched, weak_listener
+
+_GUARDED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def fit_optimizers(model: nn.Module) -> None:
     """Replace each in-backward optimizer of the model's unsharded cores that cannot step a core."""
     for path, table in model.named_modules():
-        for core in table.parameters() if isinstance(table, TTTable) else ():
-            fitted(path.rpartition(".")[2], table, core)  # type: ignore[arg-type]
-
-
-class _Hook:
-    """Stands among PyTorch's handles for the hook by which `update` steps a core, and keeps `update` alive."""
-
-    def __init__(self, owner: "InBackwardUpdate", update: CoreUpdate, index: int) -> None:
-        self.owner, self._update, handle = weakref.ref(owner), update, update.hooks[index]
-        self.id, self.hooks_dict_ref, self.remove = handle.id, handle.hooks_dict_ref, handle.remove
+        if isinstance(table, TTTable):
+            for parameter in table.parameters():
+                fitted(path.rpartition(".")[2], table, parameter)
 
 
 class InBackwardUpdate:
-    """Replaces the hooks that `apply_optimizer_in_backward` puts on each core with one update of all.
+    """Decides whether a collection is fused or plain, and keeps the store of a fused one.
 
-    `tables` names each core's table in `modules`. Pickled models name this class, and make it without arguments.
+    Pickled models name this class, and make it without arguments.
     """
 
-    def __init__(self, tables: Sequence[str] = (), modules: Any = None) -> None:
-        self._tables, self._modules = tables, modules
-        self._cores: list[Tensor] = []
-        self._hooks_seen = -1
-        self._setting: tuple[Any, ...] = ()
-        self._optimizers: list[optim.Optimizer] = []
-        self._update: CoreUpdate | None = None
-        self._untagged: list[Tensor] = []
+    def __init__(self) -> None:
+        self._store: Store | None = None
+        self._modules: Any = None
+        self._reviewed_changes = -1
+        self._fitted: list[list[Optimizer]] = []
 
-    def of(self, cores: list[Tensor]) -> CoreUpdate | None:
-        """The update that takes the gradient of `cores` from a lookup, or None where it must pass through autograd.
+    def store_for(self, lookup: Lookup, modules: Any, has_orders: bool) -> Store | None:
+        """The store of the tables in the `ModuleDict` `modules`, or None if they are ordinary parameters."""
+        store = self._store
+        is_current = store is not None and store.changes == self._reviewed_changes and modules is self._modules
+        if not is_current or internals.compiles_autograd():
+            if modules is not self._modules:
+                self.release()
+            self._modules = modules
+            self._review(lookup, functools.partial(ModuleTables, modules, lookup.layout, has_orders))
+        return self._store
 
-        It must where something else may want it: `DistributedDataParallel`, a hook, or an optimizer outside.
-        """
-        alone = not (dist.is_initialized() and (dist.get_world_size() > 1 or internals.in_ddp_forward()))
-        setting = (alone, cores[0].device, cores[0].dtype, len(cores))
-        # This runs on every step, and the optimizers of hundreds of tables take milliseconds to list.
-        same = setting == self._setting and all(map(is_, cores, self._cores))
-        if not same or self._hooks_seen != internals.hooks_ever_registered():
-            if not any(tags := internals.tagged_optimizers(cores)):
-                return None
-            if not same or list(chain.from_iterable(tags)) != self._optimizers:
-                for index, core in enumerate(cores):
-                    fitted(self._tables[index], self._modules[self._tables[index]], core)
-                self._take_over(cores, tags, alone and len(set(map(id, cores))) == len(cores))
-            self._cores, self._setting, self._optimizers = cores, setting, list(chain.from_iterable(tags))
-            self._hooks_seen = internals.hooks_ever_registered()
-        update = self._update
-        if update is None or update.has_other_hooks() or internals.compiles_autograd():
-            return None
-        return None if any(core.requires_grad for core in self._untagged) else update
+    def release(self) -> None:
+        if self._store is not None:
+            self._store.release()
+            self._store = None
 
-    def _take_over(self, cores: list[Tensor], tags: list[list[optim.Optimizer]], allowed: bool) -> None:
-        optimizers = [
-            list(own) if allowed and self._may_step(core) else [] for core, own in zip(cores, tags, strict=True)
-        ]
-        self._update = CoreUpdate(cores, optimizers) if any(optimizers) else None
-        self._untagged = [core for core, own in zip(cores, optimizers, strict=True) if not own]
-        for index in self._update.hooks if self._update else ():
-            handles = internals.optimizer_hooks(cores[index])
-            for handle in handles:
-                handle.remove()
-            handles[:] = [_Hook(self, self._update, index)]  # type: ignore[arg-type]
+    def _review(self, lookup: Lookup, list_tables: Callable[[], ModuleTables]) -> None:
+        parameters = list_tables().parameters
+        tags = internals.tagged_optimizers(parameters)
+        if not any(tags):
+            self.release()
+            return
+        if tags != self._fitted:
+            for place, parameter in zip(lookup.layout.parameter_tables, parameters, strict=True):
+                name = lookup.layout.names[place]
+                fitted(name, self._modules[name], parameter)
+            self._fitted = [list(own) for own in tags]
 
-    def _may_step(self, core: Tensor) -> bool:
-        """Whether a hook steps `core` now, other than that of a second collection which shares it."""
-        live = [each for each in internals.optimizer_hooks(core) if each.id in (each.hooks_dict_ref() or ())]
-        return bool(live) and all(not isinstance(each, _Hook) or each.owner() in (self, None) for each in live)
+        # DDP removes PyTorch's hooks, and steps the parameters itself once it has averaged their gradients.
+        is_hooked = [bool(internals.optimizer_hooks(parameter)) for parameter in parameters]
+        optimizers = [list(own) if hooked else [] for own, hooked in zip(tags, is_hooked, strict=True)]
+        _guard([own for own, hooked in zip(tags, is_hooked, strict=True) if not hooked])
+        obstacle = self._obstacle(parameters) if any(optimizers) else None
+        if obstacle:
+            warnings.warn(f"{obstacle}, so PyTorch steps each TT core by itself, which is far slower", stacklevel=1)
+            _guard(optimizers)
+        if obstacle or not any(optimizers):
+            self.release()
+            return
+
+        if self._store is None or not self._store.holds(parameters) or self._store.optimizers != optimizers:
+            self.release()
+            self._store = Store(lookup, list_tables, optimizers)
+        for parameter, own in zip(parameters, tags, strict=True):
+            if own:
+                _take_over_hooks(parameter, own, self._store)
+        self._reviewed_changes = self._store.changes
+
+    def _obstacle(self, parameters: Sequence[Tensor]) -> str | None:
+        """Why no store can hold `parameters`."""
+        if internals.compiles_autograd():
+            return "compiled autograd cannot trace the update of a whole collection"
+        is_held_elsewhere = any(store_of(parameter) not in (None, self._store) for parameter in parameters)
+        if is_held_elsewhere or len(set(map(id, parameters))) < len(parameters):
+            return "a table with an in-backward optimizer shares its cores with another"
+        if not all(type(each) is nn.Parameter or isinstance(each, HotWeight | StoredParameter) for each in parameters):
+            return "a core of a collection with in-backward optimizers has been replaced by another kind of tensor"
+        return None
+
+
+def _guard(optimizers: Sequence[Sequence[Optimizer]]) -> None:
+    """These are stepped by PyTorch, which would let a gradient through that is not finite."""
+    for own in optimizers:
+        for optimizer in own:
+            if optimizer not in _GUARDED:
+                _GUARDED.add(optimizer)
+                FiniteGuard(optimizer)
+
+
+def _take_over_hooks(parameter: Tensor, optimizers: list[Optimizer], store: Store) -> None:
+    vars(parameter)[internals.OPTIMIZERS_TAG] = watched(optimizers, weak_listener(store.outdate))
+    for holder, key in internals.optimizer_hooks(parameter):
+        if not isinstance(holder[key], _OptimizerHook):
+            holder[key] = _OptimizerHook(parameter, holder[key])
+
+
+class _OptimizerHook:
+    """Stands for the hook by which PyTorch steps a parameter. It rests while a store holds the parameter."""
+
+    def __init__(self, parameter: Tensor, step: Callable[..., None]) -> None:
+        self._store = functools.partial(store_of, parameter)
+        self._step = step
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._store() is None:
+            self._step(*arguments)
+
+    def __del__(self) -> None:
+        """The hook has been removed, so the store may no longer step the parameter."""
+        store = self._store()
+        if store is not None:
+            store.outdate()

@@ -10,6 +10,8 @@ Version 1 has three cores, no hash and no hot rows. It is still written for such
 """
 
 import functools
+import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +20,13 @@ from torch import Tensor, nn
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.config import TTConfig, checked_order
 from flowtt_torchrec.modules.hot_rows import HotRows
+from flowtt_torchrec.modules.labels import Labels, averaging_error, is_average_of_equals
+from flowtt_torchrec.modules.mismatch import like_advice
 from flowtt_torchrec.ops import hot
+from flowtt_torchrec.ops.batch import hashed_ids
 from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.table import Table, Tables, tt_tables
+from flowtt_torchrec.ops.watch import watched
 from flowtt_torchrec.tt.rebuild import chosen_rows, ids_by_row, rebuild
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
@@ -79,12 +85,17 @@ def table_name(key: str) -> str:
     return key.removesuffix(".definition").rpartition(".")[2]
 
 
-def check_definition(key: str, saved: Tensor, current: Tensor) -> None:
-    """Raise if the two records differ."""
-    found, expected = Definition.decode(key, saved), Definition.decode(key, current)
-    if found != expected:
-        advice = ". load_checkpoint takes a grown table with allow_growth=True" * expected.has_grown_from(found)
-        raise ValueError(f"table {table_name(key)!r} was saved with {found}, but the model has {expected}{advice}")
+def check_definition(key: str, saved: Tensor, current: Tensor, folder: str | os.PathLike[str] | None = None) -> None:
+    """Raise if the two records differ. `folder` is where `saved` comes from, unless that is a state dict."""
+    found = Definition.decode(key, saved)
+    expected = Definition.decode(key, current)
+    if found == expected:
+        return
+    if expected.has_grown_from(found):
+        advice = "load_checkpoint takes a grown table with allow_growth=True"
+    else:
+        advice = like_advice(folder)
+    raise ValueError(f"table {table_name(key)!r} was saved with {found}, but the model has {expected}. {advice}")
 
 
 class TTTable(internals.ModuleWithState):
@@ -142,6 +153,18 @@ class TTTable(internals.ModuleWithState):
         hot.fill(self.hot.weight, self.hot.parts, rows, addends)
         return addends
 
+    @torch.compiler.disable
+    def drop_hot_rows(self, ids: Tensor) -> None:
+        """Leave the valid `ids` with their cores' rows alone, and free their slots. The host does not wait.
+
+        It may be called between a lookup and its backward.
+        """
+        if self.hot_rows and self.hot.slots:
+            ids = ids.to(self.hot.weight.device)
+            if self.hashed:
+                ids = hashed_ids(ids, self.shape.rows)
+            hot.drop(internals.plain(self.hot.weight), self.hot.parts, self.rows_of(ids))
+
     @torch.no_grad()
     def rebuild(self) -> Tensor:
         """The whole table, on the device of the cores."""
@@ -171,8 +194,12 @@ class TTTable(internals.ModuleWithState):
 
     def follow_parameters(self) -> None:
         """A graph would otherwise copy the order in every call."""
-        if self.cores[0].numel():
-            self.order_on(self.cores[0].device)
+        core = self.cores[0]
+        if self.order is None or not core.numel():
+            return
+        self.order_on(core.device)
+        if core.is_cpu and type(internals.plain(core)) is Tensor and core.is_shared():
+            self.order.share_memory_()  # type: ignore[no-untyped-call]
 
     def list_tensors(self, lists: list[list[Tensor]]) -> None:
         """For graphs and scripts: add to the lists of cores, hot weights, orders and hot indexes."""
@@ -189,17 +216,28 @@ class TTTable(internals.ModuleWithState):
         state[f"{prefix}definition"] = self.definition.clone()
         if self.order is not None:
             # No copy, so that what is written into a state dict reaches the table, as with a buffer.
-            state[f"{prefix}order"] = self.order
+            key = f"{prefix}order"
+            state[key] = Labels.of(key, self.order, functools.partial(checked_order, key, rows=self.shape.rows))
 
     def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
-        if (saved := state.pop(key := f"{prefix}definition", None)) is not None:
-            check_definition(key, saved, self.definition)
-        if self.order is not None:
-            if (saved := state.pop(key := f"{prefix}order", None)) is None:
-                missing.append(key)
-            else:
-                # In place, as captured graphs hold its address.
-                self.order.copy_(checked_order(key, saved, self.shape.rows))
+        key = f"{prefix}definition"
+        if key in state:
+            saved = state.pop(key)
+            if not saved.is_floating_point():
+                check_definition(key, saved, self.definition)
+            elif not is_average_of_equals(saved, self.definition):
+                raise averaging_error(key)
+        if self.order is None:
+            return
+        key = f"{prefix}order"
+        if key not in state:
+            missing.append(key)
+            return
+        saved = state.pop(key)
+        if torch.is_tensor(saved) and saved.is_floating_point():
+            raise averaging_error(key)
+        # In place, as captured graphs hold its address.
+        self.order.copy_(checked_order(key, saved, self.shape.rows))
 
     def extra_repr(self) -> str:
         shape = self.shape
@@ -214,8 +252,12 @@ class ModuleTables(Tables):
     """
 
     def __init__(self, bags: nn.ModuleDict, layout: Layout, has_orders: bool) -> None:
-        self._bags, self._layout, self._names, self._has_orders = bags, layout, layout.names, has_orders
-        self.device, self.frozen = internals.listed_parameters(bags, layout.names[:1], "cores")[0].device, False
+        self._bags = bags
+        self._layout = layout
+        self._names = layout.names
+        self._has_orders = has_orders
+        self.device = internals.listed_parameters(bags, layout.names[:1], "cores")[0].device
+        self.frozen = False
         if not layout.hot_place:
             self.hot_tensors = []
 
@@ -243,10 +285,19 @@ class ModuleTables(Tables):
         indexes = map(HotRows.index_beside, self._hot_rows, weights)
         return list(zip(self._layout.hot_place, weights, indexes, strict=True))
 
-    def with_trained_hot_rows(self) -> list[int]:
-        """The places of the tables whose hot rows are being trained."""
-        pairs = zip(self._hot_rows, self.hot_tensors, strict=True)
-        return [place for rows, (place, weight, _) in pairs if rows.training and weight.requires_grad]
+    def training_hot_tables(self) -> list[int]:
+        places = []
+        for rows, (place, weight, _) in zip(self._hot_rows, self.hot_tensors, strict=True):
+            if rows.training and weight.requires_grad and self._layout.features_of[place]:
+                places.append(place)
+        return places
+
+    def watch(self, on_change: Callable[[], None]) -> None:
+        wrap = functools.partial(watched, on_change=on_change)
+        internals.wrap_members(self._bags, wrap)
+        for name in self._names:
+            for module in self._bags[name].modules():
+                internals.wrap_members(module, wrap)
 
     @functools.cached_property
     def _hot_rows(self) -> list[Any]:

@@ -5,17 +5,14 @@ the least used slot of each bucket by a row that missed. Everything is integer a
 comes to the same index. This file is the PyTorch twin of csrc/hot.cuh and csrc/upkeep.cu.
 """
 
-import functools
-import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from flowtt_torchrec.ops.batch import hashed_ids
+from flowtt_torchrec.ops.member import Group
 
 # Keeps a count, and the number of a slot, within 32 bits.
 MAX_HOT_ROWS = 2**30
@@ -137,7 +134,10 @@ def upkeep(weight: Tensor, index: Index, rows: Tensor, draws: Tensor) -> None:
 
     # It replaces the least used slot with the probability (votes / (count + 1))^2. An empty slot comes first.
     ways, has_slots = index.ways_of(buckets)
-    least, way = torch.where(index.keys.take(ways) > 0, index.counts.take(ways) + 1, 0).min(1)
+    keys = index.keys.take(ways)
+    least, way = torch.where(keys > 0, index.counts.take(ways) + 1, 0).min(1)
+    # Another process that shares the index may have admitted the nominee meanwhile.
+    has_slots &= (keys != nominees[:, None] + 1).all(1)
     ours, theirs = votes.clamp(max=MAX_COMPARED), least.long().clamp(max=MAX_COMPARED)
     admitted = has_slots & (hashed_ids(nominees + clock, DRAWS) * theirs**2 < DRAWS * ours**2)
     taken = ways.gather(1, way[:, None])[admitted, 0]
@@ -166,29 +166,21 @@ def fill(weight: Tensor, index: Index, rows: Tensor, addends: Tensor) -> None:
     weight[taken] = addends[by_bucket].to(weight.dtype)
 
 
-# The index of each hot weight that has been trained, by the weight's id. Every step looks each one up.
-_INDEXES: dict[int, Tensor] = {}
+def drop(weight: Tensor, index: Index, rows: Tensor) -> None:
+    """Empty the slots of those of `rows` that are hot. It neither waits for the device nor tells autograd."""
+    if not len(rows):
+        return
+    ascending = rows.sort().values + 1
+    nearest = ascending[torch.searchsorted(ascending, index.keys).clamp_(max=len(rows) - 1)]
+    dropped = (nearest == index.keys) & (index.keys > 0)
+    index.keys.masked_fill_(dropped, 0)
+    index.counts.masked_fill_(dropped, 0)
+    weight.data.masked_fill_(dropped[:, None], 0)
 
 
-def watch(weight: Tensor, index: Tensor) -> None:
-    """See to it that no optimizer steps a row with the state of the row whose slot it took."""
-    if _INDEXES.get(id(weight)) is not index:
-        _INDEXES[id(weight)] = index
-        weakref.finalize(weight, _INDEXES.pop, id(weight), None)
-        _watch_optimizers()
-
-
-def after_upkeep(weight: Tensor, index: Tensor) -> None:
-    """Drop the gradient that the evicted rows have accumulated."""
-    watch(weight, index)
-    if weight.grad is not None:
-        weight.grad.masked_fill_(Index.of(index, len(weight)).flags[:, None] >= NEW, 0)
-
-
-def flags_of(weight: Tensor) -> Tensor | None:
-    """Those of the slots of a hot `weight`; None for any other parameter."""
-    index = _INDEXES.get(id(weight))
-    return None if index is None else Index.of(index, len(weight)).flags
+def stale_slots(weight: Tensor, stored_index: Tensor) -> Tensor:
+    """Whether each slot has been given to another row since `restart_state`."""
+    return (Index.of(stored_index, len(weight)).flags & STALE).bool()
 
 
 def starting_state(name: str, options: dict[str, Any]) -> Any:
@@ -196,20 +188,12 @@ def starting_state(name: str, options: dict[str, Any]) -> Any:
     return options.get({"sum": "initial_accumulator_value", "step_size": "lr"}.get(name, ""), 0)
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    """A module cannot find the optimizers that hold its parameters, so every optimizer's step asks here."""
-    register_optimizer_step_pre_hook(_restart_stale_state)
-
-
-@torch.compiler.disable
-def _restart_stale_state(optimizer: Optimizer, *_: Any) -> None:
-    groups: Iterable[dict[str, Any]] = optimizer.param_groups if _INDEXES else ()
-    for options, weight in ((group, each) for group in groups for each in group["params"]):
-        if weight.grad is None or (flags := flags_of(weight)) is None:
-            continue
-        stale = (flags & STALE).bool()
-        for name, value in optimizer.state.get(weight, {}).items():
+def restart_state(weight: Tensor, stored_index: Tensor, groups: Sequence[Group]) -> None:
+    """See to it that the optimizers of `groups` step no row with the state of the row whose slot it took."""
+    stale = stale_slots(weight, stored_index)
+    for group in groups:
+        for name, value in group.optimizer.state.get(weight, {}).items():
             if isinstance(value, Tensor) and value.shape[:1] == stale.shape:
-                value.masked_fill_(stale[:, None] if value.dim() > 1 else stale, starting_state(name, options))
-        flags.bitwise_and_(NEW)
+                by_row = stale.view(-1, *[1] * (value.dim() - 1))
+                value.masked_fill_(by_row.to(value.device), starting_state(name, group.options))
+    Index.of(stored_index, len(weight)).flags.zero_()

@@ -93,6 +93,9 @@ class Layout:
         self.core_shapes = [core for shape in self.tt_shapes.values() for core in shape.core_shapes]
         hot_shapes = [(self.hot_rows[table], shapes[table].dim) for table in self.hot_place]
         *self.gradient_offsets, self.gradient_size = gradient_offsets([*self.core_shapes, *hot_shapes])
+        # The table of each core, and then that of each hot weight.
+        self.parameter_tables = [table for table, shape in self.tt_shapes.items() for _ in shape.p]
+        self.parameter_tables += self.hot_place
         self.outer_gradient_size = self.gradient_offsets[1] if self.core_shapes else 0
 
     def features_in(self, tables: Iterable[int]) -> list[PlacedFeature]:

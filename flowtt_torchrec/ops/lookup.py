@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import ON_BAD_ID, Batch, Reports, check_batch
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
@@ -18,7 +18,6 @@ from flowtt_torchrec.ops.layout import Feature, Layout, split_gradient
 from flowtt_torchrec.ops.reduced import ReducedBackend
 from flowtt_torchrec.ops.table import Tables, tt_tables
 from flowtt_torchrec.ops.torch_backend import TorchBackend
-from flowtt_torchrec.ops.update import CoreUpdate, ForwardCall, refuse_compiled_autograd
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
 DEFAULT_WORKSPACE_BYTES = 256 * 2**20
@@ -31,8 +30,11 @@ class Backend(Protocol):
     def group(self, tables: Tables, batch: Batch) -> Any:
         """Start grouping the ids for a later `forward`, and return that; or None, where it would gain nothing."""
 
-    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...]) -> None:
-        """Count the batch for the hot rows of the `chosen` tables, and admit and evict rows."""
+    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...], skipped: Tensor | None = None) -> None:
+        """Count the batch for the hot rows of the `chosen` tables, and admit and evict rows.
+
+        `skipped` is int32, with an entry for each table. A table whose entry is nonzero is left as it is.
+        """
 
     def forward(self, tables: Tables, batch: Batch, trains: bool, grouping: Any = None) -> tuple[Tensor, Any]:
         """The output, and if it `trains`, the grouping of the ids for the gradients to reuse."""
@@ -95,39 +97,23 @@ class Lookup:
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_spec, (self.spec,)
 
-    def __call__(
-        self,
-        tables: Tables,
-        batch: Batch,
-        update_of: Callable[[list[Tensor]], CoreUpdate | None] = lambda _: None,
-        grouping: Any = None,
-    ) -> Tensor:
-        """The output for `batch`.
-
-        `update_of(parameters)` gives the update that takes their gradient, or None to send it through autograd. It is
-        asked once the device has work, since going over hundreds of tables takes the host a while. `grouping` comes
-        from `group`, or is None.
-        """
-        trains, backend = torch.is_grad_enabled(), self.backend_for(tables, batch)
-        out, grouping = backend.forward(tables, batch, trains, grouping)
+    def __call__(self, tables: Tables, batch: Batch) -> Tensor:
+        """The output for `batch`. The gradients of the tables' parameters go through autograd."""
+        trains = torch.is_grad_enabled()
+        backend = self.backend_for(tables, batch)
+        with internals.without_subclasses():
+            out, grouping = backend.forward(tables, batch, trains)
         if not trains:
             return out
-        for _, weight, index in tables.hot_tensors:
-            hot.watch(weight, index)
-        call, update = ForwardCall(backend, tables, grouping), update_of(tables.parameters)
-        leaves = (None, *tables.parameters) if update is None else update.watch(call)
-        return _LookupFunction.apply([out], call, update, batch, batch.weights, *leaves)
+        return _LookupFunction.apply([out], (backend, tables, grouping), batch, batch.weights, *tables.parameters)
 
     def group(self, tables: Tables, batch: Batch) -> Any:
         """Start grouping the ids of a later call, so that the device has work meanwhile."""
         return self.backend_for(tables, batch).group(tables, batch)
 
-    def upkeep(self, tables: Tables, batch: Batch, chosen: Sequence[int]) -> None:
-        """Before a call that trains them: let `batch` decide which rows of the `chosen` tables are hot."""
-        if chosen := tuple(filter(self.layout.features_of.__getitem__, chosen)):
-            self.backend_for(tables, batch).upkeep(tables, batch, chosen)
-            for place in chosen:
-                hot.after_upkeep(*tables.hot_tensors[self.layout.hot_place[place]][1:])
+    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...], skipped: Tensor | None = None) -> None:
+        """After a step from `batch`: let it decide which rows of the `chosen` tables, which have features, are hot."""
+        self.backend_for(tables, batch).upkeep(tables, batch, chosen, skipped)
 
     def backend_for(self, tables: Tables, batch: Batch) -> Backend:
         """Check `batch`, and return the backend for the device of `tables`."""
@@ -136,9 +122,15 @@ class Lookup:
             self.backends[tables.device] = create_backend(self.layout, tables, *self.options)
         return self.backends[tables.device]
 
-    def check_ids(self) -> None:
-        """Wait for the lookups made so far, compiled ones too, and report their bad ids and offsets."""
-        for lookup in self, _shared(self.spec):
+    def check_ids(self, first_core: Tensor | None = None) -> None:
+        """Wait for the lookups made so far, and report their bad ids and offsets.
+
+        With `first_core`, that takes in the lookups that graphs have made in the model whose first core it is.
+        """
+        lookups = [self]
+        if first_core is not None:
+            lookups.append(_lookup_of_model(first_core, self.spec))
+        for lookup in lookups:
             for backend in lookup.backends.values():
                 backend.check_ids()
 
@@ -153,7 +145,22 @@ def _from_spec(spec: str) -> Lookup:
     return Lookup(names, [TTShape(*shape) for shape in shapes], features, *options)
 
 
-_shared = functools.cache(_from_spec)
+@functools.cache
+def _layout_of(spec: str) -> Layout:
+    return _from_spec(spec).layout
+
+
+# The operators' lookups: by the storage of a model's first core, then by that core's place in it and the spec.
+_BY_MODEL: weakref.WeakKeyDictionary[Any, dict[tuple[int, str], Lookup]] = weakref.WeakKeyDictionary()
+
+
+def _lookup_of_model(first_core: Tensor, spec: str) -> Lookup:
+    """An operator gets only tensors and a spec, which models of one architecture share. Each needs its own backend."""
+    lookups = _BY_MODEL.setdefault(first_core.untyped_storage(), {})
+    key = int(first_core.storage_offset()), spec
+    if key not in lookups:
+        lookups.setdefault(key, _from_spec(spec))
+    return lookups[key]
 
 
 class _LookupFunction(torch.autograd.Function):
@@ -163,51 +170,40 @@ class _LookupFunction(torch.autograd.Function):
     def forward(
         ctx: Any,
         out: list[Tensor],
-        call: ForwardCall,
-        update: CoreUpdate | None,
+        call: tuple[Backend, Tables, Any],
         batch: Batch,
         weights: Tensor | None,
-        update_leaf: Tensor | None,
-        *cores: Tensor,
+        *parameters: Tensor,
     ) -> Tensor:
-        ctx.call, ctx.update, ctx.sizes, ctx.linked = call, update, batch[3:], len(cores)
-        ctx.save_for_backward(batch.ids, batch.offsets, weights, *(() if update else cores))
+        ctx.backend, ctx.tables, ctx.grouping = call
+        ctx.form = batch.size, batch.keys
+        ctx.save_for_backward(batch.ids, batch.offsets, weights, *parameters)
         return out[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             return torch.autograd.function.once_differentiable(_LookupFunction.backward)(ctx, grad)  # type: ignore[no-any-return]
-        call, update = ctx.call, ctx.update
-        ids, offsets, weights, *cores = ctx.saved_tensors
-        batch, tables = Batch(ids, offsets, weights, *ctx.sizes), call.tables
-        if update:
-            refuse_compiled_autograd()
-            leaf, *linked = (node for node, _ in ctx.next_functions[-1 - ctx.linked :])
-            if not (updates := internals.backward_reaches(leaf)) or ctx.needs_input_grad[4]:
-                update.check_unchanged(call)
-        elif any(core is not held for core, held in zip(cores, tables.parameters, strict=True)):
+        ids, offsets, weights, *parameters = ctx.saved_tensors
+        tables = ctx.tables
+        if any(saved is not held for saved, held in zip(parameters, tables.parameters, strict=True)):
             # A hook on saved tensors, as under checkpointing or offloading, has given back other ones.
-            tables = tables.with_parameters(cores)
-        arguments = (tables, batch, grad, call.grouping)
-        d_weights = call.backend.weight_gradient(*arguments) if ctx.needs_input_grad[4] else None
-        d_cores: Sequence[Tensor | None] = [None] * ctx.linked
-        wants_cores = any(ctx.needs_input_grad[6:])
-        if update:
-            if updates:
-                update.receive(call, batch, grad)
-                return None, None, None, None, d_weights, None, *d_cores
-            if wants_cores := any(map(internals.backward_reaches, linked)):
-                update.check_named_gradients(ctx.linked)
-        if wants_cores:
-            d_cores = split_gradient(call.backend.core_gradient(*arguments), tables.parameters)
-        call.grouping = None
-        return None, None, None, None, d_weights, None, *d_cores
+            tables = tables.with_parameters(parameters)
+        arguments = tables, Batch(ids, offsets, weights, *ctx.form), grad, ctx.grouping
+        ctx.grouping = None
+        d_weights = None
+        d_parameters: Sequence[Tensor | None] = [None] * len(parameters)
+        with internals.without_subclasses():
+            if ctx.needs_input_grad[3]:
+                d_weights = ctx.backend.weight_gradient(*arguments)
+            if any(ctx.needs_input_grad[4:]):
+                d_parameters = split_gradient(ctx.backend.core_gradient(*arguments), parameters)
+        return None, None, None, d_weights, *d_parameters
 
 
 def _tables(parameters: list[Tensor], indexes: list[Tensor], spec: str) -> Tables:
     """`indexes` has each table's order, empty in place of None, or one empty order for all; then the hot rows'."""
-    layout = _shared(spec).layout
+    layout = _layout_of(spec)
     cores, orders = len(layout.core_shapes), len(indexes) - len(layout.hot_place)
     listed = [order if order.numel() else None for order in indexes[:orders]]
     listed = listed if any(order is not None for order in listed) else []
@@ -228,7 +224,7 @@ def _lookup(
     spec: str,
 ) -> Tensor:
     tables, batch = _tables(parameters, indexes, spec), Batch(ids, offsets, weights, size, tuple(keys))
-    return _shared(spec).backend_for(tables, batch).forward(tables, batch, False)[0]
+    return _lookup_of_model(parameters[0], spec).backend_for(tables, batch).forward(tables, batch, False)[0]
 
 
 @torch.library.custom_op("flowtt::lookup_backward", mutates_args=())
@@ -246,7 +242,7 @@ def _lookup_backward(
 ) -> Tensor:
     """The gradient of the weights, or else the flat gradient of the parameters."""
     tables, batch = _tables(parameters, indexes, spec), Batch(ids, offsets, weights, size, tuple(keys))
-    backend = _shared(spec).backend_for(tables, batch)
+    backend = _lookup_of_model(parameters[0], spec).backend_for(tables, batch)
     return (backend.weight_gradient if of_weights else backend.core_gradient)(tables, batch, grad, None)
 
 
@@ -254,7 +250,7 @@ def _lookup_backward(
 def _(
     parameters: list[Tensor], ids: Tensor, offsets: Tensor, weights: Any, size: int, keys: Any, indexes: Any, spec: str
 ) -> Tensor:
-    return parameters[0].new_empty(_shared(spec).layout.output_shape(ids.shape[0], size))
+    return parameters[0].new_empty(_layout_of(spec).output_shape(ids.shape[0], size))
 
 
 @_lookup_backward.register_fake
@@ -270,7 +266,7 @@ def _(
     indexes: Any,
     spec: str,
 ) -> Tensor:
-    return grad.new_empty(ids.shape if of_weights else (_shared(spec).layout.gradient_size,))
+    return grad.new_empty(ids.shape if of_weights else (_layout_of(spec).gradient_size,))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Serves tables of two and of four cores through a backend that takes three."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,15 +20,18 @@ class ReducedBackend:
 
     def __init__(self, layout: Layout, tables: Tables, create: Callable[[Layout, Tables], Any]) -> None:
         self._gradient_size = layout.gradient_size
-        # Each table's derived core stays at one address, which spares describing it to the kernels in every call.
-        self._derived: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._other_depths = [place for place, depth in enumerate(layout.depths) if depth != NUM_CORES]
+        # A derived core stays at one address, which spares describing it to the kernels in every call. It belongs to
+        # the storage of the first core that it is derived from, so that two models never share one.
+        self._derived: weakref.WeakKeyDictionary[Any, dict[tuple[int, int], Tensor]] = weakref.WeakKeyDictionary()
+        self._of_staying: weakref.WeakKeyDictionary[Tables, Tables] = weakref.WeakKeyDictionary()
         self._inner = create(layout.reduced(), self._reduce(tables))
 
     def group(self, tables: Tables, batch: Batch) -> None:
         """Grouping ahead would write the derived cores on another stream."""
 
-    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...]) -> None:
-        self._inner.upkeep(self._reduce(tables), batch, chosen)
+    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...], skipped: Tensor | None = None) -> None:
+        self._inner.upkeep(self._reduce(tables), batch, chosen, skipped)
 
     def forward(self, tables: Tables, batch: Batch, trains: bool, grouping: None = None) -> tuple[Tensor, Any]:
         return self._inner.forward(self._reduce(tables), batch, trains)  # type: ignore[no-any-return]
@@ -49,12 +53,22 @@ class ReducedBackend:
         self._inner.check_ids()
 
     def _reduce(self, tables: Tables) -> Tables:
-        each = []
+        """`tables` with three cores each. Those that are derived get their present values."""
         with torch.inference_mode(False), torch.no_grad():
-            for place, table in enumerate(tables.each):
-                cores = to_three(table.cores)
-                for k, core in enumerate(cores):
-                    if all(core is not own for own in table.cores):
-                        cores[k] = self._derived.setdefault((place, core.dtype), core.contiguous()).copy_(core)
-                each.append(table._replace(cores=cores))
-        return Tables(each, tables.device)
+            derived = {place: self._three_cores(place, tables.each[place].cores) for place in self._other_depths}
+        if tables in self._of_staying:
+            return self._of_staying[tables]
+        each = [table._replace(cores=derived.get(place, table.cores)) for place, table in enumerate(tables.each)]
+        reduced = Tables(each, tables.device, stays=tables.stays)
+        if tables.stays:
+            self._of_staying[tables] = reduced
+        return reduced
+
+    def _three_cores(self, place: int, cores: Sequence[Tensor]) -> list[Tensor]:
+        kept = self._derived.setdefault(cores[0].untyped_storage(), {})
+        key = place, int(cores[0].storage_offset())
+        three = to_three(cores)
+        for k, core in enumerate(three):
+            if all(core is not own for own in cores):
+                three[k] = kept.setdefault(key, core.contiguous()).copy_(core)
+        return three

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +80,29 @@ class Tables:
         each = [table._replace(cores=[next(given) for _ in table.cores]) for table in self.each]
         each = [table if table.hot_weight is None else table._replace(hot_weight=next(given)) for table in each]
         return Tables(each, self.device)
+
+    def with_tensors(self, convert: Callable[[Tensor], Tensor], stays: bool = False) -> "Tables":
+        """The same tables with `convert` of each tensor."""
+        each = []
+        for cores, *parts in self.each:
+            converted = [None if part is None else convert(part) for part in parts]
+            each.append(Table([convert(core) for core in cores], *converted))
+        return Tables(each, self.device, stays=stays)
+
+    def copy(self) -> "Tables":
+        """The same tables with a copy of all that a step changes."""
+        copies = self.with_parameters([parameter.clone() for parameter in self.parameters])
+        each = list(copies.each)
+        for place, _, index in self.hot_tensors:
+            each[place] = each[place]._replace(hot_index=index.clone())
+        return Tables(each, self.device, stays=True)
+
+    def training_hot_tables(self) -> list[int]:
+        """The places of the tables whose hot rows are in training mode. Bare tensors have no mode."""
+        return []
+
+    def watch(self, on_change: Callable[[], None]) -> None:
+        """Have whatever holds the tensors call `on_change` when one is replaced. Bare tensors have no holder."""
 
 
 def tt_tables(

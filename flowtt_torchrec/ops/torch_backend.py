@@ -240,10 +240,12 @@ class TorchBackend:
     def group(self, tables: Tables, batch: Batch) -> None:
         """A CPU has nothing to overlap grouping with."""
 
-    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...]) -> None:
+    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...], skipped: Tensor | None = None) -> None:
         if not has_sound_offsets(batch):
             raise ValueError(BAD_OFFSETS)
         for table in chosen:
+            if skipped is not None and skipped[table]:
+                continue
             _, order, _, _, weight, stored = tables.each[table]
             assert weight is not None
             assert stored is not None

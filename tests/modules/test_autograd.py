@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import re
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 from torchrec import KeyedJaggedTensor
 
 from flowtt_torchrec import TTEmbeddingBagCollection, decompress
-from flowtt_torchrec.ops import update
 from tests.modules.helpers import random_features, tt
 from tests.reference import assert_close
 
@@ -123,35 +121,39 @@ def test_autograd_grad_returns_gradients_and_steps_nothing(device):
     assert_same_cores(fused, plain)
 
 
-def test_a_job_that_starts_by_naming_cores_may_have_many_tables(kernel_device, monkeypatch):
-    monkeypatch.setattr(update, "LINKED_CORES", 3)
-    fused, plain, step = twins(kernel_device)
-    for named in (True, False) * 3:
-        features = random_features(kernel_device)
+@pytest.mark.parametrize("named", [slice(None), slice(1), slice(4, 5)], ids=str)
+def test_naming_cores_steps_just_those_whenever_a_job_does_it(device, named):
+    fused, plain, step = twins(device)
+    for is_named in (False, False, True) * 2:
+        features = random_features(device)
         for bags in fused, plain:
-            loss(bags, features).backward(inputs=list(bags.parameters())[-1:] if named else None)
+            inputs = list(bags.parameters())[named] if is_named else None
+            (loss(bags, features) + l2(bags.embedding_bags["item"])).backward(inputs=inputs)
         step()
     assert_same_cores(fused, plain)
 
 
-@pytest.mark.parametrize("named", [slice(None), *(slice(k, k + 1) for k in range(6))], ids=str)
-def test_naming_any_core_of_many_tables_later_is_refused(kernel_device, monkeypatch, named):
-    monkeypatch.setattr(update, "LINKED_CORES", 3)
-    fused, *_ = twins(kernel_device)
-    cores, features = list(fused.parameters())[named], random_features(kernel_device)
+def test_autograd_grad_adds_a_regularizers_part_and_knows_unused_cores(device):
+    fused, plain, _ = twins(device)
+    features = random_features(device)
+    found = [torch.autograd.grad(loss(bags, features) + l2(bags), list(bags.parameters())) for bags in (fused, plain)]
+    for pair in zip(*found, strict=True):
+        assert_close(*pair)
+    cores = list(fused.parameters())
+    with pytest.raises(RuntimeError, match="allow_unused=True"):
+        torch.autograd.grad(cores[0].sum(), cores)
+    assert torch.autograd.grad(cores[0].sum(), cores, allow_unused=True)[1] is None
+    assert_same_cores(fused, plain)
 
-    def plain_then_named():
-        loss(fused, features).backward()
-        loss(fused, features).backward(inputs=cores)
 
-    with pytest.raises(RuntimeError, match=re.escape("backward(inputs=...) cannot take their gradients")):
-        [plain_then_named() for _ in range(2 if len(cores) == 1 else 1)]
-
-
-@pytest.mark.parametrize("name", [name for name in PASSES if name != "named inputs"])
-def test_many_tables_make_the_same_steps(kernel_device, monkeypatch, name):
-    monkeypatch.setattr(update, "LINKED_CORES", 3)
-    test_a_pass_makes_one_step_from_its_whole_gradient(kernel_device, name)
+def test_a_regularizer_from_before_a_step_is_refused(device):
+    fused, *_ = twins(device)
+    features = random_features(device)
+    first = loss(fused, features)
+    stale = l2(fused)
+    first.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
 
 
 @pytest.mark.parametrize("retains", [False, True])
@@ -176,9 +178,10 @@ def test_changing_the_cores_by_hand_before_backward_is_an_error(device):
         value.backward()
 
 
-def warmed_up_as_if_many(device, monkeypatch):
-    """Twins after two steps. A collection of many tables checks itself less on the way to its kernels."""
-    (fused, plain, step), features = twins(device, torch.optim.SGD, {"lr": 0.5}), random_features(device)
+def warmed_up(device):
+    """Twins after two steps."""
+    fused, plain, step = twins(device, torch.optim.SGD, {"lr": 0.5})
+    features = random_features(device)
     for _ in range(2):
         loss(fused, features).backward()
         loss(plain, features).backward()
@@ -186,22 +189,33 @@ def warmed_up_as_if_many(device, monkeypatch):
     return fused, plain, step, features
 
 
-@pytest.mark.parametrize("change", ["values", "memory"])
-def test_many_tables_notice_a_change_before_backward_too(kernel_device, monkeypatch, change):
-    fused, _, _, features = warmed_up_as_if_many(kernel_device, monkeypatch)
-    value, core = loss(fused, features), item_cores(fused)[1]
-    kept = core.data
-    if change == "values":
-        core.detach().mul_(2)
-    else:
-        core.data = kept.clone()
+CHANGES = {
+    "in place": lambda bags, core: core.mul_(2),
+    "detached": lambda bags, core: core.detach().mul_(2),
+    "a slice": lambda bags, core: core[0].zero_(),
+    "foreach": lambda bags, core: torch._foreach_mul_([core], 2),
+    "out": lambda bags, core: torch.mul(core, 2, out=core),
+    "init": lambda bags, core: torch.nn.init.normal_(core),
+    "state dict": lambda bags, core: bags.state_dict()["embedding_bags.item.cores.1"].mul_(2),
+    "memory": lambda bags, core: setattr(core, "data", core.data.clone()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_any_change_before_backward_raises_before_anything_is_stepped(device, change):
+    fused, _, _, features = warmed_up(device)
+    value = loss(fused, features)
+    with torch.no_grad():
+        CHANGES[change](fused, item_cores(fused)[1])
+    before = copy.deepcopy(fused)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         value.backward()
+    torch.testing.assert_close(fused.state_dict(), before.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("change", ["memory", "hook", "frozen", "rate"])
-def test_a_change_between_steps_is_followed(device, monkeypatch, change):
-    fused, plain, step, features = warmed_up_as_if_many(device, monkeypatch)
+def test_a_change_between_steps_is_followed(device, change):
+    fused, plain, step, features = warmed_up(device)
     kept = []
     for bags in fused, plain:
         for core in item_cores(bags):
@@ -233,6 +247,7 @@ def test_a_failed_pass_leaves_nothing_for_the_next(device):
     assert_same_cores(fused, plain)
 
 
+@pytest.mark.filterwarnings("ignore:.*shares its cores")
 def test_collections_that_share_a_table_step_it_once(device):
     fused, plain, step = twins(device)
     others = [TTEmbeddingBagCollection(tables()[1:], device=device) for _ in range(2)]

@@ -67,7 +67,7 @@ def whole(model):
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-def test_many_tables_may_move_between_steps(kernel_device, monkeypatch, ordered):
+def test_tables_may_move_between_steps(kernel_device, ordered):
     more = {"tt_order": torch.randperm(ROWS)} if ordered else {}
     still = collection(**more).to(kernel_device)
     moved, old = copy.deepcopy(still), []
@@ -75,7 +75,7 @@ def test_many_tables_may_move_between_steps(kernel_device, monkeypatch, ordered)
     for model in still, moved:
         apply_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.01})
     for step in range(9):
-        for tensor in [*table.parameters(), table.hot.index, *[table.order] * ordered] * (step % 4 == 3):
+        for tensor in list(table.parameters()) * (step % 4 == 3):
             old.append(tensor.data)
             tensor.data = tensor.data.clone()
             old[-1].zero_()
@@ -93,17 +93,11 @@ def test_an_admitted_row_trains_as_a_new_parameter(device, name, how):
     reference, optimizer, evictions = kind(exact, **options), kind(model.parameters(), **options), 0
     if how == "in backward":
         apply_in_backward(kind, model.parameters(), options)
-    for step in range(30):
-        before, ids = keys_of(model), drifting(step)
+    for step in range(60 if how == "accumulating" else 30):
+        ids = drifting(step)
+        before = keys_of(model)
         out = model(features(ids, device)).values()
-        taken = keys_of(model) != before
-        evictions += int((taken & (before > 0)).sum())
-        for tensor in filter(torch.is_tensor, (weight.data, weight.grad)):
-            tensor[taken] = 0
-        for key, value in reference.state[weight].items():
-            if value.dim():
-                value[taken] = 0.5 if key == "sum" else 0
-        wanted = rows_of(cores, ids) + addends_of(weight, model.state_dict()[INDEX].cpu(), ids)
+        wanted = rows_of(cores, ids) + addends_of(weight, model.state_dict()[INDEX].cpu().clone(), ids)
         assert_close(out, wanted)
         for values in out, wanted:
             values.sin().sum().backward()
@@ -111,6 +105,12 @@ def test_an_admitted_row_trains_as_a_new_parameter(device, name, how):
             for each in reference, optimizer:
                 each.step()
                 each.zero_grad()
+        taken = keys_of(model) != before
+        evictions += int((taken & (before > 0)).sum())
+        weight.data[taken] = 0
+        for key, value in reference.state[weight].items():
+            if value.dim():
+                value[taken] = 0.5 if key == "sum" else 0
     assert evictions > 3
     for pair in zip(model.parameters(), exact, strict=True):
         assert_close(*pair)
@@ -118,9 +118,10 @@ def test_an_admitted_row_trains_as_a_new_parameter(device, name, how):
 
 def test_admitting_changes_no_output(device):
     model = collection(device)
+    apply_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1})
     before = whole(model)
     for step in range(5):
-        model(features(drifting(step), device))
+        (0 * model(features(drifting(step), device)).values()).sum().backward()
     assert keys_of(model).count_nonzero() == 5
     assert torch.equal(whole(model), before)
 
@@ -134,15 +135,26 @@ def test_evaluation_changes_nothing(device, how):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing_counts_a_batch_once(reentrant):
+def test_activation_checkpointing_counts_a_batch_once(reentrant, fused):
     plain, model = collection(), collection()
-    for step in range(4):
-        batch, scale = features(drifting(step)), torch.ones((), requires_grad=True)
-        plain(batch)
-        out = checkpoint(lambda by, batch=batch: by * model(batch).values(), scale, use_reentrant=reentrant)
-        out.sum().backward()
-    assert torch.equal(model.state_dict()[INDEX], plain.state_dict()[INDEX])
+    scale = torch.ones((), requires_grad=True)
+    for own in plain, model:
+        optimizer = torch.optim.SGD(own.parameters(), 0.01)
+        if fused:
+            apply_in_backward(torch.optim.SGD, own.parameters(), {"lr": 0.01})
+        for step in range(4):
+
+            def block(by, own=own, step=step):
+                return by * own(features(drifting(step))).values()
+
+            out = checkpoint(block, scale, use_reentrant=reentrant) if own is model else block(scale)
+            out.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert model.state_dict()[INDEX][0] == 4 * 60
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
 def test_a_compiled_model_trains_and_evaluates_alike():
@@ -166,7 +178,8 @@ def test_sequences_hashed_ids_and_growth():
     ]
     model, batch = TTEmbeddingCollection(configs), features(torch.tensor([7, 7, 9]))
     apply_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1})
-    sum(each.values().sum() for each in model(batch).values()).backward()
+    for _ in range(2):
+        sum(each.values().sum() for each in model(batch).values()).backward()
     assert all(table.hot.weight.any() for table in model.embeddings.values())
     before = model.eval()(batch)["f@plain"].values()
     assert torch.equal(grow(model, {"plain": 5 * ROWS})(batch)["f@plain"].values(), before)

@@ -1,29 +1,35 @@
 import pytest
 import torch
 
-from flowtt_torchrec.ops.layout import gradient_offsets, split_gradient
-from flowtt_torchrec.ops.update import _Step
-from tests.reference import assert_close
+from flowtt_torchrec.tt.shape import TTShape
+from tests.ops.cases import Case
+from tests.ops.test_update import through_store
+from tests.reference import assert_close, doubles
 
 KINDS = [torch.optim.SGD, torch.optim.Adagrad, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, None]
 
 
-@pytest.mark.parametrize("size", [1, 4095, 8196])
-def test_one_step_serves_cores_of_any_size_under_different_optimizers(device, size):
-    cores = [torch.randn(size + place, device=device, requires_grad=True) for place in range(len(KINDS))]
-    twins = [core.detach().clone().requires_grad_() for core in cores]
-    fused, plain = (
-        [kind and kind([core], lr=0.1) for kind, core in zip(KINDS, each, strict=True)] for each in (cores, twins)
-    )
-    optimizer = _Step(cores, [[each] if each else [] for each in fused], [True] * len(cores), [])
+@pytest.mark.parametrize("p", [(1, 1, 1), (455, 151, 457), (912, 304, 456)])
+def test_one_step_serves_cores_of_any_size_under_different_optimizers(device, p):
+    """The cores have a few floats, about as many as a block takes, or a few blocks' worth."""
+    case = Case.draw(device, [TTShape(p[0] * p[1] * p[2], 27, p, (3, 3, 3), (3, 3))] * 2)
+    exact = doubles(case.cores)
+
+    def optimizers_of(cores):
+        options = [{} if kind is torch.optim.SGD else {"eps": 0.1} for kind in KINDS]
+        return [
+            [kind([core], 0.01, **own)] if kind else [] for kind, core, own in zip(KINDS, cores, options, strict=True)
+        ]
+
+    look_up = through_store(case, optimizers_of(case.cores))
+    plain = [optimizer for own in optimizers_of(exact) for optimizer in own]
     for _ in range(3):
-        flat = torch.randn(gradient_offsets([core.shape for core in cores])[-1], device=device)
-        for twin, gradient, own in zip(twins, split_gradient(flat.clone(), twins), plain, strict=True):
-            twin.backward(gradient)
-            if own:
-                own.step()
-                own.zero_grad()
-        with torch.no_grad():
-            optimizer(flat)
-    for pair in [*zip(cores, twins, strict=True), (cores[-1].grad, twins[-1].grad)]:
+        out = look_up()
+        grad = torch.randn_like(out)
+        out.backward(grad)
+        case.expected(exact, None).backward(grad.double())
+        for optimizer in plain:
+            optimizer.step()
+            optimizer.zero_grad()
+    for pair in [*zip(case.cores, exact, strict=True), (case.cores[-1].grad, exact[-1].grad)]:
         assert_close(*pair)

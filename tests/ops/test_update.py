@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import grouping as grouping_module
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
-from flowtt_torchrec.ops.update import CoreUpdate
+from flowtt_torchrec.ops.store import Store
+from flowtt_torchrec.ops.table import Tables, tt_tables
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case
 from tests.ops.test_kernel_paths import grouping  # noqa: F401
@@ -26,6 +28,16 @@ def kernel_steps(monkeypatch):
     return steps
 
 
+def through_store(case, optimizers):
+    """What looks up the batch of `case` in a store, which steps each parameter by its `optimizers`."""
+    layout = case.lookup.layout
+    tables = Tables(tt_tables(case.cores, case.orders, layout.depths, case.hots), case.cores[0].device)
+    store = Store(case.lookup, lambda: tables, optimizers)
+    keys = tuple(range(1 + max(feature.key for feature in layout.features)))
+    batch = Batch(case.ids, case.offsets, case.weights, case.lengths.shape[1], keys)
+    return lambda: store(batch)[:, : layout.shapes[0].dim if layout.sequences else None]
+
+
 def check_steps(case, choice, steps=2):
     for core in case.cores:
         core.data /= 4
@@ -33,9 +45,9 @@ def check_steps(case, choice, steps=2):
     for twin, core in zip(exact, case.parameters, strict=True):
         twin.requires_grad_(core.requires_grad)
     optimizer, reference = (choice[0](cores, **choice[1]) for cores in (case.parameters, exact))
-    update = CoreUpdate(case.parameters, [[optimizer]] * len(exact))
+    look_up = through_store(case, [[optimizer]] * len(exact))
     for _ in range(steps):
-        out = case.run(lambda _: update)
+        out = look_up()
         out.backward(grad := torch.randn_like(out))
         reference.zero_grad()
         case.expected(exact, None).backward(grad.double())
@@ -89,8 +101,8 @@ def test_a_batch_that_is_sorted_in_pieces_takes_the_whole_gradient(kernel_device
 @pytest.mark.gpu
 def test_memory_follows_the_batch():
     case = Case.draw("cuda", [TTShape.choose(4 * 10**7, 64, 32)] * 20, size=16)
-    update = CoreUpdate(case.cores, [[torch.optim.Adagrad(case.cores)]] * len(case.cores))
+    look_up = through_store(case, [[torch.optim.Adagrad(case.cores)]] * len(case.cores))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    case.run(lambda _: update).sum().backward()
+    look_up().sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 0.1 * sum(core.nbytes for core in case.cores)

@@ -13,7 +13,7 @@ from flowtt_torchrec.distributed.planner.cost_model import CostModel, call_terms
 from flowtt_torchrec.distributed.planner.work import Work
 from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
 from flowtt_torchrec.modules.optimizer_rule import Choice, choose_optimizer, has_default_optimizer
-from flowtt_torchrec.ops.cuda.optimizer import follows_gradient
+from flowtt_torchrec.ops.member import follows_gradient
 from flowtt_torchrec.tt.shape import TTShape
 
 FLOAT_BYTES, ID_BYTES = 4, 8

@@ -137,10 +137,10 @@ class CudaBackend:
                 grouping.prepare(call, batch, addresses, stream)
         return groupings
 
-    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...]) -> None:
+    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...], skipped: Tensor | None = None) -> None:
         if chosen not in self._upkeeps:
             self._upkeeps[chosen] = Upkeep(self._gpu, self._layout, chosen)
-        self._upkeeps[chosen](batch, self.locate(tables))
+        self._upkeeps[chosen](batch, self.locate(tables), skipped)
 
     def forward(
         self, tables: Tables, batch: Batch, trains: bool, grouping: list[Grouping] | None = None

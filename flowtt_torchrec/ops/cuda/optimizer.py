@@ -1,149 +1,212 @@
-"""Updates many cores in one launch, from the hyperparameters and the state of their `torch.optim` optimizers."""
+"""Launches the kernels of csrc/optimizer.cu, which step many parameters as their `torch.optim` optimizers would."""
 
-from collections.abc import Sequence
-from itertools import chain
-from operator import attrgetter
-from typing import Any, NamedTuple
+import ctypes
+from collections.abc import Iterable, Sequence
+from ctypes import c_double, c_float, c_int, c_int64, c_uint64
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW
 
 from flowtt_torchrec.ops import hot
-from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
-from flowtt_torchrec.ops.cuda.tiling import THREADS
+from flowtt_torchrec.ops.layout import HOT, MIDDLE, OUTER, Layout
+from flowtt_torchrec.ops.member import Group, Member
 
-# Four vectors per thread: enough to hide the loads of a block's descriptor.
+THREADS = 256
+# Four vectors per thread: enough to hide the loads of a block's descriptors.
 BLOCK_FLOATS = 4096
 # The blocks that look for the stale slots of one table's hot rows.
 RESTART_BLOCKS = 64
-CONSTANTS = {"BLOCK_FLOATS": BLOCK_FLOATS}
-# The kernel's `Rule` for each class. A subclass may have another `step`, so it does not count.
-_RULES: dict[type, int] = {SGD: 0, Adagrad: 1, Adam: 2, AdamW: 2}
+CONSTANTS = {"BLOCK_FLOATS": BLOCK_FLOATS, "STALE": hot.STALE}
+KERNELS = "prepare_step", "find_not_finite", "update_weights", "restart_state"
+# The sizes of the records that only kernels read and write.
+SCHEDULE_BYTES = 8
+RATE_BYTES = 16
+# The values of the kernels' `Rule`.
+RULES: dict[type, int] = {SGD: 0, Adagrad: 1, Adam: 2, AdamW: 2}
+FOREIGN = 3
 
 
-def follows_gradient(kind: type | None, options: dict[str, Any]) -> bool:
-    """Whether a step of the optimizer class `kind` leaves the elements without a gradient as they are."""
-    return kind in (SGD, Adagrad) and not (options.get("weight_decay") or options.get("momentum"))
+class Setting(ctypes.Structure):
+    _fields_ = (
+        *((name, c_double) for name in ("lr", "weight_decay", "eps", "beta1", "beta2")),
+        *((name, c_int) for name in ("rule", "maximize", "nesterov", "decoupled")),
+        ("first_start", c_float),
+        ("unused", c_int),
+    )
 
 
-class Member(NamedTuple):
-    core: Tensor  # or a hot weight
-    optimizer: Optimizer
-    group: int  # the index of the core's entry in `optimizer.param_groups`
-    table: int  # its entry among the rates, for a middle core or a hot weight; else -1
-    gradient: int  # where the core starts in the flat gradient
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return self.optimizer.param_groups[self.group]
-
-    @property
-    def has_kernel(self) -> bool:
-        options = self.options
-        numbers = [options["lr"], *options.get("betas", ())]
-        unusual = options.get("dampening") or options.get("amsgrad") or any(map(torch.is_tensor, numbers))
-        return type(self.optimizer) in _RULES and not unusual
-
-    def state(self) -> list[Tensor]:
-        """The optimizer's tensors for this core as the kernel orders them; made as `step` would, where absent."""
-        options, kind = self.options, type(self.optimizer)
-        if kind is SGD and not options["momentum"]:
-            return []
-        names = {SGD: ["momentum_buffer"], Adagrad: ["sum", "step"]}.get(kind, ["exp_avg", "exp_avg_sq", "step"])
-        state = self.optimizer.state[self.core]
-        for name in names:
-            if state.get(name) is None:
-                start = options["initial_accumulator_value"] if name == "sum" else 0.0
-                state[name] = torch.zeros((), device="cpu") if name == "step" else torch.full_like(self.core, start)
-        return [state[name] for name in names]
+class Segment(ctypes.Structure):
+    _fields_ = (
+        *((name, c_uint64) for name in ("weights", "first", "second", "steps", "flags")),
+        *((name, c_int64) for name in ("gradient", "size")),
+        *((name, c_int) for name in ("first_block", "setting", "table", "rate", "width", "unused")),
+    )
 
 
-class FusedOptimizerStep:
-    """Does what `step()` of the members' optimizers would: `begin`, and then `apply` with their flat gradient.
+class Update(ctypes.Structure):
+    _fields_ = (
+        *((name, c_uint64) for name in ("segments", "settings", "segment_of_block", "schedules", "rates")),
+        *((name, c_uint64) for name in ("skipped", "gradient")),
+        *((name, c_int) for name in ("num_segments", "first_hot_segment", "gradient_blocks", "unused")),
+    )
 
-    If `follows_gradient` after `begin`, the backward kernel may step the members by `rates` in place of `apply`.
+
+class OptimizerKernels:
+    """The descriptors of `members` on the device, and the launches that use them.
+
+    A step is `prepare`, then `find_not_finite` and `update_all`. Where the backward kernel steps the middle cores and
+    the hot rows by `rates`, `update_outer_cores` takes the place of the last two. No descriptor ever moves, so a
+    captured step follows `change_settings`.
+
+    Args:
+        skipped: int32, with an entry for each table. A table whose entry is nonzero is left as it is.
     """
 
-    def __init__(self, gpu: Gpu, members: Sequence[Member], tables: int) -> None:
-        self._gpu, self._members = gpu, members
-        blocks = np.array([-(-member.core.numel() // BLOCK_FLOATS) for member in self._members])
-        self._first_blocks = (blocks.cumsum() - blocks).tolist()
-        self._segment_of_block = gpu.upload(np.arange(len(members), dtype=np.int32).repeat(blocks))
-        self._blocks = int(blocks.sum())
-        names = "count_steps", "update_cores", "restart_state"
-        self._kernels = [gpu.kernel("optimizer.cu", name, CONSTANTS) for name in names]
-        self._cores = [member.core for member in members]
-        self._optimizers = list(dict.fromkeys(member.optimizer for member in members))
-        self.rates, self.follows_gradient = gpu.upload(bytes(tables * structs.RATE)), False
-        self._update = structs.Update(0, self._segment_of_block.data_ptr(), 0, self.rates.data_ptr(), len(members))
-        self._segments: Tensor | None = None
-        self._described: Any = None
-        self._has_state = self._counts_steps = self._restarts = False
+    def __init__(self, gpu: Gpu, layout: Layout, members: Sequence[Member], skipped: Tensor) -> None:
+        self._gpu = gpu
+        self._layout = layout
+        self._skipped = skipped
+        self._kernels = {name: gpu.kernel("optimizer.cu", name, CONSTANTS) for name in KERNELS}
+        members = sorted(members, key=lambda member: member.kind)
 
-    def begin(self, addresses: object) -> None:
-        """Count the step, with the optimizers' present settings. `addresses` is a new object once a core has moved."""
-        changed = (
-            self._described is None or addresses is not self._described[0] or self._sources() != self._described[1]
-        )
-        if changed:
-            self._segments = self._gpu.upload(self._describe(), self._segments)
-            self._update.segments = self._segments.data_ptr()
-            groups, state = self._sources()
-            self._described = addresses, ([[dict(group) for group in own] for own in groups], state)
-        if changed or self._counts_steps:
-            self._launch(0, -(-len(self._members) // THREADS))
-        if self._restarts:
-            self._launch(2, len(self._members) * RESTART_BLOCKS)
+        groups = list(dict.fromkeys(member.groups[0] for member in members if member.has_kernel))
+        self._setting_of = {group: place for place, group in enumerate(groups)}
+        self._settings = (Setting * (len(groups) + 1))(*map(_setting, groups), Setting(rule=FOREIGN))
+        self._depends_on_steps = any(_depends_on_steps(group) for group in groups)
+        self._counts_steps = any("step" in group.state_names() for group in groups)
+        self._is_prepared = False
 
-    def apply(self, flat_gradient: Tensor) -> None:
+        # The kernels have only the addresses of these, so they are kept alive here.
+        self._operands: list[Tensor] = []
+        blocks = np.array([-(-member.parameter.numel() // BLOCK_FLOATS) for member in members])
+        first_blocks = (blocks.cumsum() - blocks).tolist()
+        segments = (Segment * len(members))(*map(self._segment, members, first_blocks))
+        kinds = np.array([member.kind for member in members])
+        self._all_blocks = int(blocks.sum())
+        self._outer_blocks = int(blocks[kinds == OUTER].sum())
+        self._hot_segments = int((kinds == HOT).sum())
+        self._segment_blocks = -(-len(members) // THREADS)
+
+        # A rate of zero leaves a parameter that is no member as it is.
+        tables = len(layout.shapes)
+        self._buffers = {
+            "segments": gpu.upload(segments),
+            "settings": gpu.upload(self._settings),
+            "segment_of_block": gpu.upload(np.arange(len(members), dtype=np.int32).repeat(blocks)),
+            "schedules": gpu.upload(bytes(len(members) * SCHEDULE_BYTES)),
+            "rates": gpu.upload(bytes((tables + len(layout.hot_place)) * RATE_BYTES)),
+            "skipped": skipped,
+        }
+        self._update = Update(**{name: buffer.data_ptr() for name, buffer in self._buffers.items()})
+        self._update.num_segments = len(members)
+        self._update.first_hot_segment = len(members) - self._hot_segments
+        hot_rates = self._update.rates + tables * RATE_BYTES if self._hot_segments else 0
+        self.rates = self._update.rates, hot_rates
+
+    def change_settings(self, groups: Iterable[Group]) -> None:
+        """Take over the present options of `groups`, whose `form` must be what it was."""
+        for group in groups:
+            if group in self._setting_of:
+                self._settings[self._setting_of[group]] = _setting(group)
+        self._gpu.upload(self._settings, self._buffers["settings"])
+        self._is_prepared = False
+
+    def prepare(self) -> None:
+        """Work out the learning rates of the coming step."""
+        if self._depends_on_steps or not self._is_prepared:
+            self._launch("prepare_step", self._segment_blocks)
+            self._is_prepared = True
+
+    def find_not_finite(self, flat_gradient: Tensor) -> None:
+        """Say in `skipped` which tables have a gradient that is not finite."""
+        self._skipped.zero_()
         self._update.gradient = flat_gradient.data_ptr()
-        self._launch(1, self._blocks)
-        self.mark_changed()
+        self._launch("find_not_finite", self._all_blocks)
 
-    def mark_changed(self) -> None:
-        """Tell autograd that the cores have been stepped."""
-        torch.autograd.graph.increment_version(self._cores)
+    def update_all(self, flat_gradient: Tensor) -> None:
+        self._update_weights(flat_gradient, self._all_blocks)
 
-    def _launch(self, kernel: int, blocks: int) -> None:
+    def update_outer_cores(self, outer_gradient: Tensor) -> None:
+        self._update_weights(outer_gradient, self._outer_blocks)
+
+    def restart_state(self) -> None:
+        """Give the hot rows that have taken another's slot the optimizer state of a new parameter."""
+        if self._hot_segments:
+            self._launch("restart_state", self._hot_segments * RESTART_BLOCKS)
+
+    def _update_weights(self, gradient: Tensor, blocks: int) -> None:
+        self._update.gradient = gradient.data_ptr()
+        self._update.gradient_blocks = blocks
+        if self._counts_steps:
+            blocks += self._segment_blocks
+        if blocks:
+            self._launch("update_weights", blocks)
+
+    def _launch(self, kernel: str, blocks: int) -> None:
         with self._gpu.current_stream() as stream:
             self._gpu.launch(self._kernels[kernel], blocks, THREADS, self._update, stream)
 
-    def _sources(self) -> tuple[list[list[dict[str, Any]]], list[int]]:
-        """The settings and the state that the descriptors are made from, listed without a loop in Python."""
-        states = chain.from_iterable(map(dict.values, map(attrgetter("state"), self._optimizers)))
-        tensors = chain.from_iterable(map(dict.values, states)) if self._has_state else ()
-        return list(map(attrgetter("param_groups"), self._optimizers)), list(map(Tensor.data_ptr, tensors))
+    def _segment(self, member: Member, first_block: int) -> Segment:
+        parameter = member.parameter
+        segment = Segment(gradient=member.offset, size=parameter.numel(), first_block=first_block, table=member.table)
+        segment.rate = -1
+        segment.setting = len(self._setting_of)
+        if not member.has_kernel:
+            return segment
+        (group,) = member.groups
+        segment.setting = self._setting_of[group]
+        segment.weights = self._address(parameter.data)
 
-    def _describe(self) -> Any:
-        records = (structs.Segment * len(self._members))()
-        self.follows_gradient = all(follows_gradient(type(each.optimizer), each.options) for each in self._members)
-        for record, member, first_block in zip(records, self._members, self._first_blocks, strict=True):
-            core, options = member.core, member.options
-            if not member.has_kernel:
-                raise RuntimeError("dampening, amsgrad and tensor learning rates must be set before the first step")
-            member.state()
-            state = member.optimizer.state.get(core, {})
+        names = group.state_names()
+        state = group.optimizer.state.get(parameter, {})
+        for name in names:
             # The step count lives on the device too, so that a CUDA graph can advance it.
-            state.update({name: value.to(core.device, non_blocking=True) for name, value in state.items()})
-            tensors = member.state()
-            self._has_state |= bool(tensors)
-            for tensor in core, *tensors:
-                check_operand(tensor, self._gpu, "a core and its optimizer state")
-            if "step" in state:
-                record.step, self._counts_steps = tensors.pop().data_ptr(), True
-            if any(tensor.shape != core.shape for tensor in tensors):
-                raise RuntimeError(f"the optimizer state does not have its core's shape, {tuple(core.shape)}")
-            record.core, record.first, record.second = [*map(Tensor.data_ptr, (core, *tensors)), 0, 0][:3]
-            record.gradient, record.size, record.first_block = member.gradient, core.numel(), first_block
-            record.rule, record.lr = _RULES[type(member.optimizer)], options["lr"]
-            record.weight_decay, record.eps = options["weight_decay"], options.get("eps", 0.0)
-            record.beta1, record.beta2 = options.get("betas") or (options.get("momentum", options.get("lr_decay")), 0)
-            record.maximize, record.nesterov = options["maximize"], options.get("nesterov", False)
-            record.decoupled, record.table = options.get("decoupled_weight_decay", False), member.table
-            if (flags := hot.flags_of(core)) is not None:
-                record.flags, record.width, self._restarts = flags.data_ptr(), core.shape[1], True
-                record.first_start = options.get("initial_accumulator_value", 0)
-        return records
+            state[name] = state[name].to(parameter.device, non_blocking=True)
+        if "step" in names:
+            names.remove("step")
+            segment.steps = self._address(state["step"])
+        for field, name in zip(("first", "second"), names, strict=False):
+            if state[name].shape != parameter.shape:
+                raise RuntimeError(f"the optimizer state does not have its core's shape, {tuple(parameter.shape)}")
+            setattr(segment, field, self._address(state[name].data))
+
+        if member.kind == MIDDLE:
+            segment.rate = member.table
+        if member.hot_index is not None:
+            segment.rate = len(self._layout.shapes) + self._layout.hot_place[member.table]
+            segment.width = parameter.shape[1]
+            flags = hot.Index.of(member.hot_index, len(parameter)).flags
+            self._operands.append(flags)
+            segment.flags = flags.data_ptr()
+        return segment
+
+    def _address(self, tensor: Tensor) -> int:
+        check_operand(tensor, self._gpu, "a core and its optimizer state")
+        self._operands.append(tensor)
+        return tensor.data_ptr()
+
+
+def _depends_on_steps(group: Group) -> bool:
+    """Whether its learning rate changes with the number of steps."""
+    return "betas" in group.options or bool(group.options.get("lr_decay"))
+
+
+def _setting(group: Group) -> Setting:
+    options = group.options
+    kind = type(group.optimizer)
+    setting = Setting(rule=RULES[kind], lr=options["lr"], weight_decay=options["weight_decay"])
+    setting.maximize = options["maximize"]
+    if kind is SGD:
+        setting.beta1 = options["momentum"]
+        setting.nesterov = options["nesterov"]
+    elif kind is Adagrad:
+        setting.eps = options["eps"]
+        setting.beta1 = options["lr_decay"]
+        setting.first_start = options["initial_accumulator_value"]
+    else:
+        setting.eps = options["eps"]
+        setting.beta1, setting.beta2 = options["betas"]
+        setting.decoupled = options["decoupled_weight_decay"]
+    return setting

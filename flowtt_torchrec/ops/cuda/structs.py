@@ -1,7 +1,7 @@
-"""The records that kernels take. csrc/call.cuh, restage.cu and optimizer.cu explain the fields."""
+"""The records that kernels take. csrc/call.cuh and restage.cu explain the fields."""
 
 import ctypes
-from ctypes import c_double, c_float, c_int, c_int64, c_short, c_uint, c_uint64
+from ctypes import c_int, c_int64, c_short, c_uint, c_uint64
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class Call(ctypes.Structure):
         *_fields(c_int, "num_tables num_features num_slices wide_ids wide_offsets batch_size num_lookups"),
         *_fields(c_int, "first_lookup end_lookup num_keys round_rows num_counters run_chunks chunk_tickets"),
         *_fields(c_int, "pieces checked_bags home_rows"),
-        *_fields(c_uint64, "caches hots hot_rates ballots"),
+        *_fields(c_uint64, "caches hots hot_rates ballots skipped"),
     )
 
 
@@ -71,19 +71,3 @@ def describe(batch: Batch, pooled: torch.Tensor) -> Call:
 
 class Restage(ctypes.Structure):
     _fields_ = (("source", Call), *_fields(c_uint64, "ids offsets weights"), *_fields(c_int, "num_keys batch_size"))
-
-
-class Segment(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_uint64, "core first second step"),
-        *_fields(c_int64, "gradient size"),
-        *_fields(c_double, "lr weight_decay eps beta1 beta2"),
-        *_fields(c_int, "first_block rule maximize nesterov decoupled table"),
-        ("flags", c_uint64),
-        ("width", c_int),
-        ("first_start", c_float),
-    )
-
-
-class Update(ctypes.Structure):
-    _fields_ = (*_fields(c_uint64, "segments segment_of_block gradient rates"), *_fields(c_int, "num_segments unused"))

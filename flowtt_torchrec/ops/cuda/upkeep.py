@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
 from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import Batch
@@ -29,10 +30,11 @@ class Upkeep:
         self._ballot_bytes = structs.BALLOT * (sum(buckets) + len(tables))
         self._bucket_blocks = len(tables) * min(-(-max(buckets) // THREADS), -(-BUCKET_BLOCKS // len(tables)))
 
-    def __call__(self, batch: Batch, addresses: np.ndarray) -> None:
+    def __call__(self, batch: Batch, addresses: np.ndarray, skipped: Tensor | None) -> None:
         gpu, call = self._gpu, structs.describe(batch, batch.ids)
         ballots = gpu.allocate(self._ballot_bytes)
         call.ballots = ballots.data_ptr()
+        call.skipped = 0 if skipped is None else skipped.data_ptr()
         id_blocks = self._wave.num_features * max(-(-min(len(batch.ids), hot.SAMPLE) // THREADS), 1)
         with gpu.current_stream() as stream:
             self._wave.describe(call, batch, addresses)

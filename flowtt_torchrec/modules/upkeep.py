@@ -1,0 +1,156 @@
+"""Admits and evicts the hot rows that no store steps, right after the job's own optimizer has stepped them.
+
+PyTorch gives a parameter no way to its optimizers. So when a hot weight has been given to one, the next backward pass
+looks among the living objects for those that hold it, and puts step hooks on just these.
+"""
+
+import collections
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torchrec.optim.keyed import KeyedOptimizer
+
+from flowtt_torchrec import internals
+from flowtt_torchrec.ops import hot
+from flowtt_torchrec.ops.addends import slots_of
+from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.lookup import Lookup
+from flowtt_torchrec.ops.member import Group
+from flowtt_torchrec.ops.table import Tables
+
+# A step counts at most this many of the latest batches. The bound matters for hot rows that nothing ever steps.
+MAX_WAITING_BATCHES = 64
+
+
+@dataclass
+class _Waiting:
+    """A batch whose gradient has reached the hot rows of `tables`, which are still to be stepped."""
+
+    batch: Batch
+    tables: set[int]
+    backward_pass: int
+
+
+class OwnOptimizerUpkeep:
+    """For the hot rows of one collection."""
+
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup = lookup
+        self._list_tables: Callable[[], Tables]
+        self._waiting: collections.deque[_Waiting] = collections.deque(maxlen=MAX_WAITING_BATCHES)
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def count_at_next_step(
+        self, out: Tensor, batch: Batch, counting: Collection[int], list_tables: Callable[[], Tables]
+    ) -> None:
+        """Once backward has passed through `out`, let the next step of the `counting` tables count its `batch`."""
+        self._list_tables = list_tables
+        out.register_hook(functools.partial(self._note_gradient, batch._replace(weights=None), counting))
+
+    def follow_steps_by_hand(self) -> None:
+        """Before a training call: catch up with the steps that were made without an optimizer that has the hooks."""
+        if not self._waiting or internals.backward_pass_id() >= 0:
+            return
+        tables = self._list_tables()
+        stepped = set()
+        for place, weight, _ in tables.hot_tensors:
+            slots = slots_of(weight)
+            if slots is not None and slots.was_stepped:
+                stepped.add(place)
+        self._keep_up(tables, stepped, stepped)
+
+    def _note_gradient(self, batch: Batch, counting: Collection[int], _grad: Tensor) -> None:
+        tables = self._list_tables()
+        running = internals.backward_pass_id()
+        # The batches of a gradient that was cleared before any step do not count.
+        cleared = {place for place, weight, _ in tables.hot_tensors if weight.grad is None}
+        for waiting in self._waiting:
+            if waiting.backward_pass != running:
+                waiting.tables -= cleared
+        self._drop_counted_batches()
+        self._waiting.append(_Waiting(batch, set(counting), running))
+
+        has_new_optimizer = False
+        for slots in filter(None, (slots_of(weight) for _, weight, _ in tables.hot_tensors)):
+            has_new_optimizer |= slots.may_have_new_optimizer
+            slots.may_have_new_optimizer = False
+            slots.was_stepped = False
+        if has_new_optimizer:
+            self._hook_optimizers(tables)
+
+    def _hook_optimizers(self, tables: Tables) -> None:
+        for optimizer in _living_optimizers():
+            if optimizer not in self._optimizers and _groups_by_table(optimizer, tables):
+                self._optimizers.add(optimizer)
+                optimizer.register_step_pre_hook(_step_hook(self._before_step))
+                optimizer.register_step_post_hook(_step_hook(self._after_step))
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        tables = self._list_tables()
+        groups = {each: _groups_by_table(each, tables) for each in self._optimizers}
+        for place, weight, index in tables.hot_tensors:
+            if place in groups[optimizer]:
+                hot.restart_state(weight, index, [own[place] for own in groups.values() if place in own])
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        tables = self._list_tables()
+        groups = _groups_by_table(optimizer, tables)
+        stepped = {place for place, weight, _ in tables.hot_tensors if place in groups and weight.grad is not None}
+        self._keep_up(tables, stepped, {place for place in stepped if not groups[place].rests})
+
+    def _keep_up(self, tables: Tables, stepped: set[int], moved: set[int]) -> None:
+        """The `stepped` tables are done with the waiting batches, and those that have `moved` count them."""
+        with torch.no_grad(), internals.without_subclasses():
+            for waiting in self._waiting:
+                chosen = tuple(sorted(waiting.tables & moved))
+                if chosen:
+                    self._lookup.upkeep(tables, waiting.batch, chosen)
+                waiting.tables -= stepped
+            for place, weight, index in tables.hot_tensors:
+                if place in moved and weight.grad is not None:
+                    # The job may go on accumulating into a gradient that evicted rows have a part in.
+                    weight.grad.masked_fill_(hot.stale_slots(weight, index)[:, None], 0)
+        self._drop_counted_batches()
+
+    def _drop_counted_batches(self) -> None:
+        left = [waiting for waiting in self._waiting if waiting.tables]
+        self._waiting = collections.deque(left, maxlen=MAX_WAITING_BATCHES)
+
+
+def _living_optimizers() -> Iterator[Optimizer]:
+    """TorchRec's keyed optimizers only pass a step on, to optimizers that are among these."""
+    for each in gc.get_objects():
+        kind = type(each)
+        if issubclass(kind, Optimizer) and not issubclass(kind, KeyedOptimizer) and internals.takes_step_hooks(each):
+            yield each
+
+
+def _groups_by_table(optimizer: Optimizer, tables: Tables) -> dict[int, Group]:
+    """The group in `optimizer` of each table whose hot weight it holds."""
+    places = {id(weight): place for place, weight, _ in tables.hot_tensors}
+    return {
+        places[id(parameter)]: Group(optimizer, position)
+        for position, group in enumerate(optimizer.param_groups)
+        for parameter in group["params"]
+        if id(parameter) in places
+    }
+
+
+def _step_hook(method: Callable[[Optimizer], None]) -> Callable[..., None]:
+    """A hook that does not keep the collection alive."""
+    reference = weakref.WeakMethod(method)
+
+    @torch.compiler.disable
+    def hook(optimizer: Optimizer, *_: Any) -> None:
+        live = reference()
+        if live is not None:
+            live(optimizer)
+
+    return hook  # type: ignore[no-any-return]

@@ -1,0 +1,463 @@
+"""The owner of tables that are updated in backward.
+
+Autograd sees a store's lookup as a node with one placeholder for an input, however many tables there are. That node
+only hands over its output's gradient. The store steps at the end of the pass, when every other use of the cores, such
+as a regularizer, has had its turn.
+
+A step looks at no table. Instead everything that a step relies on reports its changes to the store: the parameters
+(stored.py), the modules that hold them, and the optimizers (watch.py).
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from flowtt_torchrec import internals
+from flowtt_torchrec.ops import stored
+from flowtt_torchrec.ops.backward_pass import BackwardPass, ForwardCall, Found, Named
+from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.cuda.backend import CudaBackend
+from flowtt_torchrec.ops.layout import split_gradient
+from flowtt_torchrec.ops.lookup import Lookup
+from flowtt_torchrec.ops.table import Tables
+from flowtt_torchrec.ops.update import Update, members_of
+from flowtt_torchrec.ops.watch import weak_listener
+
+_CHANGED = (
+    "the TT cores were modified by an inplace operation, or moved, between a forward call and its backward, which "
+    "needs their earlier values. Step the optimizer or load the weights after backward."
+)
+
+
+class Sharing(NamedTuple):
+    """What a sharded collection adds to a store. The gradients of its cores cannot pass through autograd.
+
+    Attributes:
+        reduce: combines the flat gradients of the ranks that hold the same cores, in place; None for one rank.
+        shares: for each parameter, what scales a gradient that did not come from a lookup, before `reduce`.
+    """
+
+    reduce: Callable[[Tensor], None] | None
+    shares: Sequence[float]
+
+
+class Store:
+    """Looks up tables, and steps their parameters once for each backward pass.
+
+    Args:
+        list_tables: lists the tables as they are at present, which takes a time that grows with their number.
+        optimizers: those of each of the tables' `parameters`. A parameter without any gets its gradient in `.grad`.
+
+    Attributes:
+        clock: a tensor whose version grows with each change to any parameter.
+        unstepped_hot_tables: the tables whose hot rows are in training mode, but have no optimizer here.
+        changes: grows with each event after which the tables must be listed again.
+    """
+
+    def __init__(
+        self,
+        lookup: Lookup,
+        list_tables: Callable[[], Tables],
+        optimizers: Sequence[Sequence[Optimizer]],
+        sharing: Sharing | None = None,
+    ) -> None:
+        self.lookup = lookup
+        self.optimizers = optimizers
+        self.parameters = list_tables().parameters
+        self.changes = 0
+        self._list_tables = list_tables
+        self._sharing = sharing
+        self._stepped = frozenset(index for index, own in enumerate(optimizers) if own)
+        with torch.inference_mode(False):
+            self.clock = torch.empty(0, device="cpu")
+
+        # `_follow` sets these.
+        self._followed_changes = -1
+        self._tables: Tables | None = None
+        self._trained: frozenset[int] = frozenset()
+        self._hooked: list[int] = []
+        self._linked: list[int] = []
+        self._counted: Collection[int] = ()
+        self.unstepped_hot_tables: list[int] = []
+
+        self._update: Update | None = None
+        self._updated: frozenset[int] = frozenset()
+        self._unstepped: frozenset[int] = frozenset()
+        self._version_after_step = -1
+        self._used: set[int] = set()
+        self._open: weakref.WeakSet[ForwardCall] = weakref.WeakSet()
+        self._passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
+        self._named: Named | None = None
+        self._is_delivering = False
+        self._streams: dict[int, torch.cuda.Stream] = {}
+        self._delivered_on: torch.cuda.Stream | None = None
+
+        watched = range(len(self.parameters)) if sharing else self._stepped
+        self._hooks = {
+            index: _hook(self.parameters[index], weak_listener(self._note_gradient, index)) for index in watched
+        }
+        for index, parameter in enumerate(self.parameters):
+            stored.hold(parameter, self, index)
+        self._finalizer = weakref.finalize(self, _let_go, self.parameters, list(self._hooks.values()))
+        self._finalizer.atexit = False
+        self._follow()
+        with torch.inference_mode(False), torch.no_grad():
+            # The optimizer state of frozen parameters exists too, so that a checkpoint can be loaded into it.
+            self._update_for(self._stepped)
+
+    # What changes between steps.
+
+    def outdate(self) -> None:
+        self.changes += 1
+
+    def note_move(self) -> None:
+        """A parameter has new memory. The old one is let go at once."""
+        self._tables = None
+        self._update = None
+        torch.autograd.graph.increment_version(self.clock)
+        self.outdate()
+
+    def note_use(self, index: int) -> None:
+        """Autograd may have saved this parameter, so it must learn of the next step."""
+        self._used.add(index)
+
+    def holds(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether these are its parameters still."""
+        if len(parameters) != len(self.parameters) or not all(map(is_, parameters, self.parameters)):
+            return False
+        return all(stored.store_of(parameter) is self for parameter in parameters)
+
+    def release(self) -> None:
+        """Make the parameters ordinary ones again. The store is of no use afterwards."""
+        self._finalizer()
+        self.note_move()
+
+    @property
+    def tables(self) -> Tables:
+        if self._followed_changes != self.changes:
+            self._follow()
+        assert self._tables is not None
+        return self._tables
+
+    def _follow(self) -> None:
+        """Look at every table anew."""
+        listed = self._list_tables()
+        if not self.holds(listed.parameters):
+            raise RuntimeError(_CHANGED)
+        with torch.inference_mode(False), internals.without_subclasses():
+            if self._tables is None or _addresses(self._tables) != _addresses(listed):
+                self._tables = listed.with_tensors(internals.plain, stays=True)
+                self._update = None
+                self._create_placeholders(listed.device)
+            trains = {index for index, parameter in enumerate(self.parameters) if parameter.requires_grad}
+            self._hooked = [index for index in sorted(trains) if self._has_other_hooks(index)]
+        if not self._sharing:
+            # A hook or the job's own optimizer wants the gradient when and as autograd gives it.
+            self._linked = sorted(trains.difference(self._stepped).union(self._hooked))
+        trained = frozenset(trains.difference(self._linked))
+        if trained != self._trained:
+            self._trained = trained
+        layout = self.lookup.layout
+        self._counted = tuple(listed.training_hot_tables())
+        hot_weights = {table: len(layout.core_shapes) + place for table, place in layout.hot_place.items()}
+        self.unstepped_hot_tables = [table for table in self._counted if hot_weights[table] not in self._stepped]
+        listed.watch(weak_listener(self.outdate))
+        self._followed_changes = self.changes
+
+    def _has_other_hooks(self, index: int) -> bool:
+        return internals.hook_count(self.parameters[index]) > (index in self._hooks)
+
+    def _create_placeholders(self, device: torch.device) -> None:
+        """They require a gradient even if all cores are frozen, so that a rank still joins the others' collectives."""
+        self._device_leaf = torch.empty(0, device=device, requires_grad=True)
+        self._host_leaf = torch.empty(0, device="cpu", requires_grad=True)
+        # A pass that ends on the CPU runs its last callbacks on the caller's thread. That has just run the forward
+        # call, so the update takes it half the time that it takes autograd's thread for the GPU.
+        with torch.enable_grad():
+            self._from_host = self._host_leaf.to(device, copy=True)
+
+    # Forward.
+
+    def __call__(self, batch: Batch, grouping: Any = None) -> Tensor:
+        """The output for `batch`. `grouping` comes from `Lookup.group`, or is None."""
+        # PyTorch does not tell when a hook is removed.
+        if self._hooked and not all(map(self._has_other_hooks, self._hooked)):
+            self.outdate()
+        tables = self.tables
+        if self._delivered_on is not None:
+            # The job's own optimizer may be stepping the cores there.
+            current = torch.cuda.current_stream(tables.device)
+            if current != self._delivered_on:
+                current.wait_stream(self._delivered_on)
+        trains = torch.is_grad_enabled()
+        backend = self.lookup.backend_for(tables, batch)
+        out, grouping = backend.forward(tables, batch, trains, grouping)
+        if not trains:
+            return out
+        version = internals.version_of(self.clock)
+        call = ForwardCall(backend, tables, grouping, self._trained, self._linked, self._counted, version)
+        self._open.add(call)
+        placeholder = self._from_host
+        if placeholder.is_cuda and torch.cuda.is_current_stream_capturing():
+            # A captured pass must not touch the stream on which `_from_host` was made.
+            placeholder = self._device_leaf
+        linked = [self.parameters[index] for index in self._linked]
+        return _StoredLookup.apply([out], self, call, batch, batch.weights, placeholder, *linked)
+
+    # During a backward pass.
+
+    @contextlib.contextmanager
+    def naming(self, indexes: frozenset[int], steps: bool) -> Iterator[Named]:
+        """Within this, a pass takes the gradients of just these parameters."""
+        if self._sharing:
+            raise RuntimeError(
+                "these TT cores are sharded, so torch.autograd.grad and backward(inputs=...) cannot take their "
+                "gradients. Call backward() without inputs."
+            )
+        self._named = Named(indexes, steps, (self._host_leaf, self._device_leaf))
+        try:
+            yield self._named
+        finally:
+            self._named = None
+
+    def check_unchanged(self, call: ForwardCall) -> None:
+        """Raise if the cores are no longer those that `call` used."""
+        if call.version is not None and call.version != internals.version_of(self.clock):
+            raise RuntimeError(_CHANGED)
+
+    def receive(self, found: Found) -> None:
+        """Take a lookup's part of the running pass."""
+        running = self._pass()
+        running.lookups.append(found)
+        if found.grad.is_cuda:
+            # Making a stream object takes the host a while, so they are kept.
+            handle = internals.raw_stream(found.grad.device)
+            if handle not in self._streams:
+                self._streams[handle] = torch.cuda.current_stream(found.grad.device)
+            running.streams[handle] = self._streams[handle]
+
+    def _note_gradient(self, index: int) -> None:
+        if not self._is_delivering and self.parameters[index].grad is not None:
+            self._pass().others.add(index)
+
+    def _pass(self) -> BackwardPass:
+        """The engine holds it until the pass ends, so a pass that fails leaves nothing behind."""
+        key = internals.backward_pass_id()
+        running = self._passes.get(key)
+        if running is None:
+            running = BackwardPass(self._named)
+            self._passes[key] = running
+            internals.after_backward(functools.partial(self._finish, running))
+        return running
+
+    # At the end of a backward pass.
+
+    def _finish(self, running: BackwardPass) -> None:
+        calls = [found.call for found in running.lookups]
+        for call in calls:
+            self.check_unchanged(call)
+            if not running.keeps_graph:
+                self._open.discard(call)
+        with running.in_turn_with_other_streams(self.tables.device), torch.no_grad():
+            if running.named and not running.named.steps:
+                self._return_gradients(running, running.named)
+            elif running.others or any(map(running.trained_by, calls)):
+                self._step(running)
+        if not running.keeps_graph:
+            for call in calls:
+                call.grouping = None
+
+    def _return_gradients(self, running: BackwardPass, named: Named) -> None:
+        gradient, indexes = running.gradient_of_lookups()
+        if gradient is not None:
+            parts = split_gradient(gradient, self.tables.parameters)
+            named.gradients.update({index: parts[index] for index in indexes})
+
+    def _step(self, running: BackwardPass) -> None:
+        self._copy_tables_for_open_calls()
+        update = self._step_in_backward_kernel(running) or self._step_from_flat_gradient(running)
+        has_admitted = False
+        for call, batch, _, _ in running.lookups:
+            chosen = update.moving_hot_tables(call.counted)
+            if chosen:
+                self.lookup.upkeep(self.tables, batch, chosen, update.skipped)
+                has_admitted = True
+        if has_admitted:
+            update.restart_state()
+        used = [self.parameters[index] for index in (self._used | running.others) & self._stepped]
+        self._used.clear()
+        if self._stepped:
+            torch.autograd.graph.increment_version([self.clock, *used])
+        self._version_after_step = internals.version_of(self.clock)
+
+    def _step_in_backward_kernel(self, running: BackwardPass) -> Update | None:
+        """Step with no gradient of the cores' size, if one lookup's gradient is all there is. Returns None if not."""
+        if len(running.lookups) != 1 or running.others:
+            return None
+        call, batch, grad, flat = running.lookups[0]
+        backend = call.backend
+        if flat is not None or call.version is None:
+            return None
+        if not isinstance(backend, CudaBackend) or not backend.can_step(call.grouping):
+            return None
+        if self._sharing and (self._sharing.reduce or self._hooked):
+            return None
+        trained = running.trained_by(call)
+        update = self._begin_update(trained)
+        if update.kernels is None or not update.suits_backward_kernel or self._unstepped:
+            return None
+        update.kernels.prepare()
+        outer = backend.step_used_parts(call.tables, batch, grad, call.grouping, update.kernels.rates, update.skipped)
+        update.kernels.update_outer_cores(outer)
+        return update
+
+    def _step_from_flat_gradient(self, running: BackwardPass) -> Update:
+        gradient, trained = running.gradient_of_lookups()
+        if gradient is None:
+            gradient = self.tables.cores[0].new_zeros(self.lookup.layout.gradient_size)
+        for index in running.others:
+            parameter = self.parameters[index]
+            share = self._sharing.shares[index] if self._sharing else 1
+            self._part(gradient, index).add_(parameter.grad, alpha=share)  # type: ignore[arg-type]
+            parameter.grad = None
+        if running.others:
+            trained |= running.others
+        if self._sharing and self._sharing.reduce:
+            self._sharing.reduce(gradient)
+        update = self._begin_update(trained)
+        if self._sharing:
+            self._deliver(gradient, trained)
+        update.apply(gradient)
+        return update
+
+    def _deliver(self, gradient: Tensor, trained: frozenset[int]) -> None:
+        """Do for sharded cores what autograd does for others: run hooks, and fill the `.grad` of unstepped ones."""
+        hooked = trained.intersection(self._hooked)
+        self._is_delivering = True
+        try:
+            for index in sorted(hooked | self._unstepped):
+                parameter = self.parameters[index]
+                part = self._part(gradient, index)
+                if index in hooked:
+                    parameter.backward(part.clone())
+                else:
+                    parameter.grad = part if parameter.grad is None else parameter.grad.add_(part)
+                if index in self._stepped and parameter.grad is not None:
+                    part.copy_(parameter.grad)
+                    parameter.grad = None
+        finally:
+            self._is_delivering = False
+        if self._unstepped and gradient.is_cuda:
+            self._delivered_on = torch.cuda.current_stream(gradient.device)
+
+    def _part(self, flat_gradient: Tensor, index: int) -> Tensor:
+        weights = self.tables.parameters[index]
+        start = self.lookup.layout.gradient_offsets[index]
+        return flat_gradient[start : start + weights.numel()].view(weights.shape)
+
+    def _begin_update(self, trained: frozenset[int]) -> Update:
+        update = self._update_for(trained)
+        if self._version_after_step != internals.version_of(self.clock):
+            # Hot rows that were loaded or filled in may still have the optimizer state of other rows.
+            update.restart_state()
+        return update
+
+    def _update_for(self, trained: frozenset[int]) -> Update:
+        """What steps those of the `trained` parameters that have an optimizer."""
+        tables = self.tables
+        is_same = trained is self._updated or trained == self._updated
+        if self._update is None or not is_same or not self._update.refresh():
+            with internals.without_subclasses():
+                members = members_of(self.lookup.layout, tables, self.parameters, self.optimizers)
+                chosen = [member for index, member in members.items() if index in trained]
+                self._update = Update(self.lookup.layout, tables.device, chosen)
+            self._unstepped = trained - self._stepped
+            self._version_after_step = -1
+        self._updated = trained
+        return self._update
+
+    def _copy_tables_for_open_calls(self) -> None:
+        """A forward call whose backward is still to come gets a copy of what the step is about to change."""
+        if not self._open or not self._stepped:
+            return
+        version = internals.version_of(self.clock)
+        calls = [call for call in self._open if call.version == version]
+        copy = self.tables.copy() if calls else self.tables
+        for call in calls:
+            call.tables = copy
+            call.version = None
+
+
+class _StoredLookup(torch.autograd.Function):
+    """Attaches a store's output to the graph."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        out: list[Tensor],
+        store: Store,
+        call: ForwardCall,
+        batch: Batch,
+        weights: Tensor | None,
+        placeholder: Tensor,
+        *linked: Tensor,
+    ) -> Tensor:
+        ctx.store = store
+        ctx.call = call
+        ctx.form = batch.size, batch.keys
+        ctx.save_for_backward(batch.ids, batch.offsets, weights)
+        return out[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("TT tables have no second derivatives. Call backward without create_graph.")
+        refuse_compiled_autograd()
+        batch = Batch(*ctx.saved_tensors, *ctx.form)
+        store, call = ctx.store, ctx.call
+        store.check_unchanged(call)
+        arguments = call.tables, batch, grad, call.grouping
+        d_weights = call.backend.weight_gradient(*arguments) if ctx.needs_input_grad[4] else None
+        flat = None
+        d_linked = []
+        if call.linked:
+            flat = call.backend.core_gradient(*arguments)
+            parts = split_gradient(flat, call.tables.parameters)
+            d_linked = [parts[index].clone() for index in call.linked]
+        placeholder, _ = ctx.next_functions[-1 - len(call.linked)]
+        if internals.backward_reaches(placeholder):
+            store.receive(Found(call, batch, grad, flat))
+        return None, None, None, None, d_weights, None, *d_linked
+
+
+def refuse_compiled_autograd() -> None:
+    if torch.compiler.is_compiling() or internals.compiles_autograd():
+        raise RuntimeError(
+            "compiled autograd, which TrainPipelineSparseDistCompAutograd uses, cannot trace the in-backward update of "
+            "TT cores. Use TrainPipelineSparseDist."
+        )
+
+
+def _addresses(tables: Tables) -> list[int]:
+    return [tensor.data_ptr() for tensor in tables.tensors]
+
+
+def _hook(parameter: Tensor, callback: Callable[[Tensor], None]) -> Any:
+    """A hook after each accumulation into `parameter.grad`. PyTorch refuses one on a parameter that is frozen."""
+    trains = parameter.requires_grad
+    hook = parameter.requires_grad_().register_post_accumulate_grad_hook(callback)
+    parameter.requires_grad_(trains)
+    return hook
+
+
+def _let_go(parameters: Sequence[Tensor], hooks: Sequence[Any]) -> None:
+    stored.release(parameters)
+    for hook in hooks:
+        hook.remove()
