@@ -192,6 +192,7 @@ def test_tables_that_are_as_saved_keep_their_parameters(trained, checkpoint):
 def test_other_tt_tables_are_replaced_with_a_warning_and_go_on_training(trained, checkpoint):
     model = Model(TRAINED | {"large": {"tt_ranks": 2}, "two": {"tt_ranks": 7}})
     apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1})
+    model(BATCH).sum().backward()
     with pytest.warns(UserWarning, match="starts at random") as caught:
         compress(model, like=checkpoint)
     assert [re.match(r"table '(\w+)'", str(each.message))[1] for each in caught] == ["large", "two"]
@@ -267,3 +268,43 @@ def test_what_is_no_source_is_named(trained, tmp_path):
             compress(Model(device="meta"), like=like)
     with pytest.raises(TypeError, match="like takes a folder or a state dict, got a Model"):
         compress(Model(device="meta"), like=trained)
+
+
+OTHER_TABLES = {
+    "ranks": TRAINED | {"two": {"tt_ranks": [4]}},
+    "hot rows": TRAINED | {"hot": TRAINED["hot"] | {"hot_rows": 9}},
+    "order": TRAINED | {"history": TRAINED["history"] | {"tt_order": None}},
+    "saved dense": TRAINED | {"large": {}},
+    "saved as cores": {name: fields for name, fields in TRAINED.items() if name != "history"},
+}
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "frozen", "state_dict"])
+@pytest.mark.parametrize("difference", OTHER_TABLES)
+def test_the_line_that_a_mismatch_gives_mends_it(request, trained, source, difference):
+    state_dict = trained.state_dict()
+
+    def load(model):
+        if source == "frozen":
+            return load_for_inference(request.getfixturevalue(source), model, device="cpu")
+        if source == "checkpoint":
+            load_checkpoint(request.getfixturevalue(source), model)
+        else:
+            model.load_state_dict(state_dict)
+        return model.eval()
+
+    model = Model(OTHER_TABLES[difference])
+    with pytest.raises((ValueError, RuntimeError)) as refusal:
+        load(model)
+    call = re.search(r"model = (compress\(model, like=.*?\))", str(refusal.value))[1]
+    with pytest.warns(UserWarning, match="^table '"):
+        model = eval(call, {"compress": compress, "model": model, "state_dict": state_dict})
+    torch.testing.assert_close(load(model)(BATCH), trained(BATCH))
+
+
+def test_a_dense_state_dict_still_gives_its_other_tensors_without_strict():
+    dense = Model()
+    model = Model({"large": {}})
+    keys = model.load_state_dict(dense.state_dict(), strict=False)
+    assert keys.missing_keys == [f"bags.embedding_bags.large.cores.{k}" for k in range(3)]
+    assert torch.equal(model.bags(BATCH)["hot"], dense.bags(BATCH)["hot"])

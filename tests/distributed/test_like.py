@@ -1,5 +1,6 @@
 """`compress(model, like=...)` with what sharded and replicated models save."""
 
+import pytest
 import torch
 from torch import nn
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
@@ -90,3 +91,22 @@ def reload_managed_collisions(device, folder):
 
 def test_a_table_behind_managed_collisions(gloo_ranks, tmp_path):
     gloo_ranks(2).run(reload_managed_collisions, tmp_path)
+
+
+def refuse_other_tables(device, folder, other):
+    saved = shard(tag(Model(tables(), device=META)), device, KINDS)
+    save_checkpoint(folder, saved)
+    configs = [other if config.name == other.name else config for config in tables()]
+    model = shard(tag(Model(configs, device=META)), device, KINDS)
+    with pytest.raises(ValueError) as refusal:
+        load_checkpoint(folder, model)
+    assert f"model = compress(model, like={str(folder)!r})" in str(refusal.value)
+    with pytest.raises((ValueError, RuntimeError), match=r"model = compress\(model, like=state_dict\)"):
+        model.load_state_dict(saved.state_dict())
+
+
+@pytest.mark.parametrize(
+    "other", [tt("hot", 300, hot_rows=9), dense("hot", 300), tt("country", 50)], ids=["hot rows", "dense", "cores"]
+)
+def test_a_sharded_model_of_other_tables_is_told_the_line(gloo_ranks, tmp_path, other):
+    gloo_ranks(2).run(refuse_other_tables, tmp_path, other)

@@ -190,7 +190,7 @@ def _check_model(reader: Reader, values: dict[str, Any], start: str, allow_growt
         if allow_growth and (own := Definition.decode(key, values[key])).has_grown_from(Definition.decode(key, record)):
             grown[key.removeprefix("model.").removesuffix(".definition")] = own.shape
         else:
-            check_definition(key, record, values[key])
+            check_definition(key, record, values[key], str(reader.folder))
     lacking = {"the checkpoint": values.keys() - saved, "the model": saved - values.keys()}
     for side, keys in lacking.items():
         if keys:
