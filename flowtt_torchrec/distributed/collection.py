@@ -23,7 +23,7 @@ from flowtt_torchrec.distributed.placement import (
     ROW_SPLITTING,
     logical_sharding,
 )
-from flowtt_torchrec.distributed.settings import TableSettings, clip_gradient, refuse_backward
+from flowtt_torchrec.distributed.settings import TableSettings, refuse_backward
 from flowtt_torchrec.distributed.sharding import MeanDivision, PaddedReduceScatter, TTSharding
 from flowtt_torchrec.distributed.table import Replicas
 from flowtt_torchrec.modules.collection import (
@@ -67,9 +67,8 @@ class ShardedTTCollection(internals.StockSharded):
         for name, config in self.tt_configs.items():
             self._settings[name] = TableSettings.of(config, tables_of(module)[name], plan[name], fused_params, env)
             plan[name] = logical_sharding(name, config.tt_shape, plan[name])
-        choices = {name: settings.choices for name, settings in self._settings.items()}
         self._core_groups: list[CoreGroup] = []
-        self._make_group = functools.partial(CoreGroup, module, choices=choices, env=env, device=device)
+        self._make_group = functools.partial(CoreGroup, module, settings=self._settings, env=env, device=device)
         super().__init__(self._stand_in(module), plan, env, fused_params, device, *args, **kwargs)
         del self._make_group  # It holds the unsharded weights.
         self.register_load_state_dict_post_hook(explain_dense_or_tt)
@@ -89,7 +88,7 @@ class ShardedTTCollection(internals.StockSharded):
     def _refuse_to_guess_optimizers(self) -> None:
         """A TT sharder without `fused_params` may stand beside a stock one that has the job's, and cannot see those."""
         for group in self._core_groups:
-            tables = {name: table for name, table in group.tables.items() if self._settings[name].has_default_optimizer}
+            tables = {name: table for name, table in group.tables.items() if any(self._settings[name].unnamed)}
             if tables:
                 group.register_forward_hook(functools.partial(refuse_backward, tables))
 
@@ -130,17 +129,11 @@ class ShardedTTCollection(internals.StockSharded):
 
     def _with_tt_lookup(self, stock: EmbeddingSharding, infos: list[EmbeddingShardingInfo]) -> Any:
         local = internals.local_groups(stock)
-        groups = {}
-        for part, run in _runs(infos).items():
-            if part is not None:
-                groups[part] = self._make_group(run, local)
-                bound = self._settings[run[0].embedding_config.name].gradient_bound
-                if bound is not None:
-                    groups[part].register_forward_hook(functools.partial(clip_gradient, bound))
+        groups = {part: self._make_group(run, local) for part, run in _runs(infos).items() if part is not None}
         if not groups:
             return stock
         self._core_groups += groups.values()
-        return TTSharding(stock, infos, self.lookup_class(stock, infos, groups), self.tt_configs)
+        return TTSharding(stock, infos, self.lookup_class(stock, infos, groups), self.tt_configs, self._settings)
 
     def register_tables(self) -> None:
         for group in self._core_groups:

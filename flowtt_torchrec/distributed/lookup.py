@@ -25,19 +25,20 @@ from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizerModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec import internals
+from flowtt_torchrec.distributed.default_rule import DefaultRule
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING, is_replicated
+from flowtt_torchrec.distributed.settings import TableSettings
 from flowtt_torchrec.distributed.table import FusedCoreOptimizer, Replicas, ShardedTTTable
 from flowtt_torchrec.modules.adapter import cut_columns, flatten_by_rank, to_batch
+from flowtt_torchrec.modules.clipping import clamp_gradient
 from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
-from flowtt_torchrec.modules.optimizer_rule import Choice
 from flowtt_torchrec.modules.table import ModuleTables
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
 from flowtt_torchrec.ops.store import Sharing, Store, refuse_compiled_autograd
 
-# This entry of a TT table's `fused_params` names its `CoreGroup`, and starts with "owned" or "replicated".
-# TorchRec keeps tables apart that differ in it.
+# This entry of a TT table's `fused_params` names its `CoreGroup`. TorchRec keeps tables apart that differ in it.
 PART = "tt_part"
 
 
@@ -59,13 +60,13 @@ class GroupedAhead(NamedTuple):
 
 
 class CoreGroup(nn.Module, FusedOptimizerModule):
-    """The TT tables of one sharding type that are all owned or all replicated.
+    """The TT tables of one sharding type that are all owned or all replicated, and are clipped and checked alike.
 
     Args:
         source: the unsharded collection.
         infos: the group's tables.
         local: this rank's shards of the whole sharding type.
-        choices: the in-backward optimizer of each parameter, by table.
+        settings: those of each table, by name.
     """
 
     tables: Any
@@ -75,14 +76,17 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         source: TTCollection,
         infos: Sequence[EmbeddingShardingInfo],
         local: Sequence[GroupedEmbeddingConfig],
-        choices: Mapping[str, Sequence[Choice | None]],
+        settings: Mapping[str, TableSettings],
         env: ShardingEnv,
         device: torch.device,
     ) -> None:
         super().__init__()
         ranks: dist.ProcessGroup = env.sharding_pg if isinstance(env, ShardingEnv2D) else env.process_group
         plan = {info.embedding_config.name: info.param_sharding for info in infos}
-        kind, replicated = infos[0].param_sharding.sharding_type, infos[0].fused_params[PART].startswith("replicated")
+        kind = infos[0].param_sharding.sharding_type
+        common = settings[infos[0].embedding_config.name]
+        replicated = common.replicated
+        self._gradient_bound = common.gradient_bound
         shards = [shard for group in local for shard in group.embedding_tables if shard.name in plan]
         with_shards = {shard.name for shard in shards}
         self.tables = nn.ModuleDict()
@@ -96,18 +100,29 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         named = {name: dict(table.named_parameters(name)) for name, table in self.tables.items()}
         # In the order of `Tables.parameters`.
         cores = dict(sorted((pair for name in self._names for pair in named[name].items()), key=_is_hot_weight))
-        chosen = {key: choice for name in plan for key, choice in zip(named[name], choices[name], strict=True)}
-        self.cores, self.replicas = list(cores.values()), Replicas.of(env, kind, replicated)
-        self._optimizer = FusedCoreOptimizer(cores, chosen)
+        self.cores = list(cores.values())
+        self.replicas = Replicas.of(env, kind, replicated)
+        choices = {}
+        unnamed = []
+        tagged = []
         for name, table in self.tables.items():
-            for core, choice in zip(table.parameters(), choices[name], strict=True):
-                if choice:
-                    internals.tag(core, self._optimizer if table.has_cores else EmptyFusedOptimizer())
+            each = zip(named[name].items(), settings[name].choices, settings[name].unnamed, strict=True)
+            for (key, core), choice, is_unnamed in each:
+                choices[key] = choice
+                if is_unnamed:
+                    unnamed.append(core)
+                elif choice:
+                    tagged.append((core, table.has_cores))
+        self._optimizer = FusedCoreOptimizer(cores, choices, unnamed)
+        self._default_rule = DefaultRule(self._optimizer)
+        for core, is_held in tagged:
+            internals.tag(core, self._optimizer if is_held else EmptyFusedOptimizer())
 
         features = _features(self._names, self.tables, shards, splits_rows=kind in ROW_SPLITTING)
         shapes, sequences = [self.tables[name].shape for name in self._names], isinstance(source, TTEmbeddingCollection)
         hot_rows = [self.tables[name].hot_rows for name in self._names]
-        self.lookup = Lookup(self._names, shapes, features, **source.options, sequences=sequences, hot_rows=hot_rows)
+        options: dict[str, Any] = source.options | {"on_bad_id": common.on_bad_id or source.on_bad_id}
+        self.lookup = Lookup(self._names, shapes, features, **options, sequences=sequences, hot_rows=hot_rows)
         self._columns = [feature.columns for feature in self.lookup.layout.features]
         self._keys, self._is_weighted = tuple(range(len(features))), not sequences and source.is_weighted()
         # Weights come from replicated modules, whose gradients DDP averages after TorchRec has already divided them.
@@ -142,6 +157,8 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
             weights = CommOpGradientScaling.apply(weights, self._weight_scale)
         grouping = ahead.take(features, internals.version_of(self._order_clock)) if ahead else None
         out = store(to_batch(features, self._keys, weights), grouping)
+        if self._gradient_bound is not None:
+            clamp_gradient(out, self._gradient_bound)
         if sequences:
             return cut_columns(out, self._columns, features)
         return flatten_by_rank(out, list(map(len, self._columns)), features) if variable else out
@@ -160,7 +177,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         optimizers = [[holders[core]] if core in holders else [] for core in self.cores]
         shares = [self.replicas.share(self.tables[name]) for name in self._names for _ in self.tables[name].cores]
         shares += [1] * (len(self.cores) - len(shares))  # Hot rows have one owner.
-        sharing = Sharing(self.replicas.reduce if self.replicas.group else None, shares)
+        sharing = Sharing(self.replicas.reduce if self.replicas.group else None, shares, self._default_rule.hand_over)
         list_tables = functools.partial(ModuleTables, self.tables, self.lookup.layout, self._has_orders)
         return Store(self.lookup, list_tables, optimizers, sharing)
 
@@ -178,6 +195,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
             self._store = None
         if self._store is None:
             self._store = self._create_store()
+        self._default_rule.confirm()
         for table in self.tables.values():
             if table.order is not None:
                 table.order = internals.with_version_of(self._order_clock, table.order)

@@ -29,14 +29,14 @@ class TableSettings:
 
     Attributes:
         choices: the in-backward optimizer of each parameter; None for one that gets `.grad`.
-        has_default_optimizer: whether the job has named no optimizer for some parameter.
+        unnamed: for each parameter, whether it has FBGEMM's default only until the job's own optimizer takes it.
         replicated: whether every rank holds the cores.
         gradient_bound: the magnitude to which the gradient of this rank's output is clamped, or None.
         on_bad_id: what `bounds_check_mode` says, or None to leave it to the collection.
     """
 
     choices: list[Choice | None]
-    has_default_optimizer: bool
+    unnamed: list[bool]
     replicated: bool
     gradient_bound: float | None
     on_bad_id: str | None
@@ -56,16 +56,14 @@ class TableSettings:
             if getattr(config, field, False):
                 raise ValueError(f"table {name!r} has {field}=True, but a TT table cannot {promise}. Leave it dense.")
         choices = [choose_optimizer(name, table, parameter, fused_params) for parameter in table.parameters()]
-        default = any(has_default_optimizer(parameter, fused_params) for parameter in table.parameters())
+        unnamed = [has_default_optimizer(parameter, fused_params) for parameter in table.parameters()]
         if table.hot_rows:
             _check_hot_rows(name, table, sharding, choices, env)
-            if default and fused_params is None:
+            if any(unnamed) and fused_params is None:
                 raise _unknown_optimizer([name])
-        else:
-            unnamed = [has_default_optimizer(parameter, fused_params) for parameter in table.parameters()]
-            choices = [None if skip else choice for skip, choice in zip(unnamed, choices, strict=True)]
+            unnamed = [False] * len(unnamed)
         # All ranks need the gradient of a core that the job's own optimizer steps, to clip it alike.
-        may_step_outside = not table.hot_rows and (default or not all(choices))
+        may_step_outside = not table.hot_rows and (any(unnamed) or not all(choices))
         replicated = may_step_outside or is_replicated(sharding.sharding_type, sharding.ranks)
 
         options = table_options(name, table, fused_params)
@@ -77,7 +75,7 @@ class TableSettings:
         if bound is not None and sharding.sharding_type == DATA_PARALLEL and get_gradient_division():
             # FBGEMM clamps a gradient that the all-to-all has divided by the world size. This one is divided later.
             bound *= env.world_size
-        return cls(choices, default, replicated, bound, bad_id_mode(options))
+        return cls(choices, unnamed, replicated, bound, bad_id_mode(options))
 
     @property
     def part(self) -> str:
@@ -102,13 +100,6 @@ def _check_hot_rows(
             f"table {name!r} has hot_rows, so it is updated in backward, and does not take EmbOptimType.NONE. "
             "Give all its parameters an optimizer by apply_optimizer_in_backward."
         )
-
-
-@torch.compiler.disable
-def clip_gradient(bound: float, _lookup: nn.Module, _inputs: Any, output: Tensor) -> None:
-    """A forward hook for FBGEMM's `gradient_clipping`, which clamps each element of the output's gradient."""
-    if output.requires_grad:
-        output.register_hook(lambda gradient: gradient.clamp(-bound, bound))
 
 
 @torch.compiler.disable

@@ -1,7 +1,7 @@
 """What happens around a rank's lookup: a stock sharding's distributions, with the repairs that TT tables need."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.lookup import ShardLookup
 from flowtt_torchrec.distributed.placement import ROW_SPLITTING
+from flowtt_torchrec.distributed.settings import TableSettings
 from flowtt_torchrec.modules.config import TTConfig
-from flowtt_torchrec.ops.batch import bad_id_message, hashed_ids
+from flowtt_torchrec.ops.batch import FORGIVING, bad_id_message, hashed_ids
 
 # FBGEMM computes a table's row blocks in the ids' own type. From this size on, 32 bits come near to overflowing.
 _WIDE_TABLE_ROWS = 2**30
@@ -31,8 +32,13 @@ class TTSharding:
         infos: Sequence[EmbeddingShardingInfo],
         lookup: ShardLookup,
         tt_configs: Mapping[str, TTConfig],
+        settings: Mapping[str, TableSettings],
     ) -> None:
-        self.stock, self._infos, self._lookup, self._tt_configs = stock, infos, lookup, tt_configs
+        self.stock = stock
+        self._infos = infos
+        self._lookup = lookup
+        self._hashed = {name for name, config in tt_configs.items() if config.tt_hash_ids}
+        self._strict = {name for name, own in settings.items() if own.on_bad_id not in FORGIVING}
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "stock":
@@ -48,30 +54,39 @@ class TTSharding:
             configs = [info.embedding_config for info in self._infos]
             by_name = {name: (c.name, c.num_embeddings) for c in configs for name in c.embedding_names}
             tables = [by_name[name] for name in internals.input_names(self.stock)]
-            input_dist.register_forward_pre_hook(functools.partial(_before_row_split, tables, self._tt_configs))
+            input_dist.register_forward_pre_hook(
+                functools.partial(_before_row_split, tables, self._hashed, self._strict)
+            )
         return input_dist
 
 
 @torch.compiler.disable
 def _before_row_split(
     tables: list[tuple[str, int]],
-    tt_configs: Mapping[str, TTConfig],
+    hashed: Collection[str],
+    strict: Collection[str],
     _module: nn.Module,
     inputs: tuple[KeyedJaggedTensor],
 ) -> KeyedJaggedTensor:
-    """`tables` has the name and the row count of each key's table."""
+    """`tables` has the name and the row count of each key's table.
+
+    The `hashed` tables hash their ids, and the `strict` ones raise for a bad id on a CPU.
+    """
     (features,) = inputs
     ids = features.values()
-    if any(hashed := [name in tt_configs and tt_configs[name].tt_hash_ids for name, _ in tables]):
+    hashes = any(name in hashed for name, _ in tables)
+    if hashes:
         # An id's row decides which rank gets it, so this cannot be left to that rank's kernels.
-        parts = zip(ids.long().split(features.length_per_key()), tables, hashed, strict=True)
-        ids = torch.cat([hashed_ids(part, rows) if own else part for part, (_, rows), own in parts])
+        parts = zip(tables, ids.long().split(features.length_per_key()), strict=True)
+        ids = torch.cat([hashed_ids(part, rows) if name in hashed else part for (name, rows), part in parts])
     if ids.is_cpu:
         # The split keeps a bad id bad but changes its value, so only here can the error quote it.
         for (name, rows), part in zip(tables, ids.long().split(features.length_per_key()), strict=True):
-            if name in tt_configs and len(bad := part[(part < 0) | (part >= rows)]):
-                raise IndexError(bad_id_message(name, rows, int(bad[0])))
-    if not any(hashed) and (ids.dtype == torch.int64 or max(rows for _, rows in tables) < _WIDE_TABLE_ROWS):
+            if name in strict:
+                bad = part[(part < 0) | (part >= rows)]
+                if len(bad):
+                    raise IndexError(bad_id_message(name, rows, int(bad[0])))
+    if not hashes and (ids.dtype == torch.int64 or max(rows for _, rows in tables) < _WIDE_TABLE_ROWS):
         return features
     return KeyedJaggedTensor(
         keys=features.keys(),

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -171,30 +171,60 @@ class Replicas:
 
 
 class FusedCoreOptimizer(FusedOptimizer):
-    """Shares its `state` and `param_groups` with the `torch.optim` instances that step the cores in backward."""
+    """Shares its `state` and `param_groups` with the `torch.optim` instances that step the cores in backward.
 
-    def __init__(self, cores: Mapping[str, nn.Parameter], choices: Mapping[str, Choice | None]) -> None:
+    Attributes:
+        holders: the instance that steps each core.
+        unnamed: the cores for which the job has named no optimizer. It may still give them to one of its own.
+    """
+
+    def __init__(
+        self, cores: Mapping[str, nn.Parameter], choices: Mapping[str, Choice | None], unnamed: Iterable[Tensor] = ()
+    ) -> None:
         chosen = {key: choice for key in cores if (choice := choices[key])}
         distinct: list[Choice] = []
         for choice in chosen.values():
             if choice not in distinct:
                 distinct.append(choice)
-        optimizers: dict[str, optim.Optimizer] = {}
-        groups = []
+        self._built: list[tuple[Choice, optim.Optimizer]] = []
+        self.holders: dict[Tensor, optim.Optimizer] = {}
         for choice in distinct:
-            keys = [key for key in chosen if chosen[key] == choice]
-            optimizer = choice.build([cores[key] for key in keys])
-            optimizers |= dict.fromkeys(keys, optimizer)
-            groups += optimizer.param_groups
-        self._choices = distinct
-        self.holders = {cores[key]: optimizer for key, optimizer in optimizers.items()}
+            own = [cores[key] for key in chosen if chosen[key] == choice]
+            optimizer = choice.build(own)
+            self._built.append((choice, optimizer))
+            self.holders |= dict.fromkeys(own, optimizer)
+        self.unnamed = set(unnamed)
+        self._aside: dict[Tensor, tuple[str, optim.Optimizer]] = {}
         # All share one dict of states, so that each sees the entries that another puts in.
         state: Any = collections.defaultdict(dict)
         for core, optimizer in self.holders.items():
             state[core] = optimizer.state[core]
         for optimizer in self.holders.values():
             optimizer.state = state
-        super().__init__({key: cores[key] for key in chosen}, state, groups)
+        super().__init__({key: cores[key] for key in chosen}, state, self._groups())
+
+    def set_aside(self, core: Tensor) -> None:
+        """Stop holding one of the `unnamed` cores."""
+        key = next(key for key, parameter in self.params.items() if parameter is core)
+        holder = self.holders.pop(core)
+        self._aside[core] = key, holder
+        del self.params[key]
+        self.state.pop(core, None)
+        (group,) = holder.param_groups
+        group["params"] = [parameter for parameter in group["params"] if parameter is not core]
+        self.param_groups[:] = self._groups()
+
+    def take_back(self, core: Tensor) -> None:
+        """Undo `set_aside`."""
+        key, holder = self._aside.pop(core)
+        self.holders[core] = holder
+        self.params[key] = core
+        self.state[core] = {}
+        holder.param_groups[0]["params"].append(core)
+        self.param_groups[:] = self._groups()
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for _, optimizer in self._built for group in optimizer.param_groups if group["params"]]
 
     def step(self, closure: Any = None) -> None:
         """Nothing is left to do: backward has made the update."""
@@ -209,5 +239,5 @@ class FusedCoreOptimizer(FusedOptimizer):
 
     def update_hyper_parameters(self, params_dict: Mapping[str, Any]) -> None:
         """Takes FBGEMM's names, as the dense tables' optimizers do."""
-        for choice, group in zip(self._choices, self.param_groups, strict=True):
-            choice.set_hyper_parameters(group, params_dict)
+        for choice, optimizer in self._built:
+            choice.set_hyper_parameters(optimizer.param_groups[0], params_dict)

@@ -79,8 +79,9 @@ def collision_modules(remapper: nn.Module) -> Any:
     return remapper._managed_collision_modules
 
 
-def wrapped_collection(wrapper: nn.Module) -> Any:
-    return wrapper._embedding_module
+def wrapped_collection(module: nn.Module) -> Any:
+    """The collection inside a managed-collision wrapper. None for other modules, even half-built ones."""
+    return vars(module).get("_modules", {}).get("_embedding_module")
 
 
 def remove_forward_hooks(module: nn.Module, kind: type) -> None:

@@ -24,13 +24,14 @@ from flowtt_torchrec.modules.adapter import (
     sequence_output,
 )
 from flowtt_torchrec.modules.config import TTConfig
+from flowtt_torchrec.modules.evictions import follow_wrappers_of
 from flowtt_torchrec.modules.in_backward import InBackwardUpdate
 from flowtt_torchrec.modules.mismatch import explain_dense_or_tt
 from flowtt_torchrec.modules.replicas import Replication
 from flowtt_torchrec.modules.rewriters import RewriterGuard
 from flowtt_torchrec.modules.table import ModuleTables, TTTable
 from flowtt_torchrec.modules.upkeep import OwnOptimizerUpkeep
-from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.batch import ON_BAD_ID, Batch
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, Lookup
 from flowtt_torchrec.ops.store import Store
 
@@ -74,6 +75,8 @@ class TTCollection(RewriterGuard):
     __jit_unused_properties__ = ("options", "device")
 
     def _materialize(self, device: torch.device | None, on_bad_id: str, workspace_bytes: int, allow_tf32: bool) -> None:
+        if on_bad_id not in ON_BAD_ID:
+            raise ValueError(f"on_bad_id must be one of {ON_BAD_ID}, got {on_bad_id!r}")
         self.on_bad_id, self.workspace_bytes, self.allow_tf32 = on_bad_id, workspace_bytes, allow_tf32
         device, tables = torch.get_default_device() if device is None else torch.device(device), tables_of(self)
         for config in configs_of(self):
@@ -100,6 +103,7 @@ class TTCollection(RewriterGuard):
         self._update: InBackwardUpdate = InBackwardUpdate()
         self._upkeep = OwnOptimizerUpkeep(self.lookup)
         self._replication = Replication()
+        self._knows_its_wrappers = False
         # The same as plain values, which a script can hold.
         adapter, self._spec = self._adapter, self.lookup.spec
         self._names, self._keys, self._widths = adapter.names, adapter.output_keys, adapter.widths
@@ -154,6 +158,9 @@ class TTCollection(RewriterGuard):
 
     def _look_up(self, batch: Batch) -> Tensor:
         store = self._find_store()
+        if self._hot_names and self.training and not self._knows_its_wrappers:
+            self._knows_its_wrappers = True
+            follow_wrappers_of(self)
         may_count = bool(self._hot_names) and torch.is_grad_enabled()
         if may_count:
             self._upkeep.follow_steps_by_hand()
@@ -164,6 +171,8 @@ class TTCollection(RewriterGuard):
         else:
             out = store(batch)
             counting = store.unstepped_hot_tables if may_count else []
+        if self._update.clipping is not None:
+            self._update.clipping.apply(out, batch)
         if counting:
             modules = tables_of(self)
             self._replication.refuse_to_train(modules, [self._tt_names[place] for place in counting])
@@ -194,12 +203,16 @@ class TTCollection(RewriterGuard):
         out: Tensor = torch.ops.flowtt.lookup(parameters, ids, offsets, weights, size, keys, indexes, self._spec)
         return out.float()
 
-    def _trains_hot_rows_under_compile(self) -> bool:
-        if not self._hot_names or not torch.compiler.is_dynamo_compiling() or _is_exporting():
+    def _trains_outside_graph(self) -> bool:
+        """Whether this call is being compiled for a training step with hot rows or gradient clipping."""
+        if not torch.compiler.is_dynamo_compiling() or _is_exporting() or not torch.is_grad_enabled():
             return False
-        return torch.is_grad_enabled() and any(tables_of(self)[name].training for name in self._hot_names)
+        _find_stores_while_tracing()
+        if self._update.clipping is not None:
+            return True
+        return any(tables_of(self)[name].training for name in self._hot_names)
 
-    @torch.compiler.disable(reason="hot rows are admitted outside the graph; pass fullgraph=False to train them")
+    @torch.compiler.disable(reason="hot rows and gradient_clipping work outside the graph; pass fullgraph=False")
     def _forward_outside_graph(self, features: KeyedJaggedTensor) -> Any:
         return self._eager_forward(features)
 
@@ -240,7 +253,7 @@ class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         features = maybe_td_to_kjt(features, None)
         if not torch.jit.is_scripting():
-            if self._trains_hot_rows_under_compile():
+            if self._trains_outside_graph():
                 return self._forward_outside_graph(features)  # type: ignore[no-any-return]
             if not self._needs_graph(features):
                 return self._eager_forward(features)
@@ -312,7 +325,7 @@ class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         features = maybe_td_to_kjt(features, None)
         if not torch.jit.is_scripting():
-            if self._trains_hot_rows_under_compile():
+            if self._trains_outside_graph():
                 return self._forward_outside_graph(features)  # type: ignore[no-any-return]
             if not self._needs_graph(features):
                 return self._eager_forward(features)
@@ -370,7 +383,7 @@ def twin_maker(collection: Any, configs: list[Any], tt: bool, **options: Any) ->
 # With the names that the first release's pickles hold.
 _DERIVED = {
     *("_adapter", "_tt_names", "_has_orders", "lookup", "_update", "_hot_names", "_upkeep", "_spec"),
-    "_replication",
+    *("_replication", "_knows_its_wrappers"),
     *("_names", "_keys", "_widths", "_served", "_served_names", "_table_features", "_has_tt", "_has_dense"),
     *("_takes_weights", "_gives_ids"),
     *("_tt_features", "_lookup", "_last_keys", "_output_keys", "_output_widths"),

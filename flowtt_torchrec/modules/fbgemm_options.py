@@ -26,7 +26,7 @@ _KNOWN = {
     *(field.name for field in dataclasses.fields(KeyValueParams)),
     *("lr", "betas", "use_one_tbe_per_table", "res_store_shards", "res_enabled_tables", "embedding_cache_mode"),
 }
-_ON_BAD_ID = {"FATAL": "raise", "WARNING": "warn", "IGNORE": "ignore", "NONE": "ignore"}
+_ON_BAD_ID = {"FATAL": "raise", "WARNING": "only_warn", "IGNORE": "ignore", "NONE": "ignore"}
 
 
 def check_options(table: str, options: Mapping[str, Any], also_known: Collection[str] = ()) -> None:
@@ -60,7 +60,7 @@ def gradient_bound(table: str, options: Mapping[str, Any]) -> float | None:
 
 
 def bad_id_mode(options: Mapping[str, Any]) -> str | None:
-    """What `bounds_check_mode` says to do with a bad id: "raise", "warn" or "ignore". None if no mode is set."""
+    """The lookup's `on_bad_id` that `bounds_check_mode` asks for. None if no mode is set."""
     mode = options.get("bounds_check_mode")
     # FBGEMM lets this variable override the option.
     override = os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE")

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.modules.optimizer_rule import fitted
+from flowtt_torchrec.modules.clipping import Clipping
+from flowtt_torchrec.modules.optimizer_rule import fitted, unsharded_gradient_bound
 from flowtt_torchrec.modules.table import ModuleTables, TTTable
 from flowtt_torchrec.ops.addends import HotWeight
 from flowtt_torchrec.ops.lookup import Lookup
@@ -37,6 +38,7 @@ class InBackwardUpdate:
     """
 
     def __init__(self) -> None:
+        self.clipping: Clipping | None = None
         self._store: Store | None = None
         self._modules: Any = None
         self._reviewed_changes = -1
@@ -61,6 +63,7 @@ class InBackwardUpdate:
     def _review(self, lookup: Lookup, list_tables: Callable[[], ModuleTables]) -> None:
         parameters = list_tables().parameters
         tags = internals.tagged_optimizers(parameters)
+        self.clipping = None
         if not any(tags):
             self.release()
             return
@@ -69,6 +72,9 @@ class InBackwardUpdate:
                 name = lookup.layout.names[place]
                 fitted(name, self._modules[name], parameter)
             self._fitted = [list(own) for own in tags]
+        bounds = [unsharded_gradient_bound(name, self._modules[name]) for name in lookup.layout.names]
+        if any(bound is not None for bound in bounds):
+            self.clipping = Clipping(lookup.layout, bounds, parameters[0].device)
 
         # DDP removes PyTorch's hooks, and steps the parameters itself once it has averaged their gradients.
         is_hooked = [bool(internals.optimizer_hooks(parameter)) for parameter in parameters]

@@ -7,6 +7,7 @@ the class that it was given, as the dense one was.
 import inspect
 import math
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -131,9 +132,21 @@ def has_default_optimizer(parameter: Tensor, fused_params: Mapping[str, Any] | N
 def table_options(name: str, table: TTTable, fused_params: Mapping[str, Any] | None) -> dict[str, Any]:
     """FBGEMM's options for the table's lookup: `fused_params`, and over them its in-backward optimizer's arguments."""
     each = [{**(fused_params or {}), **_tag_of(name, parameter)[1]} for parameter in table.parameters()]
-    if len({gradient_bound(name, options) for options in each}) > 1:
-        raise ValueError(f"table {name!r}: gradient_clipping acts on its output, so all its parameters need the same")
+    _common_bound(name, each)
     return each[0]
+
+
+def unsharded_gradient_bound(name: str, table: TTTable) -> float | None:
+    """The `max_gradient` of an unsharded table whose in-backward optimizers ask for `gradient_clipping`, or None."""
+    tags = chain.from_iterable(map(internals.tagged_arguments, table.parameters()))
+    return _common_bound(name, [arguments for kind, arguments in tags if kind in _RULES])
+
+
+def _common_bound(name: str, each: Iterable[Mapping[str, Any]]) -> float | None:
+    bounds = {gradient_bound(name, options) for options in each}
+    if len(bounds) > 1:
+        raise ValueError(f"table {name!r}: gradient_clipping acts on its output, so all its parameters need the same")
+    return next(iter(bounds), None)
 
 
 def fitted(name: str, table: TTTable, parameter: Tensor) -> None:
@@ -155,8 +168,6 @@ def _stand_in(name: str, kind: type, arguments: dict[str, Any], factors: int) ->
     if kind not in _PLACEHOLDERS and kind is not torchrec.optim.RowWiseAdagrad:
         return None
     check_options(name, arguments, also_known=inspect.signature(kind).parameters)
-    if gradient_bound(name, arguments) is not None:
-        raise ValueError(f"table {name!r}: the FBGEMM option 'gradient_clipping' needs a sharded collection")
     if kind is torchrec.optim.RowWiseAdagrad:
         # A core has no rows to share an accumulator.
         return _choice(optim.Adagrad, _accepted(optim.Adagrad, arguments), factors)

@@ -86,7 +86,7 @@ class OwnOptimizerUpkeep:
             self._hook_optimizers(tables)
 
     def _hook_optimizers(self, tables: Tables) -> None:
-        for optimizer in _living_optimizers():
+        for optimizer in living_optimizers():
             if optimizer not in self._optimizers and _groups_by_table(optimizer, tables):
                 self._optimizers.add(optimizer)
                 optimizer.register_step_pre_hook(_step_hook(self._before_step))
@@ -124,7 +124,7 @@ class OwnOptimizerUpkeep:
         self._waiting = collections.deque(left, maxlen=MAX_WAITING_BATCHES)
 
 
-def _living_optimizers() -> Iterator[Optimizer]:
+def living_optimizers() -> Iterator[Optimizer]:
     """TorchRec's keyed optimizers only pass a step on, to optimizers that are among these."""
     for each in gc.get_objects():
         kind = type(each)

@@ -13,6 +13,8 @@ from flowtt_torchrec.ops.layout import Layout, PlacedFeature
 MAX_LOOKUPS = 2**31 - 2**16
 _INDEX_TYPES = torch.int64, torch.int32
 ON_BAD_ID = ("warn", "raise")
+# What FBGEMM's `bounds_check_mode` adds to those. Under these a CPU goes on after a bad id, as a GPU does.
+FORGIVING = ("only_warn", "ignore")
 BAD_OFFSETS = "the batch is malformed: its bag lengths must not be negative, and must add up to the number of its ids"
 
 
@@ -140,5 +142,19 @@ class Reports:
             raise IndexError("; ".join(messages))
         if bad_offsets:
             warnings.warn(f"{BAD_OFFSETS}. Its output may be wrong.", RuntimeWarning, stacklevel=2)
+        if self._on_bad_id == "ignore":
+            return
         for message in messages:
             warnings.warn(f"{message}. It contributed zeros.", RuntimeWarning, stacklevel=2)
+
+
+class ImmediateReports(Reports):
+    """For a CPU, which finds a bad id during the call."""
+
+    def add_bad_id(self, feature: int, value: int) -> None:
+        super().add_bad_id(feature, value)
+        self.poll()
+
+    def add_bad_offsets(self) -> None:
+        super().add_bad_offsets()
+        self.poll()

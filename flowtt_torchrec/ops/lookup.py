@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.ops.batch import ON_BAD_ID, Batch, Reports, check_batch
+from flowtt_torchrec.ops.batch import FORGIVING, ON_BAD_ID, Batch, ImmediateReports, Reports, check_batch
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.layout import Feature, Layout, split_gradient
@@ -58,6 +58,8 @@ def create_backend(layout: Layout, tables: Tables, on_bad_id: str, workspace_byt
         return CudaBackend(gpu, layout, tables, Reports(layout, on_bad_id, gpu.pinned), workspace_bytes, allow_tf32)
     if tables.device.type != "cpu":
         raise RuntimeError(f"TT tables run on CPU and CUDA devices, not on {tables.device}")
+    if on_bad_id in FORGIVING:
+        return TorchBackend(layout, workspace_bytes, ImmediateReports(layout, on_bad_id))
     return TorchBackend(layout, workspace_bytes)
 
 
@@ -81,7 +83,7 @@ class Lookup:
         sequences: bool = False,
         hot_rows: Sequence[int] = (),
     ) -> None:
-        if on_bad_id not in ON_BAD_ID:
+        if on_bad_id not in ON_BAD_ID + FORGIVING:
             raise ValueError(f"on_bad_id must be one of {ON_BAD_ID}, got {on_bad_id!r}")
         if workspace_bytes < MIN_WORKSPACE_BYTES:
             raise ValueError(f"workspace_bytes must be at least {MIN_WORKSPACE_BYTES}, got {workspace_bytes}")

@@ -42,10 +42,12 @@ class Sharing(NamedTuple):
     Attributes:
         reduce: combines the flat gradients of the ranks that hold the same cores, in place; None for one rank.
         shares: for each parameter, what scales a gradient that did not come from a lookup, before `reduce`.
+        on_new_optimizer: is called with a parameter that the job seems to be giving to an optimizer.
     """
 
     reduce: Callable[[Tensor], None] | None
     shares: Sequence[float]
+    on_new_optimizer: Callable[[Tensor], None] | None = None
 
 
 class Store:
@@ -69,7 +71,7 @@ class Store:
         sharing: Sharing | None = None,
     ) -> None:
         self.lookup = lookup
-        self.optimizers = optimizers
+        self.optimizers = list(optimizers)
         self.parameters = list_tables().parameters
         self.changes = 0
         self._list_tables = list_tables
@@ -127,6 +129,21 @@ class Store:
     def note_use(self, index: int) -> None:
         """Autograd may have saved this parameter, so it must learn of the next step."""
         self._used.add(index)
+
+    def note_new_optimizer(self, index: int) -> None:
+        if self._sharing and self._sharing.on_new_optimizer:
+            self._sharing.on_new_optimizer(self.parameters[index])
+
+    def set_optimizers(self, parameter: Tensor, optimizers: Sequence[Optimizer]) -> None:
+        """Change those of one parameter of a sharded collection, from the next step on."""
+        index = stored.place_of(parameter)
+        self.optimizers[index] = optimizers
+        if optimizers:
+            self._stepped |= {index}
+        else:
+            self._stepped -= {index}
+        self._update = None
+        self.outdate()
 
     def holds(self, parameters: Sequence[Tensor]) -> bool:
         """Whether these are its parameters still."""

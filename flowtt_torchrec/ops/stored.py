@@ -27,6 +27,8 @@ class Owner(Protocol):
 
     def note_use(self, index: int) -> None: ...
 
+    def note_new_optimizer(self, index: int) -> None: ...
+
     def naming(self, indexes: frozenset[int], steps: bool) -> contextlib.AbstractContextManager[Any]: ...
 
 
@@ -48,6 +50,11 @@ def release(parameters: Sequence[Tensor]) -> None:
         held = vars(parameter).pop(_HOLD, None)
         if held is not None:
             parameter.__class__ = held.earlier_class
+
+
+def place_of(parameter: Tensor) -> int:
+    """The index of a held `parameter` among those of its store."""
+    return int(vars(parameter)[_HOLD].place)
 
 
 def store_of(parameter: Tensor) -> Any:
@@ -121,6 +128,9 @@ class _Facts(NamedTuple):
 def _report(call: Callable[..., Any], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call `function`, and tell the stores what it has done to their parameters."""
     name = internals.function_name(function)
+    if name == "is_leaf" and store_of(args[0]) is not None:
+        # Every optimizer asks this of a parameter that it is given.
+        store_of(args[0]).note_new_optimizer(vars(args[0])[_HOLD].place)
     if function.__name__ == "__get__" and name not in _ALIASING:
         return call(function, args, kwargs)
     parameters = list(_stored_among([*args, *kwargs.values()]))

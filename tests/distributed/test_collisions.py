@@ -13,7 +13,7 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
 
-from flowtt_torchrec import compress, decompress, get_default_sharders, make_planner
+from flowtt_torchrec import TTEmbeddingBagCollection, compress, decompress, get_default_sharders, make_planner
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.tt.rebuild import rebuild
 from tests.distributed import models
@@ -61,6 +61,14 @@ def check_evictions(model, device):
 @pytest.mark.parametrize("copied", [lambda model: model, copy.deepcopy], ids=["original", "copy"])
 def test_an_evicted_slot_loses_its_hot_row(device, copied):
     check_evictions(copied(collisions(device, hot_share=0.7)), device)
+
+
+def test_so_it_does_in_a_wrapper_that_the_job_has_built(device):
+    tables = [models.tt("item", SLOTS, hot_rows=16)]
+    module = MCHManagedCollisionModule(SLOTS, torch.device(device), LFU_EvictionPolicy(), 1)
+    remapper = ManagedCollisionCollection({"item": module}, tables)
+    inner = TTEmbeddingBagCollection(tables, device=torch.device(device))
+    check_evictions(ManagedCollisionEmbeddingBagCollection(inner, remapper, return_remapped_features=True), device)
 
 
 def test_a_decompressed_model_keeps_nothing_of_this():

@@ -1,6 +1,10 @@
 """Each of FBGEMM's options does to a TT table what it does to the dense one beside it, or is refused by name."""
 
+import copy
 import inspect
+import os
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -8,11 +12,13 @@ import torch.distributed as dist
 import torchrec.optim
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from torch import nn, optim
 from torchrec import KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_tracker.types import DeltaTrackerConfig, TrackingMode
 
-from flowtt_torchrec import TTEmbeddingBagCollectionSharder, load_checkpoint, save_checkpoint
+from flowtt_torchrec import TTEmbeddingBagCollectionSharder, get_default_sharders, load_checkpoint, save_checkpoint
 from tests.distributed import models, test_sequences
 from tests.distributed.models import LR, Model, dense, tt
 from tests.reference import assert_close
@@ -123,6 +129,84 @@ def clip(device, kind, bounds):
 @pytest.mark.parametrize("user", [0.25, 0.1, None])
 def test_gradient_clipping_clamps_the_gradient_of_the_output(ranks, kind, user):
     ranks(2).run(clip, kind, {"item": 0.25, "country": 0.25, "user": user})
+
+
+@pytest.mark.parametrize("how", ["pooled", "sequences", "compiled"])
+def test_unsharded_tables_are_clipped_too(device, how):
+    def rows(collection, name):
+        found = collection(features)[name]
+        return found.values() if how == "sequences" else found
+
+    if how == "sequences":
+        model = test_sequences.SequenceModel([test_sequences.tt(name, 333, [name]) for name in ("item", "user", "tag")])
+    else:
+        model = Model([tt(name, 333) for name in ("item", "user", "tag")])
+    features = models.make_batch(model, 0, [24]).sparse.to(device)
+    fused, reference = model.bags.to(device), copy.deepcopy(model.bags)
+    bounds = {"item": 0.25, "user": None, "tag": 0.1}
+    for name, table in next(fused.children()).items():
+        arguments = {"lr": 1.0, "gradient_clipping": bounds[name] is not None, "max_gradient": bounds[name]}
+        models.apply_in_backward(torchrec.optim.SGD, table.parameters(), arguments)
+    called = torch.compile(fused, backend="aot_eager") if how == "compiled" else fused
+    sum(rows(called, name).square().sum() for name in bounds).backward()
+    for name, bound in bounds.items():
+        output = rows(reference, name)
+        output.backward((2 * output).clamp(-bound, bound) if bound else 2 * output)
+    optim.SGD(reference.parameters(), 1.0).step()
+    for pair in zip(fused.parameters(), reference.parameters(), strict=True):
+        assert_close(*pair)
+
+
+def overflow(device):
+    """A scaler overflows by design while it finds its scale."""
+    model = Model([tt("item", 3000)])
+    arguments = {"lr": 0.01, "gradient_clipping": True}
+    models.apply_in_backward(torchrec.optim.Adagrad, model.bags.parameters(), arguments)
+    bags, batch = shard(model, device, {}).module.bags, one_id_each(model, device)
+    before = bags(batch).values()
+    before.backward(torch.full_like(before, torch.inf))
+    after = bags(batch).values()
+    assert after.isfinite().all() and not after.equal(before)
+
+
+def test_a_clipped_overflow_makes_a_finite_step(ranks):
+    ranks(2).run(overflow)
+
+
+def meet_a_bad_id(device, mode, where, kind):
+    """Returns what this rank reports. The table beside it keeps the collection's own way."""
+    model = Model([tt("item", 1000), tt("user", 333)])
+    models.tag(model, (torchrec.optim.SGD, {"bounds_check_mode": mode} if where == "arguments" else {}))
+    sharders = get_default_sharders({"bounds_check_mode": mode} if where == "fused_params" else {})
+    plan = models.make_plan(model, device, kind, sharders)
+    if where == "plan":
+        plan.plan["bags"]["item"].bounds_check_mode = mode
+    with mock.patch.dict(os.environ, {"FBGEMM_TBE_BOUNDS_CHECK_MODE": str(mode.value)} if where == "variable" else {}):
+        bags = DistributedModelParallel(model, device=device, plan=plan, sharders=sharders).module.bags
+    batch = KeyedJaggedTensor(["item", "user"], torch.tensor([1000, 5]), lengths=torch.tensor([1, 1])).to(device)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        try:
+            pooled = bags(batch)
+            assert not pooled["item"].any() and pooled["user"].any()
+            pooled.values().sum().backward()
+            bags.check_ids()
+        except IndexError as error:
+            assert "'item'" in str(error)
+            return "raises"
+    return "warns" if any("'item'" in str(each.message) for each in seen) else "is silent"
+
+
+@pytest.mark.parametrize(
+    ("where", "kind"),
+    [("fused_params", "table_wise"), ("plan", "row_wise"), ("arguments", "data_parallel"), ("variable", "table_wise")],
+)
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [("FATAL", "raises"), ("V2_FATAL", "raises"), ("WARNING", "warns"), ("IGNORE", "is silent"), ("NONE", "is silent")],
+)
+def test_bounds_check_mode_is_followed(ranks, mode, expected, where, kind):
+    assert ranks(1).run(meet_a_bad_id, BoundsCheckMode[mode], where, kind) == [expected]
 
 
 def refuse(device, fused_params, message):

@@ -158,17 +158,6 @@ def test_a_rank_with_only_a_frozen_table_does_not_hang_the_others(ranks):
     ranks(2).run(train_beside_a_frozen_rank)
 
 
-def train_without_an_optimizer(device):
-    model = Model(tables())
-    sharded = models.shard(model, device, "table_wise")
-    with pytest.warns(UserWarning, match=r"\['item', 'user'\] have neither an in-backward optimizer nor fused_params"):
-        step(sharded, model, device, 1)
-
-
-def test_cores_that_nothing_may_step_are_warned_of(gloo_ranks):
-    gloo_ranks(2).run(train_without_an_optimizer)
-
-
 def train_with_hooks(device):
     model, reference = models.tag(Model(tables())), Model(tables())
     sharded = models.shard(model, device, "table_wise")
@@ -239,8 +228,8 @@ def test_compress_names_the_large_tables_that_it_leaves():
     model["bags"] = EmbeddingBagCollection([dense("big", 60_000)], device=META)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        compress(model, max_bytes=10**6, sequences=False)
-    assert [str(each.message).split("'")[1] for each in seen] == ["ec.embeddings.t60000", "plain"]
+        compress(model, max_bytes=10**6)
+    assert [str(each.message).split("'")[1] for each in seen] == ["plain"]
 
 
 def test_compress_refuses_a_tt_config_in_a_stock_collection():

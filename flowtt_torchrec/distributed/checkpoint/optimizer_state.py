@@ -34,6 +34,8 @@ class Slot:
     parameter: Any
     optimizer: Optimizer
     is_dense_table: bool
+    # Whether it has FBGEMM's default rule, which the job has not asked for, and which has no state.
+    is_default: bool
 
     @property
     def rule(self) -> str:
@@ -55,6 +57,8 @@ class Slot:
 
     def targets(self, reader: Reader, rule: str | None, saved: dict[str, str]) -> dict[str, Any]:
         """What to read into, by key, given the checkpoint's `rule` and its key for each kind of state."""
+        if self.is_default:
+            return {}
         values = self.values()
         if not self.is_dense_table and rule is None and not self.parameter.requires_grad:
             return {}  # The first release gave a frozen core no optimizer.
@@ -105,15 +109,27 @@ def find_slots(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Slot]:
     fit_optimizers(model)
     tagged = [each for own in tagged_optimizers(model.parameters()) for each in own]
     others = [("", each) for each in (*tagged, *optimizers) if not isinstance(each, FusedOptimizer)]
-    for prefix, optimizer in (*_fused_optimizers(model, ""), *others):
+    fused = list(_fused_optimizers(model, ""))
+    defaults = {id(core) for _, optimizer in fused for core in _cores_under_the_default_rule(optimizer)}
+    for prefix, optimizer in (*fused, *others):
         for key, parameter, holder in _holders(optimizer, prefix):
             is_placeholder = id(parameter) in stand_ins or (id(parameter) in names and parameter.numel() == 0)
             if id(parameter) in slots or is_placeholder:
                 continue
             if not (name := names.get(id(parameter), key)):
                 raise ValueError(f"{type(holder).__name__} holds a parameter that is not in the model")
-            slots[id(parameter)] = Slot(name, parameter, holder, _is_dense_table(name, with_cores))
+            slots[id(parameter)] = Slot(
+                name, parameter, holder, _is_dense_table(name, with_cores), id(parameter) in defaults
+            )
     return list(slots.values())
+
+
+def _cores_under_the_default_rule(optimizer: Optimizer) -> Iterator[Any]:
+    if isinstance(optimizer, CombinedOptimizer):
+        for _, part in optimizer.optimizers:
+            yield from _cores_under_the_default_rule(part)
+    elif isinstance(optimizer, FusedCoreOptimizer):
+        yield from optimizer.unnamed.intersection(optimizer.holders)
 
 
 def _is_dense_table(name: str, with_cores: set[str]) -> bool:
