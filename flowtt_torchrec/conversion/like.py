@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.embedding_modules import EmbeddingCollection
 
+from flowtt_torchrec import internals
 from flowtt_torchrec.conversion.saved import POOLED, SEQUENCES, SavedTable, Source, saved_tables
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.collection import configs_of, tables_of
@@ -20,7 +21,7 @@ from flowtt_torchrec.modules.table import Definition
 # The names that lead from a model to the tables of one collection, as in ("sparse", "embedding_bags").
 Route = tuple[str, ...]
 # Where DDP, `torch.compile`, FSDP and activation checkpointing keep the module that they wrap.
-_WRAPPED = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_WRAPPED = {"module", *internals.WRAPPED_MODULES}
 
 
 def plan_like(model: nn.Module, found: Sequence[nn.Module], source: Source) -> Plan:

@@ -23,7 +23,7 @@ from flowtt_torchrec.distributed.placement import (
     ROW_SPLITTING,
     logical_sharding,
 )
-from flowtt_torchrec.distributed.settings import TableSettings, refuse_backward
+from flowtt_torchrec.distributed.settings import TableSettings
 from flowtt_torchrec.distributed.sharding import MeanDivision, PaddedReduceScatter, TTSharding
 from flowtt_torchrec.distributed.table import Replicas
 from flowtt_torchrec.modules.collection import (
@@ -78,19 +78,10 @@ class ShardedTTCollection(internals.StockSharded):
                 "their cores, so a step also changes rows that it did not look up. Put the collection's name in "
                 "fqns_to_skip, and publish its state dict whole."
             )
-        if fused_params is None:
-            self._refuse_to_guess_optimizers()
         if device.type != "meta" and self.table_modules is not None:
             self._copy_weights(module, env)
             for name in self.tt_configs:
                 self.table_modules[name].agree_on_order(tables_of(module)[name], device, env.process_group)
-
-    def _refuse_to_guess_optimizers(self) -> None:
-        """A TT sharder without `fused_params` may stand beside a stock one that has the job's, and cannot see those."""
-        for group in self._core_groups:
-            tables = {name: table for name, table in group.tables.items() if any(self._settings[name].unnamed)}
-            if tables:
-                group.register_forward_hook(functools.partial(refuse_backward, tables))
 
     def _stand_in(self, module: TTCollection) -> nn.Module:
         """A stock collection with the real dense tables, and meta tables of the TT tables' logical size."""

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from torch import Tensor, nn
 from torchrec.distributed.comm_ops import get_gradient_division
 from torchrec.distributed.types import ParameterSharding, ShardingEnv, ShardingEnv2D
 
@@ -59,8 +57,6 @@ class TableSettings:
         unnamed = [has_default_optimizer(parameter, fused_params) for parameter in table.parameters()]
         if table.hot_rows:
             _check_hot_rows(name, table, sharding, choices, env)
-            if any(unnamed) and fused_params is None:
-                raise _unknown_optimizer([name])
             unnamed = [False] * len(unnamed)
         # All ranks need the gradient of a core that the job's own optimizer steps, to clip it alike.
         may_step_outside = not table.hot_rows and (any(unnamed) or not all(choices))
@@ -100,24 +96,3 @@ def _check_hot_rows(
             f"table {name!r} has hot_rows, so it is updated in backward, and does not take EmbOptimType.NONE. "
             "Give all its parameters an optimizer by apply_optimizer_in_backward."
         )
-
-
-@torch.compiler.disable
-def refuse_backward(tables: Mapping[str, TTTable], _lookup: nn.Module, _inputs: Any, output: Tensor) -> None:
-    """A forward hook for tables whose optimizer is unknown. A job that only looks their rows up needs none."""
-
-    def refuse(_gradient: Tensor) -> None:
-        trained = [name for name, table in tables.items() if any(core.requires_grad for core in table.cores)]
-        if trained:
-            raise _unknown_optimizer(trained)
-
-    if output.requires_grad:
-        output.register_hook(refuse)
-
-
-def _unknown_optimizer(names: list[str]) -> ValueError:
-    return ValueError(
-        f"the TT tables {names} have no in-backward optimizer, and their sharder has no fused_params. "
-        "It does not take those of a stock sharder beside it. Give the TT sharder "
-        "fused_params=stock_sharder.fused_params, or fused_params={} if the job has none."
-    )

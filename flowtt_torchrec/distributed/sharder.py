@@ -1,5 +1,6 @@
 """The sharders of the TT collections, and the list of sharders that a job passes to TorchRec."""
 
+import gc
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.fused_embeddingbag import FusedEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, QuantizedCommCodecs, ShardingEnv
+from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.collection import ShardedTTEmbeddingBagCollection, ShardedTTEmbeddingCollection
@@ -24,8 +26,7 @@ class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
     """Shards a `TTEmbeddingBagCollection`. It takes the arguments of `EmbeddingBagCollectionSharder`.
 
     Give it those of the sharder that the collection had before `compress`: a stock sharder beside it never sees a TT
-    collection. Without `fused_params`, each TT table that trains needs an in-backward optimizer; `fused_params={}`
-    gives the others TorchRec's default.
+    collection. Sharding raises a `ValueError` for an option that only the stock one has.
 
     Example::
 
@@ -43,6 +44,7 @@ class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
     ) -> Any:
         if not isinstance(module, TTCollection):  # A wrapper's sharder passes on whatever collection it finds.
             return super().shard(module, params, env, device, module_fqn)
+        _refuse_lost_options(self, EmbeddingBagCollection)
         codecs = self.qcomm_codecs_registry
         order = internals.sharding_order(self)
         return ShardedTTEmbeddingBagCollection(
@@ -86,6 +88,7 @@ class TTEmbeddingCollectionSharder(EmbeddingCollectionSharder):
     ) -> Any:
         if not isinstance(module, TTCollection):
             return super().shard(module, params, env, device, module_fqn)
+        _refuse_lost_options(self, EmbeddingCollection)
         codecs = self.qcomm_codecs_registry
         dedup = internals.deduplicates(self)
         return ShardedTTEmbeddingCollection(module, params, env, self.fused_params, device, codecs, dedup, module_fqn)
@@ -100,6 +103,33 @@ class TTEmbeddingCollectionSharder(EmbeddingCollectionSharder):
     @property
     def sharded_module_type(self) -> type[ShardedTTEmbeddingCollection]:
         return ShardedTTEmbeddingCollection
+
+
+def _refuse_lost_options(sharder: Any, stock_type: type[nn.Module]) -> None:
+    """Raise if the job gives an option to its stock sharder, which had the collection before, and not to `sharder`.
+
+    TorchRec tells a sharder nothing of the others, but keeps them all in a dict by the type that each one shards.
+    """
+    own = _options_of(sharder)
+    if None not in own.values():
+        return
+    for holder in gc.get_referrers(sharder):
+        if type(holder) is not dict or not isinstance(holder.get(stock_type), BaseEmbeddingSharder):
+            continue
+        for name, value in _options_of(holder[stock_type]).items():
+            if value and own.get(name) is None:
+                raise ValueError(
+                    f"the job's {type(holder[stock_type]).__name__} has {name}, but never sees a TT collection. Give "
+                    f"the TT sharder the same, or an empty value: {type(sharder).__name__}({name}=...)"
+                )
+
+
+def _options_of(sharder: BaseEmbeddingSharder) -> dict[str, Any]:
+    """Those that change results, by the name of their argument."""
+    options = {"fused_params": sharder.fused_params, "qcomm_codecs_registry": sharder.qcomm_codecs_registry}
+    if isinstance(sharder, EmbeddingBagCollectionSharder):
+        options["sharded_module_order_overwrite"] = internals.sharding_order(sharder)
+    return options
 
 
 def _shardable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -125,8 +155,8 @@ def get_default_sharders(
     """
     codecs = {"qcomm_codecs_registry": qcomm_codecs_registry}
     options = {"fused_params": fused_params, **codecs}
-    bags = TTEmbeddingBagCollectionSharder(fused_params or {}, qcomm_codecs_registry)
-    sequences = TTEmbeddingCollectionSharder(fused_params or {}, qcomm_codecs_registry)
+    bags = TTEmbeddingBagCollectionSharder(**options)
+    sequences = TTEmbeddingCollectionSharder(**options)
     given = [
         FeatureProcessedEmbeddingBagCollectionSharder(bags, **codecs),
         FusedEmbeddingBagCollectionSharder(**codecs),

@@ -221,3 +221,13 @@ def resize(parameter: Tensor, values: Tensor) -> None:
     """Give `parameter` values of another shape. Only a change of type makes autograd forget the old shape."""
     parameter.data = values.new_empty(0, dtype=torch.complex64)
     parameter.data = values
+
+
+# The attributes under which `torch.compile`, FSDP and activation checkpointing keep the module that they wrap.
+WRAPPED_MODULES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+# What the pickled index of a distributed checkpoint names, by module, beside public classes.
+CHECKPOINT_INDEX_PARTS = {
+    "torch.distributed.checkpoint.metadata": {"_MEM_FORMAT_ENCODING"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+}

@@ -140,7 +140,7 @@ def tag(model, core_optimizer=SGD, table_optimizer=SGD):
 
 
 def shard(model, device, kinds, sharder=None):
-    sharders = [sharder or TTEmbeddingBagCollectionSharder({})]
+    sharders = [sharder or TTEmbeddingBagCollectionSharder()]
     return DistributedModelParallel(
         model, device=device, plan=make_plan(model, device, kinds, sharders), sharders=sharders
     )

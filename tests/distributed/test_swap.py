@@ -71,18 +71,23 @@ def test_the_jobs_fused_params_train_tt_and_dense_tables(gloo_ranks, way):
     gloo_ranks(2).run(train_with_sharders, way)
 
 
-def rely_on_the_stock_sharder(device, hot_rows):
-    sharders = [EmbeddingBagCollectionSharder(fused_params=ADAGRAD), TTEmbeddingBagCollectionSharder()]
-    model = Model([tt("item", 1001, hot_rows=hot_rows)])
+def rely_on_the_stock_sharder(device, way, option):
+    codecs = get_qcomm_codecs_registry(QCommsConfig(forward_precision=CommType.FP16), device=device)
+    values = {"fused_params": ADAGRAD, "qcomm_codecs_registry": codecs, "sharded_module_order_overwrite": ["row_wise"]}
+    own, model = EmbeddingBagCollectionSharder(**{option: values[option]}), Model(tables())
+    sharders = [*get_default_sharders(), own] if way == "own last" else [own, TTEmbeddingBagCollectionSharder()]
     plan = models.make_plan(model, device, "table_wise", sharders)
-    with pytest.raises(ValueError, match=r"\['item'\].*fused_params=stock_sharder.fused_params"):
-        sharded = DistributedModelParallel(model, device=device, plan=plan, sharders=sharders)
-        sharded.module.bags(models.local_batches(model)[0].sparse).values().sum().backward()
+    shard = shard_modules if way == "shard_modules" else DistributedModelParallel
+    with pytest.raises(ValueError, match=rf"TTEmbeddingBagCollectionSharder\({option}=\.\.\.\)"):
+        shard(model, device=device, plan=plan, sharders=sharders)
+    sharders = [own, TTEmbeddingBagCollectionSharder(**{option: type(values[option])()})]
+    step(shard(Model(tables()), device=device, plan=plan, sharders=sharders), model, device)
 
 
-@pytest.mark.parametrize("hot_rows", [0, 16])
-def test_a_job_whose_optimizer_only_the_stock_sharder_has_stops_with_the_fix(gloo_ranks, hot_rows):
-    gloo_ranks(2).run(rely_on_the_stock_sharder, hot_rows)
+@pytest.mark.parametrize("option", ["fused_params", "qcomm_codecs_registry", "sharded_module_order_overwrite"])
+@pytest.mark.parametrize("way", ["own last", "own first", "shard_modules"])
+def test_an_option_that_only_the_stock_sharder_has_stops_the_job_with_the_fix(gloo_ranks, way, option):
+    gloo_ranks(2).run(rely_on_the_stock_sharder, way, option)
 
 
 def test_default_sharders_all_get_the_options():

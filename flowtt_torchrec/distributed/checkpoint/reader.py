@@ -16,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 
+from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.checkpoint.folder import INDEX_FILE, Folder, index_seal
 from flowtt_torchrec.errors import InputError
 
@@ -31,10 +32,7 @@ _INDEX_PARTS = {
         "BytesStorageMetadata",
         "ChunkStorageMetadata",
         "TensorProperties",
-        "_MEM_FORMAT_ENCODING",
     },
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.serialization": {"_get_layout"},
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     "pathlib": {"PosixPath"},
     "pathlib._local": {"PosixPath"},
@@ -52,7 +50,7 @@ class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("builtins", "getattr"):
             return _enum_member
-        if name not in _INDEX_PARTS.get(module, ()):
+        if name not in _INDEX_PARTS.get(module, ()) and name not in internals.CHECKPOINT_INDEX_PARTS.get(module, ()):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is no part of a checkpoint")
         return super().find_class(module, name)
 
