@@ -143,6 +143,7 @@ extern "C" __global__ void update_weights(const __grid_constant__ Update update)
   };
   const float lr = schedule.lr;
   const float eps = float(setting.eps);
+  const float kept = setting.decoupled ? float(1 - setting.lr * setting.weight_decay) : 1.f;
   if (setting.rule == SGD) {
     const float momentum = float(setting.beta1);
     apply([&](float& weight, float grad, float& velocity, float&) {
@@ -152,13 +153,12 @@ extern "C" __global__ void update_weights(const __grid_constant__ Update update)
   } else if (setting.rule == ADAGRAD) {
     apply([&](float& weight, float grad, float& sum, float&) {
       sum += grad * grad;
-      weight -= lr * (grad / (sqrtf(sum) + eps));
+      weight = kept * weight - lr * (grad / (sqrtf(sum) + eps));
     });
   } else if (setting.rule == ADAM) {
     const float rest1 = float(1 - setting.beta1);
     const float beta2 = float(setting.beta2);
     const float rest2 = float(1 - setting.beta2);
-    const float kept = setting.decoupled ? float(1 - setting.lr * setting.weight_decay) : 1.f;
     apply([&](float& weight, float grad, float& mean, float& square) {
       mean += rest1 * (grad - mean);
       square = beta2 * square + rest2 * grad * grad;

@@ -36,7 +36,8 @@ from flowtt_torchrec.modules.table import ModuleTables
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
-from flowtt_torchrec.ops.store import Sharing, Store, refuse_compiled_autograd
+from flowtt_torchrec.ops.stepper import Sharing
+from flowtt_torchrec.ops.store import Store, refuse_compiled_autograd
 
 # This entry of a TT table's `fused_params` names its `CoreGroup`. TorchRec keeps tables apart that differ in it.
 PART = "tt_part"

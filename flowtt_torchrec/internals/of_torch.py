@@ -4,13 +4,16 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, repeat
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.optim.apply_optimizer_in_backward import param_to_optim_hook_handle_map
 from torch.optim import Optimizer
+from torch.optim.optimizer import _foreach_supported_types
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Tensor subclasses.
 
@@ -22,6 +25,23 @@ def plain(tensor: Tensor) -> Tensor:
     """An ordinary tensor on the same memory, which neither autograd nor a subclass watches."""
     with without_subclasses():
         return tensor.data
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """One parameter of a class that `torch.optim` does not know would make it step all others one by one too."""
+    _foreach_supported_types.append(kind)
+
+
+def never_compiled_alone(function: _Function) -> _Function:
+    """A decorator for what PyTorch calls back, such as a hook or a `__torch_function__`. It costs a call nothing.
+
+    Between two graphs of `torch.compile`, such a function and all that it calls would be compiled as frames of their
+    own. The compiler may still trace into it from a caller.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def function_name(function: Any) -> str:
@@ -193,15 +213,20 @@ class ModuleWithState(nn.Module):
         """Called once the parameters have been moved, converted or loaded."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Whatever watches the module's parameters also learns of a new mode, and of a new tensor beside them."""
-        is_watched = name == "training" or isinstance(value, Tensor)
+        """Whatever watches the module's parameters also learns of a new tensor beside them, and of a new mode."""
+        is_watched = isinstance(value, Tensor) or (name == "training" and bool(self._parameters))
         is_new = is_watched and vars(self).get(name) is not value
         super().__setattr__(name, value)
         if is_new and hasattr(self._parameters, "on_change"):
             self._parameters.on_change()
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        module = super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        def converted(tensor: Tensor) -> Tensor:
+            # PyTorch may wrap the result in a new `Parameter`, which takes no subclass of that.
+            result = fn(tensor)
+            return plain(result) if result is tensor and isinstance(result, nn.Parameter) else result
+
+        module = super()._apply(converted, recurse)  # type: ignore[no-untyped-call]
         self.follow_parameters()
         return module
 

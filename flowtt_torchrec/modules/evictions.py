@@ -26,7 +26,8 @@ def follow_wrappers_of(collection: nn.Module) -> None:
     PyTorch gives a module no way to its parent, so this looks among the living objects.
     """
     for each in gc.get_objects():
-        if issubclass(type(each), nn.Module) and internals.wrapped_collection(each) is collection:
+        is_wrapper = issubclass(type(each), BaseManagedCollisionEmbeddingCollection)
+        if is_wrapper and internals.wrapped_collection(each) is collection:
             hook = _hook(each)
             if hook is not None:
                 hook(internals.remapper(each))

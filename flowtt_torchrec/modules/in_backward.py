@@ -1,6 +1,7 @@
 """Hands the unsharded tables that `apply_optimizer_in_backward` has tagged to a store."""
 
 import functools
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ from flowtt_torchrec.ops.update import FiniteGuard
 from flowtt_torchrec.ops.watch import watched, weak_listener
 
 _GUARDED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# Two threads may make a model's first call at once.
+_REVIEWING = threading.RLock()
 
 
 def fit_optimizers(model: nn.Module) -> None:
@@ -48,12 +51,14 @@ class InBackwardUpdate:
         """The store of the tables in the `ModuleDict` `modules`, or None if they are ordinary parameters."""
         store = self._store
         is_current = store is not None and store.changes == self._reviewed_changes and modules is self._modules
-        if not is_current or internals.compiles_autograd():
+        if is_current and not internals.compiles_autograd():
+            return store
+        with _REVIEWING:
             if modules is not self._modules:
                 self.release()
             self._modules = modules
             self._review(lookup, functools.partial(ModuleTables, modules, lookup.layout, has_orders))
-        return self._store
+            return self._store
 
     def release(self) -> None:
         if self._store is not None:
@@ -131,6 +136,7 @@ class _OptimizerHook:
         self._store = functools.partial(store_of, parameter)
         self._step = step
 
+    @internals.never_compiled_alone
     def __call__(self, *arguments: Any) -> None:
         if self._store() is None:
             self._step(*arguments)

@@ -46,6 +46,7 @@ class Labels(Tensor):
         return entry
 
     @classmethod
+    @internals.never_compiled_alone
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = internals.function_name(function).removeprefix("_foreach_")
         with internals.without_subclasses():

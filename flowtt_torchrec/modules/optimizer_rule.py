@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
-import torch
 import torchrec.optim
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
@@ -19,6 +18,7 @@ from torch import Tensor, optim
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.fbgemm_options import check_options, gradient_bound
 from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.ops.member import DecoupledAdagrad
 
 # TorchRec's classes that cannot step, and only name an FBGEMM rule.
 _PLACEHOLDERS: dict[type, EmbOptimType] = {
@@ -39,25 +39,6 @@ _RULES: dict[type, EmbOptimType] = {
     **_PLACEHOLDERS,
 }
 _FBGEMM_DEFAULTS: dict[str, Any] = {"lr": 0.01, "eps": 1e-8, "weight_decay": 0.0, "betas": (0.9, 0.999)}
-
-
-class DecoupledAdagrad(optim.Adagrad):
-    """Adagrad whose weight decay multiplies the weights, as AdamW's does."""
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        decays = [group["weight_decay"] for group in self.param_groups]
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
-            group["weight_decay"] = 0.0
-        try:
-            return super().step(closure)
-        finally:
-            for group, decay in zip(self.param_groups, decays, strict=True):
-                group["weight_decay"] = decay
-
 
 # The weight decay of these classes shrinks each weight by the same share of itself.
 _SHRINKING = (optim.SGD, optim.ASGD, optim.AdamW, optim.Adafactor, DecoupledAdagrad)

@@ -66,6 +66,7 @@ class OwnOptimizerUpkeep:
                 stepped.add(place)
         self._keep_up(tables, stepped, stepped)
 
+    @internals.never_compiled_alone
     def _note_gradient(self, batch: Batch, counting: Collection[int], _grad: Tensor) -> None:
         tables = self._list_tables()
         running = internals.backward_pass_id()
@@ -103,15 +104,20 @@ class OwnOptimizerUpkeep:
         tables = self._list_tables()
         groups = _groups_by_table(optimizer, tables)
         stepped = {place for place, weight, _ in tables.hot_tensors if place in groups and weight.grad is not None}
-        self._keep_up(tables, stepped, {place for place in stepped if not groups[place].rests})
+        # A `GradScaler` leaves it to a fused optimizer to skip a step, by this flag on the device.
+        overflow = getattr(optimizer, "found_inf", None)
+        skipped = None
+        if isinstance(overflow, Tensor):
+            skipped = overflow.to(tables.device).bool().int().flatten().repeat(len(tables.each))
+        self._keep_up(tables, stepped, {place for place in stepped if not groups[place].rests}, skipped)
 
-    def _keep_up(self, tables: Tables, stepped: set[int], moved: set[int]) -> None:
+    def _keep_up(self, tables: Tables, stepped: set[int], moved: set[int], skipped: Tensor | None = None) -> None:
         """The `stepped` tables are done with the waiting batches, and those that have `moved` count them."""
         with torch.no_grad(), internals.without_subclasses():
             for waiting in self._waiting:
                 chosen = tuple(sorted(waiting.tables & moved))
                 if chosen:
-                    self._lookup.upkeep(tables, waiting.batch, chosen)
+                    self._lookup.upkeep(tables, waiting.batch, chosen, skipped)
                 waiting.tables -= stepped
             for place, weight, index in tables.hot_tensors:
                 if place in moved and weight.grad is not None:

@@ -60,6 +60,7 @@ class Addends(Tensor):
     slots: Slots
 
     @classmethod
+    @internals.never_compiled_alone
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
@@ -89,6 +90,9 @@ class HotWeight(Addends, nn.Parameter):
         return ordinary.__reduce_ex__(protocol)
 
 
+internals.allow_foreach(HotWeight)
+
+
 def attach(weight: Tensor, index: Tensor) -> None:
     """Make `index` the one of a table's `weight`. Another library's kind of parameter is left as it is."""
     if type(weight) in (nn.Parameter, Addends):
@@ -110,10 +114,9 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not args or "out" in kwargs:
         return function(*args, **kwargs)
     if function.__name__ == "__set__":
-        function(*args)
-        if name == "data":
+        if name == "data" and args[0].data_ptr() != args[1].data_ptr():
             _note_new_data(*args)
-        return None
+        return function(*args)
     if name == "stack":
         return _stack(function, args, kwargs)
     if in_place and name in _STEPS and len(args) > 1:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from flowtt_torchrec import internals
+from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import split_gradient
 from flowtt_torchrec.ops.table import Tables
@@ -79,13 +80,15 @@ class BackwardPass:
             return call.trained
         return call.trained & self.named.indexes
 
-    def gradient_of_lookups(self) -> tuple[Tensor | None, frozenset[int]]:
+    def gradient_of_lookups(self, present: Tables) -> tuple[Tensor | None, frozenset[int]]:
         """The sum of the lookups' flat gradients, and the indexes of the parameters that have a part in it."""
         total = None
         indexes: frozenset[int] = frozenset()
         for call, batch, grad, flat in self.lookups:
             if flat is None:
                 flat = call.backend.core_gradient(call.tables, batch, grad, call.grouping)
+            if call.tables is not present:
+                _drop_evicted_rows(flat, call.tables, present)
             trained = self.trained_by(call)
             is_alone = len(self.lookups) == 1 and not self.others
             if not is_alone and len(trained) < len(call.tables.parameters):
@@ -110,3 +113,11 @@ class BackwardPass:
         yield
         for stream in self.streams.values():
             stream.wait_stream(torch.cuda.current_stream(device))
+
+
+def _drop_evicted_rows(flat_gradient: Tensor, earlier: Tables, present: Tables) -> None:
+    """The gradient was taken at the `earlier` tables, some of whose hot slots may hold other rows by now."""
+    parts = split_gradient(flat_gradient, earlier.parameters)[len(earlier.cores) :]
+    for part, (_, _, before), (_, _, now) in zip(parts, earlier.hot_tensors, present.hot_tensors, strict=True):
+        is_evicted = hot.Index.of(before, len(part)).keys != hot.Index.of(now, len(part)).keys
+        part.masked_fill_(is_evicted[:, None], 0)

@@ -32,13 +32,24 @@ class Batch(NamedTuple):
         return self._replace(ids=function(self.ids), offsets=function(self.offsets), weights=weights)
 
 
-def check_batch(batch: Batch, device: torch.device) -> None:
-    """Kernels take raw addresses, so what they assume about a batch is checked here."""
-    ids, offsets, weights, size, keys = batch
-    lookups, ends = _checked_size("ids", ids, device), _checked_size("offsets", offsets, device)
-    if weights is not None and _checked_size("weights", weights, device, is_index=False) != lookups:
-        raise ValueError(f"the batch has {lookups} ids but {weights.numel()} weights")
-    if ends <= (bags := (max(keys) + 1) * size if keys else 0):
+def count_keys(keys: tuple[int, ...]) -> int:
+    """How many keys an input must have for features that read those at the places `keys`."""
+    return max(keys, default=-1) + 1
+
+
+def check_batch(batch: Batch, device: torch.device, key_count: int | None = None) -> None:
+    """Kernels take raw addresses, so what they assume about a batch is checked here.
+
+    `key_count` is `count_keys(batch.keys)`, from a caller that knows it already.
+    """
+    lookups = _checked_size("ids", batch.ids, device)
+    ends = _checked_size("offsets", batch.offsets, device)
+    if batch.weights is not None and _checked_size("weights", batch.weights, device, is_index=False) != lookups:
+        raise ValueError(f"the batch has {lookups} ids but {batch.weights.numel()} weights")
+    if key_count is None:
+        key_count = count_keys(batch.keys)
+    bags = key_count * batch.size
+    if ends <= bags:
         raise ValueError(f"{bags} bags need {bags + 1} offsets, got {ends}")
     if lookups and ends == 1:
         raise ValueError(BAD_OFFSETS)

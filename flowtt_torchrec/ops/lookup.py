@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.ops.batch import FORGIVING, ON_BAD_ID, Batch, ImmediateReports, Reports, check_batch
+from flowtt_torchrec.ops.batch import FORGIVING, ON_BAD_ID, Batch, ImmediateReports, Reports, check_batch, count_keys
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.layout import Feature, Layout, split_gradient
@@ -90,6 +90,7 @@ class Lookup:
         self.layout = Layout(names, shapes, features, sequences, hot_rows)
         self.options = (on_bad_id, int(workspace_bytes), bool(allow_tf32))
         self.backends: dict[torch.device, Backend] = {}
+        self._counted_keys: tuple[tuple[int, ...], int] = (), 0
         # Everything above as text, because an operator cannot take Python objects.
         listed = ([dataclasses.astuple(item) for item in items] for items in (shapes, features))
         self.spec = json.dumps(
@@ -119,7 +120,11 @@ class Lookup:
 
     def backend_for(self, tables: Tables, batch: Batch) -> Backend:
         """Check `batch`, and return the backend for the device of `tables`."""
-        check_batch(batch, tables.device)
+        keys, count = self._counted_keys
+        if batch.keys is not keys:
+            count = count_keys(batch.keys)
+            self._counted_keys = batch.keys, count
+        check_batch(batch, tables.device, count)
         if tables.device not in self.backends:
             self.backends[tables.device] = create_backend(self.layout, tables, *self.options)
         return self.backends[tables.device]
@@ -183,6 +188,7 @@ class _LookupFunction(torch.autograd.Function):
         return out[0]
 
     @staticmethod
+    @internals.never_compiled_alone
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             return torch.autograd.function.once_differentiable(_LookupFunction.backward)(ctx, grad)  # type: ignore[no-any-return]

@@ -7,13 +7,32 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+
+class DecoupledAdagrad(Adagrad):
+    """Adagrad whose weight decay multiplies the weights, as AdamW's does."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        decays = [group["weight_decay"] for group in self.param_groups]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            group["weight_decay"] = 0.0
+        try:
+            return super().step(closure)
+        finally:
+            for group, decay in zip(self.param_groups, decays, strict=True):
+                group["weight_decay"] = decay
+
+
 # A subclass may have another `step`, so only these very classes count.
-KERNEL_OPTIMIZERS = SGD, Adagrad, Adam, AdamW
+KERNEL_OPTIMIZERS = SGD, Adagrad, DecoupledAdagrad, Adam, AdamW
 
 
 def follows_gradient(kind: type | None, options: dict[str, Any]) -> bool:
     """Whether a step of the optimizer class `kind` leaves the elements without a gradient as they are."""
-    return kind in (SGD, Adagrad) and not (options.get("weight_decay") or options.get("momentum"))
+    return kind in (SGD, Adagrad, DecoupledAdagrad) and not (options.get("weight_decay") or options.get("momentum"))
 
 
 class Group(NamedTuple):
@@ -59,22 +78,21 @@ class Group(NamedTuple):
         kind = type(self.optimizer)
         if kind is SGD:
             return ["momentum_buffer"] if self.options["momentum"] else []
-        if kind is Adagrad:
+        if issubclass(kind, Adagrad):
             return ["sum", "step"]
         return ["exp_avg", "exp_avg_sq", "step"]
 
     def create_state(self, parameter: Tensor) -> None:
-        """Add what the first `step()` would, so that a checkpoint can be loaded into it before."""
+        """Add what the first `step()` would, for a checkpoint to load into. Present state follows the parameter."""
         for name in self.state_names():
             state = self.optimizer.state[parameter]
-            if state.get(name) is not None:
-                continue
             if name == "step":
-                state[name] = torch.zeros((), dtype=torch.float32, device="cpu")
-            elif name == "sum":
-                state[name] = torch.full_like(parameter, self.options["initial_accumulator_value"])
+                if state.get(name) is None:
+                    state[name] = torch.zeros((), dtype=torch.float32, device="cpu")
+            elif state.get(name) is None:
+                state[name] = torch.full_like(parameter, self.options.get("initial_accumulator_value", 0))
             else:
-                state[name] = torch.zeros_like(parameter)
+                state[name] = state[name].to(parameter.device, parameter.dtype)
 
 
 class Member(NamedTuple):

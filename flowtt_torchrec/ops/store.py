@@ -13,7 +13,7 @@ import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,31 +23,16 @@ from flowtt_torchrec import internals
 from flowtt_torchrec.ops import stored
 from flowtt_torchrec.ops.backward_pass import BackwardPass, ForwardCall, Found, Named
 from flowtt_torchrec.ops.batch import Batch
-from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.layout import split_gradient
 from flowtt_torchrec.ops.lookup import Lookup
+from flowtt_torchrec.ops.stepper import Sharing, Stepper
 from flowtt_torchrec.ops.table import Tables
-from flowtt_torchrec.ops.update import Update, members_of
 from flowtt_torchrec.ops.watch import weak_listener
 
 _CHANGED = (
     "the TT cores were modified by an inplace operation, or moved, between a forward call and its backward, which "
     "needs their earlier values. Step the optimizer or load the weights after backward."
 )
-
-
-class Sharing(NamedTuple):
-    """What a sharded collection adds to a store. The gradients of its cores cannot pass through autograd.
-
-    Attributes:
-        reduce: combines the flat gradients of the ranks that hold the same cores, in place; None for one rank.
-        shares: for each parameter, what scales a gradient that did not come from a lookup, before `reduce`.
-        on_new_optimizer: is called with a parameter that the job seems to be giving to an optimizer.
-    """
-
-    reduce: Callable[[Tensor], None] | None
-    shares: Sequence[float]
-    on_new_optimizer: Callable[[Tensor], None] | None = None
 
 
 class Store:
@@ -76,9 +61,9 @@ class Store:
         self.changes = 0
         self._list_tables = list_tables
         self._sharing = sharing
-        self._stepped = frozenset(index for index, own in enumerate(optimizers) if own)
         with torch.inference_mode(False):
             self.clock = torch.empty(0, device="cpu")
+        self._stepper = Stepper(lookup, self.parameters, self.optimizers, sharing, self.clock)
 
         # `_follow` sets these.
         self._followed_changes = -1
@@ -89,19 +74,13 @@ class Store:
         self._counted: Collection[int] = ()
         self.unstepped_hot_tables: list[int] = []
 
-        self._update: Update | None = None
-        self._updated: frozenset[int] = frozenset()
-        self._unstepped: frozenset[int] = frozenset()
-        self._version_after_step = -1
         self._used: set[int] = set()
         self._open: weakref.WeakSet[ForwardCall] = weakref.WeakSet()
         self._passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
         self._named: Named | None = None
-        self._is_delivering = False
         self._streams: dict[int, torch.cuda.Stream] = {}
-        self._delivered_on: torch.cuda.Stream | None = None
 
-        watched = range(len(self.parameters)) if sharing else self._stepped
+        watched = range(len(self.parameters)) if sharing else self._stepper.stepped
         self._hooks = {
             index: _hook(self.parameters[index], weak_listener(self._note_gradient, index)) for index in watched
         }
@@ -109,10 +88,13 @@ class Store:
             stored.hold(parameter, self, index)
         self._finalizer = weakref.finalize(self, _let_go, self.parameters, list(self._hooks.values()))
         self._finalizer.atexit = False
-        self._follow()
-        with torch.inference_mode(False), torch.no_grad():
-            # The optimizer state of frozen parameters exists too, so that a checkpoint can be loaded into it.
-            self._update_for(self._stepped)
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                # The optimizer state of frozen parameters exists too, so that a checkpoint can be loaded into it.
+                self._stepper.update_for(self.tables, self._stepper.stepped)
+        except BaseException:
+            self.release()
+            raise
 
     # What changes between steps.
 
@@ -122,7 +104,7 @@ class Store:
     def note_move(self) -> None:
         """A parameter has new memory. The old one is let go at once."""
         self._tables = None
-        self._update = None
+        self._stepper.forget_addresses()
         torch.autograd.graph.increment_version(self.clock)
         self.outdate()
 
@@ -136,13 +118,8 @@ class Store:
 
     def set_optimizers(self, parameter: Tensor, optimizers: Sequence[Optimizer]) -> None:
         """Change those of one parameter of a sharded collection, from the next step on."""
-        index = stored.place_of(parameter)
-        self.optimizers[index] = optimizers
-        if optimizers:
-            self._stepped |= {index}
-        else:
-            self._stepped -= {index}
-        self._update = None
+        self.optimizers[stored.place_of(parameter)] = optimizers
+        self._stepper.follow_optimizers()
         self.outdate()
 
     def holds(self, parameters: Sequence[Tensor]) -> bool:
@@ -171,20 +148,22 @@ class Store:
         with torch.inference_mode(False), internals.without_subclasses():
             if self._tables is None or _addresses(self._tables) != _addresses(listed):
                 self._tables = listed.with_tensors(internals.plain, stays=True)
-                self._update = None
+                self._stepper.forget_addresses()
                 self._create_placeholders(listed.device)
             trains = {index for index, parameter in enumerate(self.parameters) if parameter.requires_grad}
             self._hooked = [index for index in sorted(trains) if self._has_other_hooks(index)]
         if not self._sharing:
             # A hook or the job's own optimizer wants the gradient when and as autograd gives it.
-            self._linked = sorted(trains.difference(self._stepped).union(self._hooked))
+            self._linked = sorted(trains.difference(self._stepper.stepped).union(self._hooked))
         trained = frozenset(trains.difference(self._linked))
         if trained != self._trained:
             self._trained = trained
         layout = self.lookup.layout
         self._counted = tuple(listed.training_hot_tables())
         hot_weights = {table: len(layout.core_shapes) + place for table, place in layout.hot_place.items()}
-        self.unstepped_hot_tables = [table for table in self._counted if hot_weights[table] not in self._stepped]
+        self.unstepped_hot_tables = [
+            table for table in self._counted if hot_weights[table] not in self._stepper.stepped
+        ]
         listed.watch(weak_listener(self.outdate))
         self._followed_changes = self.changes
 
@@ -208,11 +187,11 @@ class Store:
         if self._hooked and not all(map(self._has_other_hooks, self._hooked)):
             self.outdate()
         tables = self.tables
-        if self._delivered_on is not None:
+        if self._stepper.delivered_on is not None:
             # The job's own optimizer may be stepping the cores there.
             current = torch.cuda.current_stream(tables.device)
-            if current != self._delivered_on:
-                current.wait_stream(self._delivered_on)
+            if current != self._stepper.delivered_on:
+                current.wait_stream(self._stepper.delivered_on)
         trains = torch.is_grad_enabled()
         backend = self.lookup.backend_for(tables, batch)
         out, grouping = backend.forward(tables, batch, trains, grouping)
@@ -261,7 +240,7 @@ class Store:
             running.streams[handle] = self._streams[handle]
 
     def _note_gradient(self, index: int) -> None:
-        if not self._is_delivering and self.parameters[index].grad is not None:
+        if not self._stepper.is_delivering and self.parameters[index].grad is not None:
             self._pass().others.add(index)
 
     def _pass(self) -> BackwardPass:
@@ -276,6 +255,7 @@ class Store:
 
     # At the end of a backward pass.
 
+    @internals.never_compiled_alone
     def _finish(self, running: BackwardPass) -> None:
         calls = [found.call for found in running.lookups]
         for call in calls:
@@ -292,117 +272,22 @@ class Store:
                 call.grouping = None
 
     def _return_gradients(self, running: BackwardPass, named: Named) -> None:
-        gradient, indexes = running.gradient_of_lookups()
+        gradient, indexes = running.gradient_of_lookups(self.tables)
         if gradient is not None:
             parts = split_gradient(gradient, self.tables.parameters)
             named.gradients.update({index: parts[index] for index in indexes})
 
     def _step(self, running: BackwardPass) -> None:
         self._copy_tables_for_open_calls()
-        update = self._step_in_backward_kernel(running) or self._step_from_flat_gradient(running)
-        has_admitted = False
-        for call, batch, _, _ in running.lookups:
-            chosen = update.moving_hot_tables(call.counted)
-            if chosen:
-                self.lookup.upkeep(self.tables, batch, chosen, update.skipped)
-                has_admitted = True
-        if has_admitted:
-            update.restart_state()
-        used = [self.parameters[index] for index in (self._used | running.others) & self._stepped]
-        self._used.clear()
-        if self._stepped:
-            torch.autograd.graph.increment_version([self.clock, *used])
-        self._version_after_step = internals.version_of(self.clock)
-
-    def _step_in_backward_kernel(self, running: BackwardPass) -> Update | None:
-        """Step with no gradient of the cores' size, if one lookup's gradient is all there is. Returns None if not."""
-        if len(running.lookups) != 1 or running.others:
-            return None
-        call, batch, grad, flat = running.lookups[0]
-        backend = call.backend
-        if flat is not None or call.version is None:
-            return None
-        if not isinstance(backend, CudaBackend) or not backend.can_step(call.grouping):
-            return None
-        if self._sharing and (self._sharing.reduce or self._hooked):
-            return None
-        trained = running.trained_by(call)
-        update = self._begin_update(trained)
-        if update.kernels is None or not update.suits_backward_kernel or self._unstepped:
-            return None
-        update.kernels.prepare()
-        outer = backend.step_used_parts(call.tables, batch, grad, call.grouping, update.kernels.rates, update.skipped)
-        update.kernels.update_outer_cores(outer)
-        return update
-
-    def _step_from_flat_gradient(self, running: BackwardPass) -> Update:
-        gradient, trained = running.gradient_of_lookups()
-        if gradient is None:
-            gradient = self.tables.cores[0].new_zeros(self.lookup.layout.gradient_size)
-        for index in running.others:
-            parameter = self.parameters[index]
-            share = self._sharing.shares[index] if self._sharing else 1
-            self._part(gradient, index).add_(parameter.grad, alpha=share)  # type: ignore[arg-type]
-            parameter.grad = None
-        if running.others:
-            trained |= running.others
-        if self._sharing and self._sharing.reduce:
-            self._sharing.reduce(gradient)
-        update = self._begin_update(trained)
-        if self._sharing:
-            self._deliver(gradient, trained)
-        update.apply(gradient)
-        return update
-
-    def _deliver(self, gradient: Tensor, trained: frozenset[int]) -> None:
-        """Do for sharded cores what autograd does for others: run hooks, and fill the `.grad` of unstepped ones."""
-        hooked = trained.intersection(self._hooked)
-        self._is_delivering = True
-        try:
-            for index in sorted(hooked | self._unstepped):
-                parameter = self.parameters[index]
-                part = self._part(gradient, index)
-                if index in hooked:
-                    parameter.backward(part.clone())
-                else:
-                    parameter.grad = part if parameter.grad is None else parameter.grad.add_(part)
-                if index in self._stepped and parameter.grad is not None:
-                    part.copy_(parameter.grad)
-                    parameter.grad = None
-        finally:
-            self._is_delivering = False
-        if self._unstepped and gradient.is_cuda:
-            self._delivered_on = torch.cuda.current_stream(gradient.device)
-
-    def _part(self, flat_gradient: Tensor, index: int) -> Tensor:
-        weights = self.tables.parameters[index]
-        start = self.lookup.layout.gradient_offsets[index]
-        return flat_gradient[start : start + weights.numel()].view(weights.shape)
-
-    def _begin_update(self, trained: frozenset[int]) -> Update:
-        update = self._update_for(trained)
-        if self._version_after_step != internals.version_of(self.clock):
-            # Hot rows that were loaded or filled in may still have the optimizer state of other rows.
-            update.restart_state()
-        return update
-
-    def _update_for(self, trained: frozenset[int]) -> Update:
-        """What steps those of the `trained` parameters that have an optimizer."""
-        tables = self.tables
-        is_same = trained is self._updated or trained == self._updated
-        if self._update is None or not is_same or not self._update.refresh():
-            with internals.without_subclasses():
-                members = members_of(self.lookup.layout, tables, self.parameters, self.optimizers)
-                chosen = [member for index, member in members.items() if index in trained]
-                self._update = Update(self.lookup.layout, tables.device, chosen)
-            self._unstepped = trained - self._stepped
-            self._version_after_step = -1
-        self._updated = trained
-        return self._update
+        self._stepper.step(running, self.tables, self._hooked)
+        if self._used or running.others:
+            saved = (self._used | running.others) & self._stepper.stepped
+            torch.autograd.graph.increment_version([self.parameters[index] for index in saved])
+            self._used.clear()
 
     def _copy_tables_for_open_calls(self) -> None:
         """A forward call whose backward is still to come gets a copy of what the step is about to change."""
-        if not self._open or not self._stepped:
+        if not self._open or not self._stepper.stepped:
             return
         version = internals.version_of(self.clock)
         calls = [call for call in self._open if call.version == version]
@@ -433,9 +318,10 @@ class _StoredLookup(torch.autograd.Function):
         return out[0]
 
     @staticmethod
+    @internals.never_compiled_alone
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError("TT tables have no second derivatives. Call backward without create_graph.")
+            return torch.autograd.function.once_differentiable(_StoredLookup.backward)(ctx, grad)  # type: ignore[no-any-return]
         refuse_compiled_autograd()
         batch = Batch(*ctx.saved_tensors, *ctx.form)
         store, call = ctx.store, ctx.call

@@ -70,6 +70,7 @@ class StoredParameter(nn.Parameter):
     takes_calls_of_addends = True
 
     @classmethod
+    @internals.never_compiled_alone
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with internals.without_subclasses():
@@ -101,6 +102,10 @@ class StoredHotWeight(StoredParameter, addends.HotWeight):
     """A hot weight that a store holds."""
 
 
+internals.allow_foreach(StoredParameter)
+internals.allow_foreach(StoredHotWeight)
+
+
 def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
@@ -130,7 +135,7 @@ def _report(call: Callable[..., Any], function: Any, args: Sequence[Any], kwargs
     name = internals.function_name(function)
     if name == "is_leaf" and store_of(args[0]) is not None:
         # Every optimizer asks this of a parameter that it is given.
-        store_of(args[0]).note_new_optimizer(vars(args[0])[_HOLD].place)
+        store_of(args[0]).note_new_optimizer(place_of(args[0]))
     if function.__name__ == "__get__" and name not in _ALIASING:
         return call(function, args, kwargs)
     parameters = list(_stored_among([*args, *kwargs.values()]))
@@ -146,7 +151,7 @@ def _report(call: Callable[..., Any], function: Any, args: Sequence[Any], kwargs
         if after.requires_grad != before.requires_grad or name in _HOOKS:
             store.outdate()
         if isinstance(result, Tensor) and result.grad_fn is not None:
-            store.note_use(vars(parameter)[_HOLD].place)
+            store.note_use(place_of(parameter))
         elif isinstance(result, Tensor) and (name == "detach" or internals.is_view_of(result, parameter)):
             # The store must see a change that is made through the result, too.
             result = internals.with_version_of(store.clock, result)
@@ -156,7 +161,7 @@ def _report(call: Callable[..., Any], function: Any, args: Sequence[Any], kwargs
 def _places_by_store(inputs: Sequence[Any]) -> dict[Any, frozenset[int]]:
     places: dict[Any, set[int]] = {}
     for parameter in _stored_among(inputs):
-        places.setdefault(store_of(parameter), set()).add(vars(parameter)[_HOLD].place)
+        places.setdefault(store_of(parameter), set()).add(place_of(parameter))
     return {store: frozenset(own) for store, own in places.items()}
 
 
@@ -178,10 +183,12 @@ def _grad(outputs: Any, inputs: Sequence[Any], *, allow_unused: bool, materializ
         }
         placeholders = [placeholder for each in named.values() for placeholder in each.placeholders]
         direct = torch.autograd.grad(outputs, [*inputs, *placeholders], allow_unused=True, **kwargs)
+    if kwargs.get("create_graph") and any(each.gradients for each in named.values()):
+        raise RuntimeError("TT tables have no second derivatives. Take their gradients without create_graph.")
     gradients = []
     for place, (tensor, gradient) in enumerate(zip(inputs, direct, strict=False)):
         for parameter in _stored_among([tensor]):
-            of_lookups = named[store_of(parameter)].gradients.get(vars(parameter)[_HOLD].place)
+            of_lookups = named[store_of(parameter)].gradients.get(place_of(parameter))
             if of_lookups is not None:
                 gradient = of_lookups if gradient is None else gradient + of_lookups
         if gradient is None and materialize_grads:

@@ -51,16 +51,17 @@ class Update:
     """
 
     def __init__(self, layout: Layout, device: torch.device, members: Sequence[Member]) -> None:
-        parameters: dict[Group, list[Tensor]] = {}
+        gpu = runtime.gpu_of(device)
+        # For each group, the parameters whose state the kernels know by its address.
+        parameters: dict[Group, list[Tensor]] = {group: [] for member in members for group in member.groups}
         for member in members:
-            for group in member.groups:
-                parameters.setdefault(group, []).append(member.parameter)
             if member.has_kernel:
                 member.groups[0].create_state(member.parameter)
+            if member.has_kernel and gpu:
+                parameters[member.groups[0]].append(member.parameter)
         self._forms = {group: group.form for group in parameters}
         self.skipped = torch.zeros(len(layout.shapes), dtype=torch.int32, device=device)
 
-        gpu = runtime.gpu_of(device)
         self.kernels = OptimizerKernels(gpu, layout, members, self.skipped) if gpu and members else None
         self._by_own_code = [member for member in members if not (self.kernels and member.has_kernel)]
         inner = [member for member in members if member.kind != OUTER]
@@ -161,6 +162,7 @@ class FiniteGuard:
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
 
+    @internals.never_compiled_alone
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._undone = []
         for group in optimizer.param_groups:
@@ -173,6 +175,7 @@ class FiniteGuard:
                 elif skips:
                     parameter.grad = None
 
+    @internals.never_compiled_alone
     def _after_step(self, *_: Any) -> None:
         while self._undone:
             self._undone.pop()()

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from flowtt_torchrec import internals
 from flowtt_torchrec.ops.member import Group
 
 Listener = Callable[[], None]
@@ -18,6 +19,7 @@ def weak_listener(method: Callable[..., None], *arguments: Any) -> Callable[...,
     """What calls the bound `method` with `arguments` for as long as its object lives."""
     reference = weakref.WeakMethod(method)
 
+    @internals.never_compiled_alone
     def listener(*_: Any) -> None:
         live = reference()
         if live is not None:
@@ -97,14 +99,14 @@ def _has_other_holders(holder: list[Any], place: int) -> bool:
 
 
 class OptimizerWatch:
-    """Knows which of `groups` have new options, and whether the state of `parameters` has other tensors.
+    """Knows which groups have new options, and whether the state of `parameters` has other tensors.
 
     `apply_optimizer_in_backward` makes an optimizer for each parameter, so there may be thousands of groups. Each is
     replaced by a dict that reports its changes. A group that the program holds itself must stay the same object, so it
     is compared with a copy in every step.
 
     Args:
-        parameters: the parameters of each group.
+        parameters: for each group, those of its parameters whose state is to be watched.
     """
 
     def __init__(self, parameters: dict[Group, list[Tensor]]) -> None:
@@ -114,8 +116,7 @@ class OptimizerWatch:
         outdate = weak_listener(self._outdate)
         for group, own in parameters.items():
             self._watch_options(group, outdate)
-            if group.has_kernel:
-                self._watch_state(group.optimizer.state, own, outdate)
+            self._watch_state(group.optimizer.state, own, outdate)
         optimizers = {group.optimizer for group in parameters}
         self._hooks = [optimizer.register_load_state_dict_post_hook(outdate) for optimizer in optimizers]
 

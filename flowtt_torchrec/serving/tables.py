@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torchrec.modules.embedding_modules import EmbeddingCollection
 
+from flowtt_torchrec import internals
 from flowtt_torchrec.modules.collection import configs_of, tables_of
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.batch import Batch, Reports
@@ -58,8 +59,10 @@ class Weights(NamedTuple):
         for name, bag in tables_of(source).items():
             if isinstance(bag, TTTable):
                 cores = to_three([core.detach() for core in bag.cores])
-                weight, index = (bag.hot.weight.detach().float(), bag.hot.index) if bag.hot_rows else (None, None)
-                tables.append(Table(cores, bag.order, hot_weight=weight, hot_index=index))
+                table = Table(cores, bag.order)
+                if bag.hot_rows:
+                    table = table._replace(hot_weight=internals.plain(bag.hot.weight).float(), hot_index=bag.hot.index)
+                tables.append(table)
                 errors.append(_rounding_error(name, cores, bag.shape.reduced, core_dtype))
             else:
                 tables.append(Table(rows=bag.weight.detach()))

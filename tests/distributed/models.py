@@ -196,7 +196,9 @@ def assert_same_weights(model, reference, tolerance=TOLERANCE):
         for offsets, part in local_parts(state[key]):
             if part.numel():
                 window = tuple(slice(at, at + size) for at, size in zip(offsets, part.shape, strict=True))
-                errors[f"{key} at {offsets}"] = float((part.cpu() - whole[window]).abs().max() / whole.abs().max())
+                errors[f"{key} at {offsets}"] = float(
+                    (part.cpu() - whole[window]).abs().max() / (whole.abs().max() or 1)
+                )
     assert not (wrong := {key: error for key, error in errors.items() if not error <= tolerance}), wrong
 
 

@@ -94,6 +94,7 @@ PASSES = {
     "frozen during forward": frozen_during_forward,
     "frozen in one of two calls": frozen_in_one_of_two_calls,
     "hook": with_hook,
+    "create_graph": lambda bags, features: loss(bags, features).backward(create_graph=True),
 }
 
 
@@ -142,6 +143,8 @@ def test_autograd_grad_adds_a_regularizers_part_and_knows_unused_cores(device):
     cores = list(fused.parameters())
     with pytest.raises(RuntimeError, match="allow_unused=True"):
         torch.autograd.grad(cores[0].sum(), cores)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(loss(fused, features), cores, create_graph=True)
     assert torch.autograd.grad(cores[0].sum(), cores, allow_unused=True)[1] is None
     assert_same_cores(fused, plain)
 

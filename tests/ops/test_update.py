@@ -7,6 +7,7 @@ from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import grouping as grouping_module
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
+from flowtt_torchrec.ops.member import DecoupledAdagrad
 from flowtt_torchrec.ops.store import Store
 from flowtt_torchrec.ops.table import Tables, tt_tables
 from flowtt_torchrec.tt.shape import TTShape
@@ -90,6 +91,14 @@ def test_frozen_cores_stay(kernel_device, kernel_steps):
 def test_a_rule_that_moves_unused_slices_takes_the_whole_gradient(kernel_device, kernel_steps, more):
     check_steps(Case.draw(kernel_device, [TTShape.choose(90_000, 16, 8)]), (SGD[0], SGD[1] | more))
     assert not kernel_steps
+
+
+def test_a_decoupled_decay_has_a_kernel_under_adagrad(kernel_device, monkeypatch):
+    steps, real = [], DecoupledAdagrad.step
+    monkeypatch.setattr(DecoupledAdagrad, "step", lambda optimizer: steps.append(optimizer) or real(optimizer))
+    case = Case.draw(kernel_device, [TTShape.choose(900, 16, 8)])
+    check_steps(case, (DecoupledAdagrad, ADAGRAD[1] | {"weight_decay": 0.3}))
+    assert len(set(steps)) == 1  # The reference's.
 
 
 def test_a_batch_that_is_sorted_in_pieces_takes_the_whole_gradient(kernel_device, kernel_steps):

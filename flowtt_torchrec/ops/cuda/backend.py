@@ -1,5 +1,6 @@
 """The lookup through the CUDA kernels: chooses and launches them for a batch. Nothing here waits for the device."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -202,6 +203,11 @@ class CudaBackend:
         grad = self._without_skipped_tables(batch, grad, skipped)
         return self._gradient("backward", size, self.locate(tables), batch, grad, groupings, rates)
 
+    @functools.cached_property
+    def _table_of_column(self) -> Tensor:
+        tables = [feature.table for feature in self._layout.features for _ in feature.columns]
+        return torch.tensor(tables, dtype=torch.int64, device=self._gpu.device)
+
     def _without_skipped_tables(self, batch: Batch, grad: Tensor, skipped: Tensor) -> Tensor:
         """Fill in `skipped`, and return `grad` with zeros for those tables."""
         features = self._layout.features
@@ -214,7 +220,7 @@ class CudaBackend:
                 table_of.masked_fill_((positions >= starts[key]) & (positions < starts[key + 1]), feature.table)
             skipped.index_add_(0, table_of, grad.isfinite().all(1).logical_not().int())
             return grad.masked_fill(skipped[table_of, None] > 0, 0)
-        table_of = torch.tensor([each.table for each in features for _ in each.columns], device=grad.device)
+        table_of = self._table_of_column
         skipped.index_add_(0, table_of, grad.isfinite().all(0).logical_not().int())
         return grad.masked_fill(skipped[table_of] > 0, 0)
 

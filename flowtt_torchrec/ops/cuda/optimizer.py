@@ -11,7 +11,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW
 from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
 from flowtt_torchrec.ops.layout import HOT, MIDDLE, OUTER, Layout
-from flowtt_torchrec.ops.member import Group, Member
+from flowtt_torchrec.ops.member import DecoupledAdagrad, Group, Member
 
 THREADS = 256
 # Four vectors per thread: enough to hide the loads of a block's descriptors.
@@ -24,7 +24,7 @@ KERNELS = "prepare_step", "find_not_finite", "update_weights", "restart_state"
 SCHEDULE_BYTES = 8
 RATE_BYTES = 16
 # The values of the kernels' `Rule`.
-RULES: dict[type, int] = {SGD: 0, Adagrad: 1, Adam: 2, AdamW: 2}
+RULES: dict[type, int] = {SGD: 0, Adagrad: 1, DecoupledAdagrad: 1, Adam: 2, AdamW: 2}
 FOREIGN = 3
 
 
@@ -201,7 +201,8 @@ def _setting(group: Group) -> Setting:
     if kind is SGD:
         setting.beta1 = options["momentum"]
         setting.nesterov = options["nesterov"]
-    elif kind is Adagrad:
+    elif issubclass(kind, Adagrad):
+        setting.decoupled = kind is DecoupledAdagrad
         setting.eps = options["eps"]
         setting.beta1 = options["lr_decay"]
         setting.first_start = options["initial_accumulator_value"]

@@ -1,0 +1,180 @@
+"""Makes a store's one step from all that a backward pass has found."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from flowtt_torchrec import internals
+from flowtt_torchrec.ops.backward_pass import BackwardPass
+from flowtt_torchrec.ops.cuda.backend import CudaBackend
+from flowtt_torchrec.ops.lookup import Lookup
+from flowtt_torchrec.ops.table import Tables
+from flowtt_torchrec.ops.update import Update, members_of
+
+
+class Sharing(NamedTuple):
+    """What a sharded collection adds to a store. The gradients of its cores cannot pass through autograd.
+
+    Attributes:
+        reduce: combines the flat gradients of the ranks that hold the same cores, in place; None for one rank.
+        shares: for each parameter, what scales a gradient that did not come from a lookup, before `reduce`.
+        on_new_optimizer: is called with a parameter that the job seems to be giving to an optimizer.
+    """
+
+    reduce: Callable[[Tensor], None] | None
+    shares: Sequence[float]
+    on_new_optimizer: Callable[[Tensor], None] | None = None
+
+
+class Stepper:
+    """Steps each of `parameters` by its `optimizers`, and then admits and evicts hot rows.
+
+    Args:
+        clock: the store's. Each step adds to its version.
+
+    Attributes:
+        is_delivering: whether it is putting gradients into `.grad` itself.
+        delivered_on: the CUDA stream on which it last left gradients for the job's own optimizer, or None.
+    """
+
+    def __init__(
+        self,
+        lookup: Lookup,
+        parameters: Sequence[Tensor],
+        optimizers: Sequence[Sequence[Optimizer]],
+        sharing: Sharing | None,
+        clock: Tensor,
+    ) -> None:
+        self._lookup = lookup
+        self._parameters = parameters
+        self._optimizers = optimizers
+        self._sharing = sharing
+        self._clock = clock
+        self._stepped: frozenset[int] | None = None
+        self.is_delivering = False
+        self.delivered_on: torch.cuda.Stream | None = None
+        self._update: Update | None = None
+        # The parameters that `_update` was made for, and those among them that have no optimizer.
+        self._trained: frozenset[int] = frozenset()
+        self._unstepped: frozenset[int] = frozenset()
+        self._version_after_step = -1
+
+    @property
+    def stepped(self) -> frozenset[int]:
+        """The indexes of the parameters that have an optimizer."""
+        if self._stepped is None:
+            self._stepped = frozenset(index for index, own in enumerate(self._optimizers) if own)
+        return self._stepped
+
+    def follow_optimizers(self) -> None:
+        """An entry of `optimizers` has been replaced."""
+        self._stepped = None
+        self._update = None
+
+    def forget_addresses(self) -> None:
+        self._update = None
+
+    def update_for(self, tables: Tables, trained: frozenset[int]) -> Update:
+        """What steps those of the `trained` parameters that have an optimizer. Making it creates their state."""
+        is_same = trained is self._trained or trained == self._trained
+        if self._update is None or not is_same or not self._update.refresh():
+            with internals.without_subclasses():
+                members = members_of(self._lookup.layout, tables, self._parameters, self._optimizers)
+                chosen = [member for index, member in members.items() if index in trained]
+                self._update = Update(self._lookup.layout, tables.device, chosen)
+            self._unstepped = trained - self.stepped
+            self._version_after_step = -1
+        self._trained = trained
+        return self._update
+
+    def step(self, running: BackwardPass, tables: Tables, hooked: Collection[int]) -> None:
+        """`hooked` has the indexes of the parameters on whose gradient the job has a hook."""
+        update = None
+        if not hooked:
+            update = self._step_in_backward_kernel(running, tables)
+        if update is None:
+            update = self._step_from_flat_gradient(running, tables, hooked)
+        has_counted = False
+        for call, batch, _, _ in running.lookups:
+            chosen = update.moving_hot_tables(call.counted)
+            if chosen:
+                self._lookup.upkeep(tables, batch, chosen, update.skipped)
+                has_counted = True
+        if has_counted:
+            update.restart_state()
+        if self.stepped:
+            torch.autograd.graph.increment_version(self._clock)
+        self._version_after_step = internals.version_of(self._clock)
+
+    def _begin(self, tables: Tables, trained: frozenset[int]) -> Update:
+        update = self.update_for(tables, trained)
+        if self._version_after_step != internals.version_of(self._clock):
+            # Hot rows that were loaded or filled in may still have the optimizer state of other rows.
+            update.restart_state()
+        return update
+
+    def _step_in_backward_kernel(self, running: BackwardPass, tables: Tables) -> Update | None:
+        """Step with no gradient of the cores' size, if one lookup's gradient is all there is. Returns None if not."""
+        if len(running.lookups) != 1 or running.others or (self._sharing and self._sharing.reduce):
+            return None
+        call, batch, grad, flat = running.lookups[0]
+        backend = call.backend
+        if flat is not None or call.tables is not tables:
+            return None
+        if not isinstance(backend, CudaBackend) or not backend.can_step(call.grouping):
+            return None
+        update = self._begin(tables, running.trained_by(call))
+        if update.kernels is None or not update.suits_backward_kernel or self._unstepped:
+            return None
+        update.kernels.prepare()
+        outer = backend.step_used_parts(tables, batch, grad, call.grouping, update.kernels.rates, update.skipped)
+        update.kernels.update_outer_cores(outer)
+        return update
+
+    def _step_from_flat_gradient(self, running: BackwardPass, tables: Tables, hooked: Collection[int]) -> Update:
+        gradient, trained = running.gradient_of_lookups(tables)
+        if gradient is None:
+            gradient = tables.cores[0].new_zeros(self._lookup.layout.gradient_size)
+        for index in running.others:
+            parameter = self._parameters[index]
+            share = self._sharing.shares[index] if self._sharing else 1
+            self._part(gradient, index).add_(parameter.grad, alpha=share)  # type: ignore[arg-type]
+            parameter.grad = None
+        if running.others:
+            trained |= running.others
+        if self._sharing and self._sharing.reduce:
+            self._sharing.reduce(gradient)
+        update = self._begin(tables, trained)
+        if self._sharing:
+            self._deliver(gradient, trained.intersection(hooked))
+        update.apply(gradient)
+        return update
+
+    def _deliver(self, gradient: Tensor, hooked: frozenset[int]) -> None:
+        """Do for sharded cores what autograd does for others: run hooks, and fill the `.grad` of unstepped ones."""
+        self.is_delivering = True
+        try:
+            for index in sorted(hooked | self._unstepped):
+                parameter = self._parameters[index]
+                part = self._part(gradient, index)
+                if index in hooked:
+                    parameter.backward(part.clone())
+                elif parameter.grad is None:
+                    parameter.grad = part
+                else:
+                    parameter.grad.add_(part)
+                if index in self.stepped and parameter.grad is not None:
+                    part.copy_(parameter.grad)
+                    parameter.grad = None
+        finally:
+            self.is_delivering = False
+        if self._unstepped and gradient.is_cuda:
+            self.delivered_on = torch.cuda.current_stream(gradient.device)
+
+    def _part(self, flat_gradient: Tensor, index: int) -> Tensor:
+        shape = self._parameters[index].shape
+        start = self._lookup.layout.gradient_offsets[index]
+        return flat_gradient[start : start + shape.numel()].view(shape)
