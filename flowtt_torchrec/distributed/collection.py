@@ -181,7 +181,9 @@ class ShardedTTEmbeddingBagCollection(ShardedTTCollection, internals.StockSharde
         module_fqn: str | None = None,
         sharded_module_order_overwrite: list[str] | None = None,
     ) -> None:
-        configs, plan, device = configs_of(module), table_name_to_parameter_sharding, torch.device(device or "cpu")
+        configs = configs_of(module)
+        plan = table_name_to_parameter_sharding
+        device = torch.device(device or "cpu")
         self._output_runs: list[tuple[str | None, list[str]]] = []
         stock = (qcomm_codecs_registry, module_fqn, sharded_module_order_overwrite)
         super().__init__(module, plan, env, fused_params, device, *stock)
@@ -219,11 +221,14 @@ class ShardedTTEmbeddingBagCollection(ShardedTTCollection, internals.StockSharde
 
         A model that takes the output's values whole has weights for that order, and its checkpoints must go on fitting.
         """
-        kinds, blocks = [kind.lower() for kind in first_kinds], self.output_blocks()
+        kinds = [kind.lower() for kind in first_kinds]
+        blocks = self.output_blocks()
         runs = sorted(self._output_runs, key=lambda run: kinds.index(run[0]) if run[0] in kinds else len(kinds))
-        if (keys := [key for _, own in runs for key in own]) == list(blocks):
+        keys = [key for _, own in runs for key in own]
+        if keys == list(blocks):
             return None
-        places, widths = {key: place for place, key in enumerate(blocks)}, [blocks[key] for key in keys]
+        places = {key: place for place, key in enumerate(blocks)}
+        widths = [blocks[key] for key in keys]
         permute = PermutePooledEmbeddings(list(blocks.values()), [places[key] for key in keys], device)
         return lambda pooled: KeyedTensor(keys=keys, length_per_key=widths, values=permute(pooled.values()))
 

@@ -55,7 +55,8 @@ def logical_sharding(name: str, shape: TTShape, planned: ParameterSharding) -> P
 
 def _logical_shards(name: str, shape: TTShape, shards: list[ShardMetadata]) -> list[ShardMetadata]:
     """Shards of the same columns take equal blocks of rows in turn, as TorchRec's input distribution assumes."""
-    if (width := sum({shard.shard_offsets[1]: shard.shard_sizes[1] for shard in shards}.values())) != shape.dim:
+    width = sum({shard.shard_offsets[1]: shard.shard_sizes[1] for shard in shards}.values())
+    if width != shape.dim:
         raise ValueError(f"table {name!r}: the plan's shards cover {width} of its {shape.dim} columns")
     blocks = collections.Counter(shard.shard_offsets[1] for shard in shards)
     next_row = dict.fromkeys(blocks, 0)

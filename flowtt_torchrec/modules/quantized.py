@@ -68,7 +68,8 @@ class _Quantized(nn.Module):
         self.anchor = nn.Buffer(torch.empty(0, device=source.device), persistent=False)
         if self.tt is not None:
             self.tt.eval().requires_grad_(False).stays_whole = True
-        if dense := parts.get(False):
+        dense = parts.get(False)
+        if dense is not None:
             vars(dense).update({name: getattr(source, name) for name in _PREPARATIONS if hasattr(source, name)})
             self.dense = self.quantized_class.from_float(dense)
 

@@ -116,7 +116,8 @@ def find_slots(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Slot]:
             is_placeholder = id(parameter) in stand_ins or (id(parameter) in names and parameter.numel() == 0)
             if id(parameter) in slots or is_placeholder:
                 continue
-            if not (name := names.get(id(parameter), key)):
+            name = names.get(id(parameter), key)
+            if not name:
                 raise ValueError(f"{type(holder).__name__} holds a parameter that is not in the model")
             slots[id(parameter)] = Slot(
                 name, parameter, holder, _is_dense_table(name, with_cores), id(parameter) in defaults
