@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import variants
+from benchmarks.markdown import print_header, print_row
 from flowtt_torchrec.bench.measure import ROTATED_BATCHES, median_ms
 from flowtt_torchrec.bench.subjects import Inputs, TTSubject
 from flowtt_torchrec.bench.workloads import WORKLOADS, TableLoad, Workload
@@ -44,9 +45,9 @@ def measure(workload: Workload, variant: variants.Variant) -> str:
 @torch.no_grad()
 def one_hot() -> None:
     sizes = (256, 1024, 4096, 8192)
-    print("\n| kaggle forward, ms", *(f"Batch {size}" for size in sizes), sep=" | ", end=" |\n")
+    print_header("kaggle forward, ms", *(f"Batch {size:,}" for size in sizes))
     subject = TTSubject(WORKLOADS["kaggle"].tables, DEVICE, "sgd", False)
-    for name, chosen in ("one-hot path", True), ("grouped", False):
+    for name, chosen in ("One-hot path", True), ("Grouped", False):
         variants.apply(
             lambda family, own=chosen: setattr(family, "direct_kernel", lambda _: "one_hot" if own else None),
             subject.module,
@@ -54,21 +55,22 @@ def one_hot() -> None:
         )
         workloads = [dataclasses.replace(WORKLOADS["kaggle"], batch_size=size) for size in sizes]
         batches = [[subject.adapt(each.batch(seed)) for seed in range(ROTATED_BATCHES)] for each in workloads]
-        print(f"| {name}", *(f"{median_ms(subject, each, REPEATS):.3f}" for each in batches), sep=" | ", end=" |\n")
+        print_row(name, *(median_ms(subject, each, REPEATS) for each in batches))
 
 
-def main() -> None:
+def mechanisms() -> None:
     meta = WORKLOADS["meta-40"]
     workloads = {
         "meta-40": meta,
         "mlperf": WORKLOADS["mlperf"],
-        "ordered": dataclasses.replace(meta, sampler=ordered_ids),
+        "Ordered": dataclasses.replace(meta, sampler=ordered_ids),
     }
-    print("| Forward / train, ms", *workloads, sep=" | ", end=" |\n")
+    print_header("Forward / train, ms", *workloads)
     for name, variant in variants.ABLATIONS.items():
-        print(f"| {name}", *(measure(each, variant) for each in workloads.values()), sep=" | ", end=" |\n")
-    one_hot()
+        print_row(name, *(measure(each, variant) for each in workloads.values()))
 
 
 if __name__ == "__main__":
-    main()
+    mechanisms()
+    print()
+    one_hot()

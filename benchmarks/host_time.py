@@ -41,15 +41,20 @@ class IdleGpu(runtime.Gpu):
     def __init__(self) -> None:
         self.device = CPU
         self.processors = 132
-        self.shared_bytes = 228 * 1024
 
     def current_stream(self) -> Any:
         return contextlib.nullcontext()
 
     def kernel(self, *_: Any, **__: Any) -> Any:
-        return "kernel"
+        return runtime.Kernel(None, 0, 0, self.processors)
 
-    def launch(self, *_: Any, **__: Any) -> None:
+    def bind(self, *_: Any) -> runtime.BoundLaunch:
+        return lambda stream: None
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def new_notice(self) -> None:
         pass
 
     def clear(self, *_: Any) -> None:

@@ -33,9 +33,13 @@ def step_ms(workload: Workload, optimizer: str, fraction: float) -> float:
     return median_ms(functools.partial(step, subject, grad), batches, REPEATS)
 
 
-if __name__ == "__main__":
+def main() -> None:
     print("| Workload | Optimizer | With hot rows, ms | Without | Ratio |\n|---|---|--:|--:|--:|")
     for name in "meta-40", "mlperf":
         for optimizer in OPTIMIZERS:
             hot, plain = (step_ms(WORKLOADS[name], optimizer, fraction) for fraction in (FRACTION, 0))
             print(f"| {name} | {optimizer} | {hot:.2f} | {plain:.2f} | {hot / plain:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torchrec.streamable import Pipelineable
 
+from benchmarks.markdown import print_header
 from flowtt_torchrec.bench.step import MODELS
 from flowtt_torchrec.data.criteo import ROW
 from flowtt_torchrec.data.features import SparseFeatures
@@ -72,12 +73,11 @@ def compare(stepper: SwitchedStepper, loader: Loader, device: torch.device) -> l
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
-def main() -> None:
+def print_gpu_share() -> None:
     world = World.from_environment()
     on_gpu = world.device.type == "cuda"
     torch.set_float32_matmul_precision("high")
-    print(torch.cuda.get_device_name() if on_gpu else "CPU", "with TF32 matrix products")
-    print("| Model | Batch | Shuffled | On the device, ms | With the loader, ms | Busy |")
+    print_header("Model", "Batch", "Shuffled", "On the device, ms", "With the loader, ms", "Ratio")
     with tempfile.TemporaryDirectory() as folder, joined(world):
         Path(folder, "rows.bin").write_bytes(synthetic_clicks(DISTINCT_ROWS).tobytes() * COPIES)
         rows = np.memmap(Path(folder, "rows.bin"), ROW, mode="r")
@@ -92,4 +92,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    print_gpu_share()

@@ -35,12 +35,15 @@ def cases() -> Iterator[tuple[str, Workload, Settings]]:
     grouped = tuple(dataclasses.replace(table, group_size=ORDERED_GROUP_SIZE) for table in BASE.tables)
     yield f"`group_size={ORDERED_GROUP_SIZE}`", dataclasses.replace(BASE, tables=grouped), SETTINGS
     yield "weighted bags", BASE, dataclasses.replace(SETTINGS, weighted=True)
-    yield "`allow_tf32`", BASE, dataclasses.replace(SETTINGS, allow_tf32=True)
     yield "Adagrad", BASE, dataclasses.replace(SETTINGS, optimizer="adagrad")
     yield "uniform ids", dataclasses.replace(BASE, sampler=uniform_ids), SETTINGS
 
 
-if __name__ == "__main__":
+def main() -> None:
     print(report.HEADER)
     for case in cases():
         print(report.table_row(compare(*case)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

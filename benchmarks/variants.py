@@ -1,16 +1,17 @@
-"""Changes the kernels behind one collection, for the stage timings and the ablations. None of this is public API."""
+"""Changes the kernels behind one collection, for the ablations. None of this is public API."""
 
-import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from flowtt_torchrec import TTEmbeddingBagCollection
-from flowtt_torchrec.ops.cuda.family import SORT, Family, Kernels
+from flowtt_torchrec.ops.cuda.family import SORT, Family
 from flowtt_torchrec.ops.lookup import create_backend
 
 Variant = Callable[[Family], None]
+
+SOURCE = str(Path(__file__).with_name("ablations.cu").resolve())
 
 
 def apply(variant: Variant, collection: TTEmbeddingBagCollection, device: torch.device) -> None:
@@ -25,18 +26,25 @@ def default(family: Family) -> None:
     pass
 
 
-def constants(family: Family) -> dict[str, int]:
-    return family.kernels.constants | family.tiling.schedule_constants
-
-
-def replacing(source: str, **kernels: str) -> Variant:
-    """Launches the named kernels of a source in this folder in place of the product's."""
+def replacing(**kernels: str) -> Variant:
+    """Launches the named kernels of ablations.cu in place of the product's."""
 
     def variant(family: Family) -> None:
-        shared_bytes = dict(zip(("forward", "backward"), family.tiling.shared_bytes, strict=True))
+        sources = family.plain_kernels.sources
+        constants = sources["rebuild_rows"].constants | sources["flag_heads"].constants
         for name, other in kernels.items():
-            path = Path(__file__).with_name(source)
-            family.kernels[name] = family.gpu.kernel(path, other, constants(family), shared_bytes.get(name, 0))
+            sources[name] = sources[name]._replace(path=SOURCE, name=other, constants=constants)
+
+    return variant
+
+
+def defining(macro: str) -> Variant:
+    """Compiles the two kernels that work on tiles with `macro`."""
+
+    def variant(family: Family) -> None:
+        sources = family.plain_kernels.sources
+        for name in "rebuild_rows", "core_gradients":
+            sources[name] = sources[name]._replace(constants=sources[name].constants | {macro: 1})
 
     return variant
 
@@ -47,35 +55,21 @@ def sorting(flag_heads: str | None = None) -> Variant:
     def variant(family: Family) -> None:
         family.method = lambda _: SORT
         if flag_heads:
-            family.whole.rows = family.whole.prefixes = 2**31
-            replacing("ablations.cu", flag_heads=flag_heads)(family)
+            family.whole.extent = family.whole.extent._replace(rows=2**31, prefixes=2**31)
+            replacing(flag_heads=flag_heads)(family)
 
     return variant
 
 
-def ping_pong(family: Family) -> None:
-    """A second buffer for the backward kernel's slices, in chunks low enough that two blocks still fit."""
-    groups = min(family.tiling.chunk_groups, 64 // family.tiling.q1)
-    family.tiling = dataclasses.replace(family.tiling, chunk_groups=groups)
-    family.kernels = Kernels(family.gpu, family.tiling)
-    shared_bytes = family.tiling.shared_bytes[1] + family.tiling.slices_bytes
-    source = Path(__file__).with_name("ablations.cu")
-    family.kernels["backward"] = family.gpu.kernel(source, "backward_ping_pong", constants(family), shared_bytes)
-
-
-def without_homes(family: Family) -> None:
-    """The gradient of every unique row goes through the row buffer."""
-    family.tiling, family.home_bytes_per_row = dataclasses.replace(family.tiling, homes=0), 0
-    family.kernels = Kernels(family.gpu, family.tiling)
-
-
 ABLATIONS: dict[str, Variant] = {
-    "default": default,
-    "sort, prefix reuse": sorting(),
-    "sort, unique only": sorting("flag_rows"),
-    "sort, no deduplication": sorting("flag_lookups"),
-    "static schedule": replacing("ablations.cu", forward="forward_static"),
-    "stealing with checkpoints": replacing("ablations.cu", forward="forward_checkpoints"),
-    "ping-pong prefetch": ping_pong,
-    "no homes for bags": without_homes,
+    "The default": default,
+    "Sort, prefix reuse": sorting(),
+    "Sort, unique rows only": sorting("flag_rows"),
+    "Sort, no deduplication": sorting("flag_lookups"),
+    "Static schedule in forward": replacing(rebuild_rows="rebuild_statically"),
+    "Stealing with checkpoints": replacing(
+        pack_for_forward="pack_and_free_checkpoints", rebuild_rows="rebuild_with_checkpoints"
+    ),
+    "No prefetch of the next `B`": defining("WITHOUT_PREFETCH"),
+    "No `wgmma`": defining("WITHOUT_WGMMA"),
 }

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
+from benchmarks.markdown import print_header, print_row
 from benchmarks.serving.experiments import META, SAMPLES, TIMED, dense_bytes, resized, trained_module
-from benchmarks.serving.measure import DEVICE, Caller, Int8, draw, peak_mb, percentiles, row
+from benchmarks.serving.measure import DEVICE, Caller, Int8, draw, peak_mb, percentiles
 from flowtt_torchrec import load_for_inference, portable
 from flowtt_torchrec.bench import reference
 from flowtt_torchrec.bench.subjects import Inputs, TTSubject
@@ -46,7 +47,7 @@ def graphs(output: Path) -> None:
         "AOTInductor": torch._inductor.aoti_load_package(package),
         "Portable": torch.jit.trace(Flat(portable(eager.module), eager.keys), sample, check_trace=False),
     }
-    row("Form", "P50, ms", "Eager: P50", "Ratio", "Peak beside the parameters, MB")
+    print_header("Form", "P50, ms", "Eager: P50", "Ratio", "Peak beside the parameters, MB")
     for name, form in forms.items():
         call = functools.partial(lambda form, inputs: form(*_arguments(inputs)), form)
         reference.check(name, call(timed[0]), eager(timed[0]).double())
@@ -54,7 +55,7 @@ def graphs(output: Path) -> None:
             call(timed[0])
             size = peak()
         own, plain = percentiles([call, eager], timed, 40)
-        row(name, own[0], plain[0], f"{own[0] / plain[0]:.2f}", round(size))
+        print_row(name, own[0], plain[0], f"{own[0] / plain[0]:.2f}", round(size))
 
 
 def loading(output: Path) -> None:
@@ -64,9 +65,9 @@ def loading(output: Path) -> None:
     with tempfile.TemporaryDirectory(dir=output) as folder:
         served.module.save(Path(folder, "frozen"))
         torch.save(served(timed[0]), Path(folder, "output.pt"))
-        row("Process", "Loading, s", "P50, ms", "Same output")
-        row("Saving", "", percentiles([served], timed, 200)[0, 0], "")
-        subprocess.run([sys.executable, "-m", __name__, folder], check=True)
+        print_header("Process", "Loading, s", "P50, ms", "Same output")
+        print_row("Saving", "", percentiles([served], timed, 200)[0, 0], "")
+        print(subprocess.check_output([sys.executable, "-m", __name__, folder], text=True), end="")
 
 
 def _load(folder: Path) -> None:
@@ -74,7 +75,7 @@ def _load(folder: Path) -> None:
     served = Caller(load_for_inference(folder / "frozen", model), list(model.embedding_bags))
     seconds, timed = time.perf_counter() - started, draw(META, TIMED)
     same = torch.equal(served(timed[0]), torch.load(folder / "output.pt"))
-    row("Loading", seconds, percentiles([served], timed, 200)[0, 0], same)
+    print_row("Loading", seconds, percentiles([served], timed, 200)[0, 0], same)
 
 
 def streams(output: Path) -> None:
@@ -101,8 +102,8 @@ def streams(output: Path) -> None:
 
     sides = served, Int8(workload, timed)
     ours, theirs = map(statistics.median, zip(*(list(map(rate, sides)) for _ in range(3)), strict=True))
-    row("TT", "Int8", "Ratio")
-    row(round(ours), round(theirs), f"{ours / theirs:.2f}")
+    print_header("TT", "Int8", "Ratio")
+    print_row(round(ours), round(theirs), f"{ours / theirs:.2f}")
 
 
 if __name__ == "__main__":

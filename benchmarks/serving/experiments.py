@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
-from benchmarks.serving.measure import DEVICE, Caller, Int8, draw, latency_ms, peak_mb, percentiles, row
+from benchmarks.markdown import print_header, print_row
+from benchmarks.serving.measure import DEVICE, Caller, Int8, draw, latency_ms, peak_mb, percentiles
 from flowtt_torchrec.bench.subjects import DenseSubject, TTSubject
 from flowtt_torchrec.bench.workloads import WORKLOADS, TableLoad, Workload, zipf_ids
 from flowtt_torchrec.data.criteo import KAGGLE_TABLE_ROWS
@@ -49,7 +50,7 @@ def resized(name: str, size: int) -> Workload:
 
 def int8(output: Path) -> None:
     """5% of fp32 tables' memory, beside the trained module and FBGEMM's int8 inference operator."""
-    row(
+    print_header(
         "Workload",
         "Forms",
         "P50, ms",
@@ -77,14 +78,14 @@ def int8(output: Path) -> None:
             served_peak = peak()
         own, other, plain = percentiles([served, quantized, trained], timed, 1000 if size <= 256 else 100)
         cells = (*own, *other, f"{own[0] / other[0]:.2f}", plain[0], round(served_peak), round(quantized_peak))
-        row(f"{name}, batch {size:,}", served.forms(), *cells, f"{served.error(trained, timed[0]):.0e}")
+        print_row(f"{name}, batch {size:,}", served.forms(), *cells, f"{served.error(trained, timed[0]):.0e}")
         del quantized, served
 
 
 def budgets(output: Path) -> None:
     """meta-40 under rising budgets, and the plot of that."""
     samples, timed, trained = draw(META, SAMPLES), draw(META, TIMED), trained_module(META)
-    row(
+    print_header(
         "Budget, share of dense",
         "Forms",
         "Peak, MB",
@@ -103,7 +104,7 @@ def budgets(output: Path) -> None:
             size = peak()
         own, plain = percentiles([served, trained], timed, 400)
         cells = (*own, served.module.placement.p99_ms, plain[0], f"{plain[0] / own[0]:.2f}")
-        row(f"{share:.1%}", served.forms(), f"{size:,.0f}", *cells, f"{served.error(trained, timed[0]):.0e}")
+        print_row(f"{share:.1%}", served.forms(), f"{size:,.0f}", *cells, f"{served.error(trained, timed[0]):.0e}")
         points.append((size, own[0]))
         del served
     others = {}
@@ -111,7 +112,7 @@ def budgets(output: Path) -> None:
         with peak_mb() as peak:
             median = percentiles([build(META)], timed, 200)[0, 0]
             others[name] = peak(), median
-        row(name, "", f"{others[name][0]:,.0f}", median)
+        print_row(name, "", f"{others[name][0]:,.0f}", median, *[""] * 5)
     _plot(points, others, output / "serving.png")
 
 
@@ -132,7 +133,9 @@ def _plot(points: list[tuple[float, float]], others: dict[str, tuple[float, floa
 def options(output: Path) -> None:
     """meta-40 in 5% of dense's memory, with fewer samples and with 16-bit cores."""
     samples, timed, trained = draw(META, SAMPLES), draw(META, TIMED), trained_module(META)
-    row("Samples", "Cores", "Forms", "P50, ms", "Predicted P99", "Gain", "Largest core error", "Output's error")
+    print_header(
+        "Samples", "Cores", "Forms", "P50, ms", "Predicted P99", "Gain", "Largest core error", "Output's error"
+    )
     for count, dtype in (1, torch.float32), (4, torch.float32), (8, torch.float16), (8, torch.bfloat16):
         served = trained.prepared(samples[:count], 0.05 * dense_bytes(META), core_dtype=dtype)
         own, plain = percentiles([served, trained], timed, 100)[:, 0]
@@ -141,7 +144,7 @@ def options(output: Path) -> None:
             max(table.core_error for table in placement.tables.values()),
             (served(timed[0]) - expected).norm() / expected.norm(),
         )
-        row(
+        print_row(
             count,
             dtype,
             served.forms(),
@@ -160,7 +163,7 @@ def host(output: Path) -> None:
     ]
     trained = Caller.of(EmbeddingBagCollection(configs, device=DEVICE))
     dense = _dense(Workload(tables, 1, zipf_ids))
-    row("Batch", "Budget, MB", "Forms", "Peak, MB", "P50, ms", "P99", "Predicted P99", "FBGEMM: P50", "Error")
+    print_header("Batch", "Budget, MB", "Forms", "Peak, MB", "P50, ms", "P99", "Predicted P99", "FBGEMM: P50", "Error")
     for size in 256, 8192:
         samples, timed = (draw(Workload(tables, size, zipf_ids), seeds) for seeds in (SAMPLES, range(32)))
         for budget in 250, 2000, 5000:
@@ -168,7 +171,7 @@ def host(output: Path) -> None:
                 served = trained.prepared(samples, budget * 1e6)
                 own, fbgemm = percentiles([served, dense], timed, 500)
                 cells = (f"{peak():,.0f}", *own, served.module.placement.p99_ms, fbgemm[0])
-            row(f"{size:,}", f"{budget:,}", served.forms(), *cells, f"{served.error(trained, timed[0]):.0e}")
+            print_row(f"{size:,}", f"{budget:,}", served.forms(), *cells, f"{served.error(trained, timed[0]):.0e}")
             del served
 
 
@@ -179,10 +182,10 @@ def shift(output: Path) -> None:
     traffic, after = (draw(META, seeds, shift=12_345) for seeds in (range(200, 264), TIMED))
     expected = [trained(inputs) for inputs in after]
     sizes = [float(each.norm()) for each in expected]
-    row("Phase", "Requests", "P50, ms", "P99", "Most")
+    print_header("Phase", "Requests", "P50, ms", "P99", "Most")
 
     def report(phase: str, times: list[float]) -> None:
-        row(phase, f"{len(times):,}", *np.percentile(times, [50, 99, 100]))
+        print_row(phase, f"{len(times):,}", *np.percentile(times, [50, 99, 100]))
 
     with peak_mb() as peak:
         served = trained.prepared(samples, budget)
@@ -198,4 +201,6 @@ def shift(output: Path) -> None:
             worst = max(worst, error if math.isfinite(error) else math.inf)
         report(f"During `rebalance()`, {time.perf_counter() - started:.1f} s", times)
         report("After `rebalance()`", [latency_ms(served, inputs) for inputs in after * 125])
-        print(f"Largest error meanwhile: {worst:.0e}. Peak: {peak():,.0f} MB of {budget / 1e6:,.0f}. {served.forms()}")
+        print(
+            f"\nLargest error meanwhile: {worst:.0e}. Peak: {peak():,.0f} MB of {budget / 1e6:,.0f}. {served.forms()}"
+        )

@@ -99,7 +99,3 @@ def peak_mb() -> Iterator[Callable[[], float]]:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     yield lambda: (torch.cuda.max_memory_allocated() - before) / 1e6
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)

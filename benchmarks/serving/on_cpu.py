@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.markdown import print_header, print_row
 from benchmarks.serving.deploying import Flat
 from benchmarks.serving.experiments import META, resized
-from benchmarks.serving.measure import row
 from flowtt_torchrec import portable
 from flowtt_torchrec.bench import reference
 from flowtt_torchrec.bench.subjects import TTSubject
@@ -34,11 +34,11 @@ def main() -> None:
     small, timed = ((inputs.ids, inputs.lengths, inputs.offsets) for inputs in map(subject.adapt, drawn))
     eager = Flat(subject.module, keys)
     traced = torch.jit.trace(Flat(portable(subject.module), keys), small, check_trace=False)
-    row("Form", f"Median on {torch.get_num_threads()} threads, ms", "Peak beside the parameters, MB")
+    print_header("Form", f"Median on {torch.get_num_threads()} threads, ms", "Peak beside the parameters, MB")
     for name, form in ("Eager", eager), ("Portable", traced):
         peak_mb()
         before = peak_mb()
-        row(name, round(median_ms([functools.partial(form, *timed)], CPU, REPEATS)), round(peak_mb() - before))
+        print_row(name, round(median_ms([functools.partial(form, *timed)], CPU, REPEATS)), round(peak_mb() - before))
     reference.check("the portable output", traced(*timed), eager(*timed).double())
 
 

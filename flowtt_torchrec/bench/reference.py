@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-TOLERANCE, TF32_TOLERANCE = 1e-5, 1e-3
+TOLERANCE = 1e-5
 # The float64 copies of the middle core's slices take about this many bytes at a time.
 STEP_BYTES = 2**29
 

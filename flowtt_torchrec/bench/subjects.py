@@ -127,22 +127,22 @@ class TTSubject:
         out = self.module(features)
         return (out[self._keys[0]] if self._sequences else out).values()  # type: ignore[no-any-return]
 
-    def check(self, inputs: Inputs, grad: Tensor, tolerance: float | None = None) -> float:
-        exact = reference.TF32_TOLERANCE if self.module.allow_tf32 else reference.TOLERANCE
+    def check(self, inputs: Inputs, grad: Tensor, tolerance: float = reference.TOLERANCE) -> float:
         out = self(inputs)
         out.backward(grad)
         errors, inputs = [], inputs.one_id_a_bag() if self._sequences else inputs
         for index, columns in _checked_tables(self._tables).items():
             cores = list(tables_of(self.module)[self._keys[index]].cores)
             expected, gradients = reference.tt_lookup(cores, *inputs.of_table(index, len(grad)), grad[:, columns])
-            errors.append(reference.check(f"the output of TT table {index}", out[:, columns], expected, exact))
+            errors.append(reference.check(f"the output of TT table {index}", out[:, columns], expected))
             for core, gradient in zip(cores, gradients, strict=True):
-                errors.append(
-                    reference.check(f"a gradient of TT table {index}", core.grad, gradient, tolerance or exact)
-                )
+                errors.append(reference.check(f"a gradient of TT table {index}", core.grad, gradient, tolerance))
         self.module.zero_grad()
-        apply_optimizer_in_backward(OPTIMIZERS[self._optimizer][0], self.module.parameters(), {"lr": LEARNING_RATE})
+        self.update_in_backward()
         return max(errors)
+
+    def update_in_backward(self) -> None:
+        apply_optimizer_in_backward(OPTIMIZERS[self._optimizer][0], self.module.parameters(), {"lr": LEARNING_RATE})
 
 
 class DenseSubject:

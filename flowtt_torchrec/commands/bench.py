@@ -35,7 +35,7 @@ def bench(
     repeats: Annotated[int, Option(min=1, help="Timed calls per figure.")] = 30,
     cpu: Annotated[bool, Option("--cpu", help="Time the CPU backend instead of the GPU.")] = False,
     step: Annotated[list[str] | None, Option(help=f"Time a whole sharded DLRM: {', '.join(MODELS)}.")] = None,
-    allow_tf32: Annotated[bool, Option("--allow-tf32", help="TF32 products in a workload's TT tables.")] = False,
+    allow_tf32: Annotated[bool, Option("--allow-tf32", help="Pass allow_tf32 to the TT tables.")] = False,
 ) -> None:
     """Check and time TT tables beside dense FBGEMM."""
     names = workload or ([] if table or trace or step else list(DEFAULT_WORKLOADS))

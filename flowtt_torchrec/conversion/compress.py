@@ -55,7 +55,7 @@ def compress(
         from_weights: False starts the cores at random, as suits an untrained model. Meta tables always start so.
         report: takes each converted table's name and relative error, in place of the warning that states them.
         orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`.
-        allow_tf32: trades accuracy for speed on a GPU, as in `TTEmbeddingBagCollection`.
+        allow_tf32: as in `TTEmbeddingBagCollection`.
         sequences: False leaves the tables of every `EmbeddingCollection` dense, and out of `ratio` and `max_bytes`.
         hot_share: the new tables spend this share of the bytes that `ratio` or `max_bytes` gives them on hot rows.
         id_counts: how often each id of some of the new tables is used, by name. With `hot_share`, the most used rows

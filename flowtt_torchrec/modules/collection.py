@@ -226,7 +226,7 @@ class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
         device: where the parameters are made; on "meta" nothing is allocated.
         on_bad_id: "warn" or "raise": what a later call does once a GPU has met a bad id or a malformed batch.
         workspace_bytes: the scratch memory that a call may take.
-        allow_tf32: lets a GPU round the factors of its matrix products to TF32, for a relative error of about 4e-4.
+        allow_tf32: permits products as inexact as TF32. The kernels gain nothing from that, and stay within 1e-5.
 
     Raises:
         ValueError: for an option outside its range, or two tables of one name.

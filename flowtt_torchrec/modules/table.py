@@ -261,6 +261,10 @@ class ModuleTables(Tables):
         if not layout.hot_place:
             self.hot_tensors = []
 
+    @property
+    def has_orders(self) -> bool:
+        return self._has_orders
+
     @functools.cached_property
     def cores(self) -> list[Tensor]:
         return internals.listed_parameters(self._bags, self._names, "cores")

@@ -89,7 +89,7 @@ def bags_of(batch: Batch, key: int) -> tuple[slice, Tensor]:
 def hashed_ids(ids: Tensor, rows: int) -> Tensor:
     """Any ids as ones below `rows`: the upper 63 bits of SplitMix64's first output for that seed, modulo `rows`.
 
-    Stored tables depend on this function, and csrc/call.cuh has its twin.
+    Stored tables depend on this function, and csrc/common/batch.cuh computes the same.
     """
     # Literals, as signed numbers, and masks that make each shift an unsigned one: TorchScript has no others.
     mixed = ids.long() - 0x61C8864680B583EB

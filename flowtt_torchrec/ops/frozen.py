@@ -37,7 +37,6 @@ class FrozenLookup:
         workspace_bytes: int,
         on_host: Collection[int] = (),
         capacity: Capacity | None = None,
-        allow_tf32: bool = False,
     ) -> None:
         gpu, self._device, self._layout = runtime.gpu_of(device), device, layout
         on_host = on_host if gpu else range(len(tables))
@@ -47,12 +46,12 @@ class FrozenLookup:
         if not (gpu and reports and self._tables.tensors):
             return
         self._gpu = gpu = gpu.for_requests()
-        self._kernels = CudaBackend(gpu, layout, self._tables, reports, workspace_bytes, allow_tf32)
+        self._kernels = CudaBackend(gpu, layout, self._tables, reports, workspace_bytes)
         if capacity is None:
             return
         largest = capacity.empty_batch(lambda size: torch.empty(size, dtype=torch.uint8, device="meta"))
         if self._kernels.launches(largest) > REPLAY_LAUNCHES and not self._kernels.sorts(largest):
-            self.graph = Graph(gpu, layout, self._tables, reports, workspace_bytes, allow_tf32, capacity)
+            self.graph = Graph(gpu, layout, self._tables, reports, workspace_bytes, capacity)
 
     def __call__(self, batch: Batch) -> Tensor:
         """The pooled output. `batch` may be on the device or on the host."""

@@ -2,7 +2,7 @@
 
 A row can sit only in the slots of the bucket that it hashes to. Each upkeep counts a sample of a batch, and may replace
 the least used slot of each bucket by a row that missed. Everything is integer arithmetic on hashes, so every device
-comes to the same index. This file is the PyTorch twin of csrc/hot.cuh and csrc/upkeep.cu.
+comes to the same index. csrc/common/hot.cuh and csrc/backward/upkeep.cu do the same on a GPU.
 """
 
 from collections.abc import Sequence

@@ -49,13 +49,13 @@ class Backend(Protocol):
         """Wait for the lookups made so far, and report their bad ids and offsets."""
 
 
-def create_backend(layout: Layout, tables: Tables, on_bad_id: str, workspace_bytes: int, allow_tf32: bool) -> Backend:
+def create_backend(layout: Layout, tables: Tables, on_bad_id: str, workspace_bytes: int) -> Backend:
     """The backend for the device of `tables`, and for any others that hold the same kinds of tensor."""
     if any(depth != NUM_CORES for depth in layout.depths):
-        options = on_bad_id, workspace_bytes, allow_tf32
+        options = on_bad_id, workspace_bytes
         return ReducedBackend(layout, tables, lambda layout, tables: create_backend(layout, tables, *options))
     if gpu := runtime.gpu_of(tables.device):
-        return CudaBackend(gpu, layout, tables, Reports(layout, on_bad_id, gpu.pinned), workspace_bytes, allow_tf32)
+        return CudaBackend(gpu, layout, tables, Reports(layout, on_bad_id, gpu.pinned), workspace_bytes)
     if tables.device.type != "cpu":
         raise RuntimeError(f"TT tables run on CPU and CUDA devices, not on {tables.device}")
     if on_bad_id in FORGIVING:
@@ -88,13 +88,14 @@ class Lookup:
         if workspace_bytes < MIN_WORKSPACE_BYTES:
             raise ValueError(f"workspace_bytes must be at least {MIN_WORKSPACE_BYTES}, got {workspace_bytes}")
         self.layout = Layout(names, shapes, features, sequences, hot_rows)
-        self.options = (on_bad_id, int(workspace_bytes), bool(allow_tf32))
+        self.options = (on_bad_id, int(workspace_bytes))
         self.backends: dict[torch.device, Backend] = {}
         self._counted_keys: tuple[tuple[int, ...], int] = (), 0
         # Everything above as text, because an operator cannot take Python objects.
         listed = ([dataclasses.astuple(item) for item in items] for items in (shapes, features))
         self.spec = json.dumps(
-            [names, *listed, (*self.options, sequences, hot_rows)], default=lambda part: [part.start, part.stop]
+            [names, *listed, (*self.options, bool(allow_tf32), sequences, hot_rows)],
+            default=lambda part: [part.start, part.stop],
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

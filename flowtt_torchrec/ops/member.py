@@ -47,7 +47,7 @@ class Group(NamedTuple):
 
     @property
     def has_kernel(self) -> bool:
-        """Whether csrc/optimizer.cu has its rule."""
+        """Whether csrc/backward/optimizer.cu has its rule."""
         if type(self.optimizer) not in KERNEL_OPTIMIZERS:
             return False
         options = self.options

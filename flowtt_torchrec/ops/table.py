@@ -54,6 +54,10 @@ class Tables:
         self.frozen = frozen
         self.stays = stays or frozen
 
+    @property
+    def has_orders(self) -> bool:
+        return any(table.order is not None for table in self.each)
+
     @functools.cached_property
     def cores(self) -> list[Tensor]:
         return [core for table in self.each for core in table.cores]
@@ -128,7 +132,7 @@ def index_cells(rows: int) -> int:
 
 
 def build_index(ids: np.ndarray, rows: int) -> Tensor:
-    """The index of csrc/cache.cuh, as int32 `[cells, 2]`, for a cache whose slots hold the ascending `ids`."""
+    """The index of csrc/common/cache.cuh, as int32 `[cells, 2]`, for a cache that holds the ascending `ids`."""
     cells, places = np.divmod(ids, CELL_BITS)
     bits = np.bincount(cells, 2.0**places, index_cells(rows))
     counts = np.bincount(cells, minlength=len(bits))

@@ -80,7 +80,6 @@ class FrozenTables:
         bags = [tables_of(source)[config.name] for config in configs]
         self.device, self.gpu = device, runtime.gpu_of(device)
         self.workspace_bytes = getattr(source, "workspace_bytes", DEFAULT_WORKSPACE_BYTES)
-        self.allow_tf32 = getattr(source, "allow_tf32", False)
         shapes = [bag.shape.reduced if isinstance(bag, TTTable) else DenseShape(*bag.weight.shape) for bag in bags]
         names, hot_rows = [config.name for config in configs], [getattr(bag, "hot_rows", 0) for bag in bags]
         self.layout = Layout(names, shapes, features, isinstance(source, EmbeddingCollection), hot_rows)
@@ -153,7 +152,6 @@ class Engine:
             tables.workspace_bytes,
             on_host,
             capacity,
-            tables.allow_tf32,
         )
         self.lookup = self._make_lookup()
         self._lookups = {0: self.lookup}

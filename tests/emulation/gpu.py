@@ -14,45 +14,51 @@ from pathlib import Path
 
 import torch
 
-from flowtt_torchrec.ops.cuda.compiler import SOURCES, cache_directory
-from flowtt_torchrec.ops.cuda.runtime import Gpu, Launch
+from flowtt_torchrec.ops.cuda.compiler import SOURCES, cache_directory, source_files
+from flowtt_torchrec.ops.cuda.notices import NoticeBoard
+from flowtt_torchrec.ops.cuda.runtime import Gpu, Kernel, Launch, addresses_of
 
-H100_SHARED_BYTES = 228 * 1024
 # Python itself must have been started with the sanitizer's library for this to load.
 SANITIZE = "libasan" in os.environ.get("LD_PRELOAD", "")
+HERE = Path(__file__).parent
+# The headers that stand in for those of csrc/, and for CUDA itself.
+STAND_INS = {
+    "cuda.h": HERE / "cuda.h",
+    "common/hardware.cuh": HERE / "hardware.cuh",
+    "common/tensor_cores.cuh": HERE / "tensor_cores.cuh",
+}
+RESIDENT_BLOCKS = 2
 
 
 @functools.cache
 def library(source, constants):
-    files = [*SOURCES.glob("*.cu*"), *source.parent.glob("*.cu*"), Path(__file__).with_name("hardware.cuh")]
-    texts = {path.name: path.read_text() for path in files}
+    files = source_files(source)
+    names = re.findall(r"^KERNEL\(.*\)\s+(\w+)\(", b"".join(files.values()).decode(), re.MULTILINE)
+    exports = "".join(f"EXPORT_KERNEL({name})\n" for name in names)
+    files["main.cpp"] = f'#include "cuda.h"\n#include "{source.name}"\n{exports}'.encode()
+    files |= {name: path.read_bytes() for name, path in STAND_INS.items()}
     flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-fcf-protection=none"]
-    flags += ["-Wl,-Bsymbolic", *(f"-D{name}={value}" for name, value in constants)]
+    flags += ["-I.", "-Wl,-Bsymbolic", *(f"-D{name}={value}" for name, value in constants)]
     if SANITIZE:
         flags += ["-g", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
-    key = hashlib.sha256(repr((source.name, sorted(texts.items()), flags)).encode()).hexdigest()
+    key = hashlib.sha256(repr((sorted(files.items()), flags)).encode()).hexdigest()
     cached = cache_directory() / f"emulated-{source.stem}-{key[:32]}.so"
     if not cached.exists():
         cached.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
-            for name, text in texts.items():
-                Path(folder, name).write_text(text)
-            exports = "".join(f"EXPORT_KERNEL({name})\n" for name in kernel_names(source.name, texts))
-            Path(folder, "main.cpp").write_text(f'#include "hardware.cuh"\n#include "{source.name}"\n{exports}')
+            for name, text in files.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_bytes(text)
             subprocess.run(["g++", *flags, "main.cpp", "-o", "main.so"], cwd=folder, check=True)
             shutil.move(Path(folder, "main.so"), cached)
     return ctypes.CDLL(str(cached))
 
 
-def kernel_names(name, texts):
-    own = re.findall(r"(\w+)\(\s*const __grid_constant__", texts[name])
-    return set(own).union(*(kernel_names(other, texts) for other in re.findall(r'#include "(.*)"', texts[name])))
-
-
 class EmulatedGpu(Gpu):
-    def __init__(self, shared_bytes=H100_SHARED_BYTES):
-        self.device, self.processors, self.shared_bytes = torch.device("cpu"), 1, shared_bytes
+    def __init__(self):
+        self.device, self.processors = torch.device("cpu"), 1
         self.launched = []
+        self._notices = NoticeBoard(self.pinned)
 
     def for_requests(self):
         return self
@@ -60,13 +66,17 @@ class EmulatedGpu(Gpu):
     def current_stream(self):
         return contextlib.nullcontext()
 
-    def kernel(self, source, name, constants, shared_bytes=0):
-        return name, getattr(library(SOURCES / source, tuple(constants.items())), f"launch_{name}"), shared_bytes
+    def kernel(self, source, name, constants, threads, shared_bytes=0):
+        function = getattr(library(SOURCES / source, tuple(constants.items())), f"launch_{name}")
+        return Kernel(function, threads, shared_bytes, RESIDENT_BLOCKS)
 
-    def launch(self, kernel, blocks, threads, argument, stream):
-        name, function, shared_bytes = kernel
-        self.launched.append(name)
-        function(blocks, threads, shared_bytes, ctypes.byref(argument), ctypes.c_size_t(ctypes.sizeof(argument)))
+    def launch(self, kernel, blocks, stream, *arguments):
+        self.launched.append(kernel.function.__name__.removeprefix("launch_"))
+        sizes = (ctypes.c_int * (len(arguments) + 1))(*map(ctypes.sizeof, arguments))
+        kernel.function(blocks, kernel.threads, kernel.shared_bytes, addresses_of(arguments), sizes)
+
+    def bind(self, kernel, blocks, *arguments):
+        return lambda stream: self.launch(kernel, blocks, stream, *arguments)
 
     def clear(self, address, size, stream):
         ctypes.memset(address, 0, size)
@@ -74,12 +84,18 @@ class EmulatedGpu(Gpu):
     def graph(self, *chains):
         def replay(stream):
             for step in itertools.chain(*reversed(chains)):
-                (self.launch if isinstance(step, Launch) else self.clear)(*step, stream)
+                if isinstance(step, Launch):
+                    self.launch(step.kernel, step.blocks, stream, *step.arguments)
+                else:
+                    self.clear(*step, stream)
 
         return replay
 
     def synchronize(self):
         pass
+
+    def is_capturing(self):
+        return False
 
     def pinned(self, tensor):
         return tensor

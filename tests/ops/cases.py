@@ -54,13 +54,14 @@ class Case:
     def offsets(self):
         return torch.nn.functional.pad(self.lengths.flatten().cumsum(0), (1, 0)).to(self.lengths.dtype)
 
-    def run(self, *update_of):
+    def batch(self):
         keys = tuple(range(1 + max(feature.key for feature in self.lookup.layout.features)))
-        batch = Batch(self.ids, self.offsets, self.weights, self.lengths.shape[1], keys)
+        return Batch(self.ids, self.offsets, self.weights, self.lengths.shape[1], keys)
+
+    def run(self):
         out = self.lookup(
             Tables(tt_tables(self.cores, self.orders, self.lookup.layout.depths, self.hots), self.cores[0].device),
-            batch,
-            *update_of,
+            self.batch(),
         )
         return out[:, : self.lookup.layout.shapes[0].dim] if self.lookup.layout.sequences else out
 
@@ -84,12 +85,12 @@ class Case:
             blocks.append(rows if layout.sequences else pool(rows, self.lengths[feature.key], own, feature.mean))
         return torch.cat(blocks, dim=0 if layout.sequences else 1)
 
-    def check(self):
+    def check(self, magnitude=1.0):
         inputs = self.parameters if self.weights is None else [*self.parameters, self.weights]
         exact = doubles(inputs)
         actual, expected = self.run(), self.expected(exact, None if self.weights is None else exact[-1])
         assert_close(actual, expected)
-        grad = torch.randn_like(actual)
+        grad = magnitude * torch.randn_like(actual)
         gradients = torch.autograd.grad(actual, inputs, grad)
         wanted = torch.autograd.grad(expected, exact, grad.double(), allow_unused=True, materialize_grads=True)
         for pair in zip(gradients, wanted, strict=True):

@@ -8,7 +8,6 @@ import torch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case
-from tests.reference import doubles
 
 DIMS, RANKS = [16, 32, 64, 96, 128], [8, 16, 32, 64]
 # Emulation compiles each shape with g++, so it takes one rank per dimension.
@@ -110,14 +109,28 @@ def test_two_three_and_four_cores_together(device, sequences):
             core.data.normal_()
 
 
-def test_tf32_products_have_their_stated_error(kernel_device):
-    case = Case.draw(kernel_device, [TTShape.choose(5000, 32, 32)], allow_tf32=True)
-    exact = doubles(case.cores)
-    actual, expected = case.run(), case.expected(exact, None)
-    grad = torch.randn_like(actual)
-    found = (actual, *torch.autograd.grad(actual, case.cores, grad))
-    for own, right in zip(found, (expected, *torch.autograd.grad(expected, exact, grad.double())), strict=True):
-        assert 1e-5 < (own - right).norm() / right.norm() < 6e-4
+def test_allowing_tf32_loses_no_accuracy(kernel_device):
+    Case.draw(kernel_device, [TTShape.choose(5000, 32, 32)], allow_tf32=True).check()
+
+
+@pytest.mark.parametrize("magnitude", [1e-30, 1e-12, 1e12, 1e30])
+def test_gradients_of_any_magnitude(kernel_device, magnitude):
+    Case.draw(kernel_device, [TTShape.choose(5000, 32, 32)]).check(magnitude)
+
+
+@pytest.mark.parametrize("scales", [(1e-15, 1e15, 1.0), (1e10, 1e-20, 1e10)])
+def test_cores_of_any_magnitude(kernel_device, scales):
+    case = Case.draw(kernel_device, [TTShape.choose(5000, 32, 32)])
+    for core, scale in zip(case.cores, scales, strict=True):
+        core.data *= scale
+    case.check()
+
+
+@pytest.mark.gpu
+def test_a_slice_with_very_many_groups_keeps_its_accuracy():
+    """Tensor cores round their sums towards zero, which adds up over a long chain of products."""
+    table = TTShape.choose(240_000, 32, 32, (60_000, 1, 4))
+    Case.draw("cuda", [table], size=4000, longest=100, ids="uniform").check()
 
 
 @pytest.mark.parametrize("ids", ["uniform", "skewed"])

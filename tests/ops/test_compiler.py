@@ -1,20 +1,25 @@
 """The sources compile with NVRTC for every supported GPU, within its shared memory."""
 
-import itertools
 from pathlib import Path
 from unittest import mock
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.cuda import compiler, optimizer, tiling
+from flowtt_torchrec.ops.cuda.kernels import Kernels, Variant
 
-# Per multiprocessor. A block may have all but 1 KB of it.
-SHARED_KB = {80: 164, 86: 100, 89: 100, 90: 228, 100: 228}
-SOURCES = ["forward.cu", "backward.cu", "one_hot.cu", "group_bitmap.cu", "group_sort.cu", "optimizer.cu"]
-SOURCES += ["group_sparse.cu", "gather.cu", "restage.cu", "upkeep.cu"]
+ARCHITECTURES = 80, 86, 89, 90, 100
+# Of sm_86 and sm_89, which have the least, less what the kernels declare statically.
+MAX_SHARED_BYTES = (99 - 2) * 1024
+OPTIMIZER = compiler.SOURCES / "backward/optimizer.cu"
+# The sources that belong to no family.
+OTHERS = {
+    "backward/optimizer.cu": optimizer.CONSTANTS,
+    "backward/upkeep.cu": hot.CONSTANTS | {"THREADS": 256},
+    "forward/gather.cu": {"THREADS": 256, "VECTOR": 4},
+    "forward/restage.cu": {"THREADS": 256},
+}
 
 
 @pytest.fixture
@@ -23,52 +28,46 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "kernels"
 
 
-@pytest.mark.parametrize(("architecture", "source"), list(itertools.product(SHARED_KB, SOURCES)))
-def test_source_compiles(architecture, source):
-    sizes = tiling.choose((4, 4, 8), (32, 32), 4, 1024 * SHARED_KB[architecture], whole_sums=True)
-    cubin = compiler.compile_cubin(
-        compiler.SOURCES / source,
-        sizes.constants | sizes.schedule_constants | optimizer.CONSTANTS | hot.CONSTANTS,
-        architecture,
-    )
-    assert cubin.startswith(b"\x7fELF")
+def sources_of(q, ranks, scaled=False, **variant):
+    sources = Kernels(None, tiling.Tiling(q, ranks), Variant(**variant), scaled).sources.values()
+    assert max(source.shared_bytes for source in sources) <= MAX_SHARED_BYTES
+    return {source.path: source.constants for source in sources}
 
 
-@pytest.mark.parametrize("source", ["forward.cu", "one_hot.cu", "group_bitmap.cu", "group_sort.cu"])
-def test_source_compiles_with_a_cache_and_16_bit_cores(source):
-    sizes = tiling.choose((2, 4, 4), (32, 32), 4, 1024 * SHARED_KB[80])
-    constants = sizes.constants | sizes.schedule_constants | {"CACHED": 1, "CORE_FORMAT": 1}
-    assert compiler.compile_cubin(compiler.SOURCES / source, constants, 80).startswith(b"\x7fELF")
+def assert_compile(sources, architecture):
+    for path, constants in sources.items():
+        assert compiler.compile_cubin(compiler.SOURCES / path, constants, architecture).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("source", sorted(set(SOURCES) - {"optimizer.cu"}))
-def test_source_compiles_for_sequences_hashed_ids_and_hot_rows(source):
-    sizes = tiling.choose((8, 8, 8), (32, 32), 4, 1024 * SHARED_KB[80], sequences=True)
-    constants = sizes.constants | sizes.schedule_constants | hot.CONSTANTS | {"HASHED": 1, "CACHED": 1, "HOT": 1}
-    assert compiler.compile_cubin(compiler.SOURCES / source, constants, 80).startswith(b"\x7fELF")
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_source_compiles(architecture):
+    sources = sources_of((4, 4, 8), (32, 32), hot_vector=4) | OTHERS
+    assert set(sources) == {path.relative_to(compiler.SOURCES).as_posix() for path in compiler.SOURCES.rglob("*.cu")}
+    assert_compile(sources, architecture)
 
 
-def test_no_source_is_left_out():
-    assert {path.name for path in compiler.SOURCES.glob("*.cu")} == set(SOURCES)
+def test_the_forward_sources_compile_with_a_cache_and_16_bit_cores():
+    sources = sources_of((2, 4, 4), (32, 32), cached=True, core_format=1)
+    assert_compile({path: own for path, own in sources.items() if not path.startswith("backward")}, 80)
 
 
-def test_largest_shape_compiles_for_the_smallest_gpu():
-    sizes = tiling.choose((16, 16, 16), (128, 128), 1, 1024 * SHARED_KB[86])
-    for source in "forward.cu", "backward.cu":
-        assert compiler.compile_cubin(compiler.SOURCES / source, sizes.constants, 86).startswith(b"\x7fELF")
+def test_the_sources_compile_for_sequences_hashed_ids_and_hot_rows():
+    assert_compile(sources_of((8, 8, 8), (32, 32), sequences=True, hashed=True, cached=True, hot_vector=1), 80)
 
 
-@given(st.tuples(*[st.integers(1, 16)] * 3), st.tuples(*[st.integers(1, 128)] * 2), st.sampled_from([1, 2, 4]))
-def test_every_shape_fits_every_gpu(q, ranks, vector):
-    for kilobytes, *kind in itertools.product(SHARED_KB.values(), (False, True), (False, True)):
-        sizes = tiling.choose(q, ranks, vector, 1024 * kilobytes, *kind)
-        for size, blocks in zip(sizes.shared_bytes, (sizes.forward_blocks, sizes.backward_blocks), strict=True):
-            assert 0 < blocks * (size + 1024) < 1024 * kilobytes
+@pytest.mark.parametrize(("q", "ranks"), [((16, 16, 16), (128, 128)), ((1, 3, 3), (5, 3))])
+def test_the_largest_shape_and_an_awkward_one_compile_for_the_smallest_gpu(q, ranks):
+    sources = sources_of(q, ranks, scaled=True, vector=1, partial=True)
+    assert_compile({path: own for path, own in sources.items() if "group" not in path and "one_hot" not in path}, 86)
+
+
+def test_only_hopper_gets_its_own_instructions():
+    assert list(map(compiler.nearest_target, ARCHITECTURES)) == ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100"]
 
 
 def test_cache_is_keyed_on_constants_and_architecture_and_spares_the_compiler(cache, monkeypatch):
-    source, calls = compiler.SOURCES / "optimizer.cu", [({"BLOCK_FLOATS": 1024}, 90), ({"BLOCK_FLOATS": 2048}, 90)]
-    calls.append(({"BLOCK_FLOATS": 1024}, 80))
+    source, wider = OPTIMIZER, optimizer.CONSTANTS | {"BLOCK_FLOATS": 8192}
+    calls = [(optimizer.CONSTANTS, 90), (wider, 90), (optimizer.CONSTANTS, 80)]
     cubins = [compiler.compile_cubin(source, *call) for call in calls]
     assert len(set(cubins)) == len(list(cache.iterdir())) == 3
     monkeypatch.delattr(compiler, "_run_nvrtc")
@@ -77,7 +76,7 @@ def test_cache_is_keyed_on_constants_and_architecture_and_spares_the_compiler(ca
 
 @pytest.mark.parametrize("damage", [lambda entry: entry[:500], lambda entry: b"", lambda entry: b"\0" + entry[1:]])
 def test_a_damaged_cache_entry_is_compiled_again_and_all_may_read_it(cache, damage):
-    call = compiler.SOURCES / "optimizer.cu", optimizer.CONSTANTS, 90
+    call = OPTIMIZER, optimizer.CONSTANTS, 90
     cubin = compiler.compile_cubin(*call)
     (entry,) = cache.iterdir()
     entry.write_bytes(damage(whole := entry.read_bytes()))
@@ -87,7 +86,7 @@ def test_a_damaged_cache_entry_is_compiled_again_and_all_may_read_it(cache, dama
 
 
 def test_another_users_private_cache_entry_is_compiled_again(cache):
-    call = compiler.SOURCES / "optimizer.cu", optimizer.CONSTANTS, 90
+    call = OPTIMIZER, optimizer.CONSTANTS, 90
     cubin, read = compiler.compile_cubin(*call), Path.read_bytes
 
     def refuse(path):
@@ -101,16 +100,16 @@ def test_another_users_private_cache_entry_is_compiled_again(cache):
 
 def test_a_gpu_newer_than_nvrtc_gets_the_nearest_code_that_runs_on_it(cache, monkeypatch):
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcGetSupportedArchs", lambda: (0, [80, 86, 90, 100, 120]))
-    assert list(map(compiler.nearest_target, (90, 103, 121, 110))) == ["sm_90", "sm_100", "sm_120", "compute_100"]
-    assert b".target sm_100" in compiler.compile_cubin(compiler.SOURCES / "optimizer.cu", optimizer.CONSTANTS, 110)
+    assert list(map(compiler.nearest_target, (90, 103, 121, 110))) == ["sm_90a", "sm_100", "sm_120", "compute_100"]
+    assert b".target sm_100" in compiler.compile_cubin(OPTIMIZER, optimizer.CONSTANTS, 110)
 
 
 def test_cache_that_cannot_be_written_is_a_warning(cache):
     cache.write_text("a file in the way")
     with pytest.warns(RuntimeWarning, match="set FLOWTT_CACHE_DIR"):
-        assert compiler.compile_cubin(compiler.SOURCES / "optimizer.cu", optimizer.CONSTANTS, 90)
+        assert compiler.compile_cubin(OPTIMIZER, optimizer.CONSTANTS, 90)
 
 
 def test_compiler_error_carries_the_log(cache):
     with pytest.raises(RuntimeError, match='"BLOCK_FLOATS" is undefined'):
-        compiler.compile_cubin(compiler.SOURCES / "optimizer.cu", {}, 90)
+        compiler.compile_cubin(OPTIMIZER, {"THREADS": 256}, 90)

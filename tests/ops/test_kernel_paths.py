@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from flowtt_torchrec.ops.batch import hashed_ids
-from flowtt_torchrec.ops.cuda import backend, family, runtime, tiling
+from flowtt_torchrec.ops.cuda import backend, family, pipeline, plan, runtime
 from flowtt_torchrec.ops.layout import Feature
-from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
+from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, MIN_WORKSPACE_BYTES
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case
 from tests.reference import assert_close, doubles
@@ -22,6 +22,11 @@ def group_by(monkeypatch, method):
 def grouping(request, monkeypatch):
     group_by(monkeypatch, request.param)
     return request.param
+
+
+def plans_of(case):
+    (used,) = case.lookup.backends.values()
+    return plan.plan_batch(used.families, case.batch())[0]
 
 
 def shape(rows, p=None):
@@ -46,7 +51,7 @@ def test_slices_with_many_groups_and_groups_with_many_rows(kernel_device, groupi
 def test_short_groups_long_ones_and_the_few_rows_that_end_a_long_one(kernel_device, q, ranks, sequences):
     lengths = [1] * 24 + [1, 2, 3, 1] * 8 + [3] * 8 + [9, 1, 1, 1] * 4
     ids = [2 * d1 * 300 + 7 * d3 for d1, length in enumerate(lengths) for d3 in range(length)]
-    ids += range(300, 300 + tiling.DIGIT_ROWS + 1)
+    ids += range(300, 300 + 257)
     table = TTShape.choose(48_000, math.prod(q), ranks, (80, 2, 300), q)
     case = Case.draw(kernel_device, [table], sequences=sequences)
     case.ids = torch.tensor(ids, device=kernel_device)
@@ -57,8 +62,7 @@ def test_short_groups_long_ones_and_the_few_rows_that_end_a_long_one(kernel_devi
 def test_a_very_long_slice_of_a_bitmap_is_grouped_in_pieces(kernel_device):
     case = Case.draw(kernel_device, [shape(10**6, (2000, 1, 500)), shape(900)], size=100, longest=30)
     case.check()
-    if kernel_device.type == "cpu":
-        assert runtime.gpu_of(kernel_device).launched[3:5] == ["rank_slices", "cut_slices"]
+    assert plans_of(case)[0].pieces > 1
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
@@ -81,28 +85,55 @@ def test_the_hash_is_splitmix64():
 
 
 def test_bags_longer_than_a_window(kernel_device, grouping):
-    Case.draw(kernel_device, [shape(60), shape(60)], size=3, longest=6000, weighted=True).check()
+    Case.draw(kernel_device, [shape(60), shape(60)], size=3, longest=12000, weighted=True).check()
 
 
+@pytest.fixture(params=["noticed", "unknown"])
+def round_count(request, monkeypatch):
+    """Whether the host learns how many rounds a batch needs before it has launched all that it could need."""
+    if request.param == "unknown":
+        monkeypatch.setattr(pipeline.Notice, "read", lambda _: None)
+
+
+@pytest.mark.usefixtures("round_count")
 def test_more_rows_than_the_workspace_holds(kernel_device, grouping):
-    """The row buffer takes 1,024 rows of 512 bytes, and a sort 14,563 keys."""
     shapes = [TTShape.choose(rows, 128, 32, (2, 2, rows // 4)) for rows in (300, 2400, 40, 600)]
     options = {"ids": "uniform", "weighted": True, "workspace_bytes": MIN_WORKSPACE_BYTES}
-    Case.draw(kernel_device, shapes, size=100, longest=80, **options).check()
-
-
-@pytest.mark.parametrize("rows", [1023, 1024, 1025])
-def test_rows_that_end_at_the_edge_of_a_round(kernel_device, grouping, rows):
-    shapes = [TTShape.choose(1025, 128, 32, (2, 1, 513))] * 2
-    case = Case.draw(kernel_device, shapes, workspace_bytes=MIN_WORKSPACE_BYTES)
-    case.ids = torch.arange(rows, device=kernel_device)
-    case.lengths = torch.tensor([[rows - 1, 1], [0, 0]], device=kernel_device)
+    case = Case.draw(kernel_device, shapes, size=100, longest=80, **options)
     case.check()
+    assert plans_of(case)[0].rounds > 1
+
+
+@pytest.fixture
+def rounds_of_64_rows(monkeypatch):
+    """Two of them are described at a time."""
+    monkeypatch.setattr(plan, "MAX_BUCKETS", 8)
+    monkeypatch.setattr(plan, "MAX_BUCKET_SLOTS", 8)
+    monkeypatch.setattr(plan, "ROW_WORDS_SHARE", 128 * 8 / DEFAULT_WORKSPACE_BYTES)
+
+
+@pytest.mark.usefixtures("rounds_of_64_rows", "round_count")
+@pytest.mark.parametrize("rows", [63, 64, 65, 128, 129, 300])
+@pytest.mark.parametrize("p", [(2, 1, 200), (200, 2, 1)], ids=["within a group", "between tiles"])
+def test_rows_that_end_at_the_edge_of_a_round(kernel_device, grouping, rows, p):
+    case = Case.draw(kernel_device, [shape(400, p)] * 4)
+    case.ids = torch.cat([torch.arange(rows), torch.arange(rows % 2)]).to(kernel_device)
+    case.lengths = torch.tensor([[0, 0], [rows - 1, 1], [0, 0], [0, rows % 2]], device=kernel_device)
+    case.check()
+    assert plans_of(case)[0].round_rows <= 64
+
+
+@pytest.mark.usefixtures("rounds_of_64_rows")
+def test_rounds_that_the_batch_turns_out_not_to_need_are_not_launched(emulated):
+    case = Case.draw("cpu", [shape(900)], size=100, longest=20, ids="equal")
+    case.check()
+    assert plans_of(case)[0].rounds > 10
+    assert emulated.launched.count("rebuild_rows") == emulated.launched.count("core_gradients") == 1
 
 
 def test_batches_of_nearly_one_size_share_a_plan(kernel_device, grouping, monkeypatch):
-    plans, plan = [], backend.Plan
-    monkeypatch.setattr(backend, "Plan", lambda *arguments: plans.append(1) or plan(*arguments))
+    plans = []
+    monkeypatch.setattr(backend, "plan_batch", lambda *arguments: plans.append(1) or plan.plan_batch(*arguments))
     case = Case.draw(kernel_device, [shape(4000)], [Feature(0, 0), Feature(0, 0, mean=True)])
     for lookups in 1025, 1088, 1050:
         case.ids = torch.randint(4000, (lookups,), device=kernel_device)
@@ -121,16 +152,27 @@ def test_a_planned_span_may_lie_beyond_the_ids(kernel_device, monkeypatch):
 
 
 def test_more_bitmaps_than_the_workspace_holds(emulated):
-    case = Case.draw("cpu", [shape(900_000, (30, 2, 15000))] * 3, size=8, workspace_bytes=MIN_WORKSPACE_BYTES)
+    case = Case.draw("cpu", [shape(1_500_000, (50, 2, 15000))] * 3, size=8, workspace_bytes=MIN_WORKSPACE_BYTES)
     case.check()
-    assert emulated.launched.count("forward") == emulated.launched.count("backward") == 3
+    assert emulated.launched.count("rebuild_rows") == emulated.launched.count("core_gradients") == 3
 
 
 def test_all_tables_take_one_launch_sequence_and_backward_reuses_it(emulated):
     case = Case.draw("cpu", [shape(rows) for rows in range(10, 110, 10)], size=4, weighted=True)
     case.weights = case.weights.detach()
     case.run().sum().backward()
-    assert emulated.launched == ["mark_rows", "count_slices", "schedule", "rank_slices", "forward", "backward"]
+    assert emulated.launched == [
+        *("mark_rows", "count_slices", "schedule", "rank_slices", "cut_work"),
+        *("pack_for_forward", "describe_tiles", "rebuild_rows", "pool_scaled"),
+        *("pack_for_backward", "sum_row_gradients", "core_gradients", "finish_cores"),
+    ]
+
+
+def test_many_tables_are_grouped_before_they_are_listed_unless_they_have_orders(kernel_device):
+    case = Case.draw(kernel_device, [shape(60)] * backend.SLOWLY_LISTED_TABLES, size=3)
+    case.check()
+    case.orders = [torch.randperm(60, dtype=torch.int32, device=kernel_device)] * backend.SLOWLY_LISTED_TABLES
+    case.check()
 
 
 def test_offsets_beyond_the_ids_read_nothing(kernel_device, grouping):

@@ -5,12 +5,12 @@ import functools
 import pytest
 import torch
 
-from flowtt_torchrec.ops.cuda import family, runtime
+from flowtt_torchrec.ops.cuda import family
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case
-from tests.ops.test_kernel_paths import group_by
+from tests.ops.test_kernel_paths import group_by, round_count, rounds_of_64_rows  # noqa: F401
 from tests.ops.test_update import ADAGRAD, check_steps, kernel_steps  # noqa: F401
 
 draw = functools.partial(Case.draw, sequences=True)
@@ -74,6 +74,14 @@ def test_the_backward_kernel_steps_the_middle_cores(kernel_device, kernel_steps)
     assert len(kernel_steps) == 2
 
 
-def test_a_step_takes_one_grouping_and_two_fused_kernels(emulated):
+def test_a_step_takes_one_grouping(emulated):
     draw("cpu", [shape(900)] * 2).run().sum().backward()
-    assert runtime.gpu_of(torch.device("cpu")).launched[-3:] == ["finish_slots", "forward", "backward"]
+    assert emulated.launched[emulated.launched.index("cut_work") + 1 :] == [
+        *("pack_for_forward", "describe_tiles", "rebuild_rows", "copy_repeats"),
+        *("pack_for_backward", "sum_row_gradients", "core_gradients", "finish_cores"),
+    ]
+
+
+@pytest.mark.usefixtures("rounds_of_64_rows", "round_count")
+def test_rows_of_more_rounds_than_are_described_at_once(kernel_device, grouping):
+    draw(kernel_device, [TTShape.choose(900, 32, 32)] * 2, size=20, longest=30, ids="uniform").check()

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from flowtt_torchrec.ops.batch import Batch
-from flowtt_torchrec.ops.cuda import grouping as grouping_module
+from flowtt_torchrec.ops.cuda import plan
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES
 from flowtt_torchrec.ops.member import DecoupledAdagrad
@@ -12,12 +11,12 @@ from flowtt_torchrec.ops.store import Store
 from flowtt_torchrec.ops.table import Tables, tt_tables
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case
-from tests.ops.test_kernel_paths import grouping  # noqa: F401
+from tests.ops.test_kernel_paths import grouping, rounds_of_64_rows  # noqa: F401
 from tests.reference import assert_close, doubles
 
 SGD = (torch.optim.SGD, {"lr": 0.01, "maximize": True})
 ADAGRAD = (torch.optim.Adagrad, {"lr": 0.1, "lr_decay": 0.5, "initial_accumulator_value": 10.0})
-# Slices of one chunk, of a few chunks by their groups or their rows, and of very many.
+# Slices of one tile, of a few tiles by their groups or their rows, and of very many.
 P = [(4, 40, 6), (100, 3, 2), (2, 3, 900), (700, 1, 3)]
 
 
@@ -34,8 +33,7 @@ def through_store(case, optimizers):
     layout = case.lookup.layout
     tables = Tables(tt_tables(case.cores, case.orders, layout.depths, case.hots), case.cores[0].device)
     store = Store(case.lookup, lambda: tables, optimizers)
-    keys = tuple(range(1 + max(feature.key for feature in layout.features)))
-    batch = Batch(case.ids, case.offsets, case.weights, case.lengths.shape[1], keys)
+    batch = case.batch()
     return lambda: store(batch)[:, : layout.shapes[0].dim if layout.sequences else None]
 
 
@@ -62,10 +60,10 @@ def check_steps(case, choice, steps=2):
 
 @pytest.mark.usefixtures("grouping")
 @pytest.mark.parametrize("choice", [SGD, ADAGRAD], ids=["sgd", "adagrad"])
-@pytest.mark.parametrize("runs", [False, True])
-def test_short_and_long_slices(kernel_device, kernel_steps, monkeypatch, choice, runs):
-    if runs:
-        monkeypatch.setattr(grouping_module, "LONG_SLICES_SHARE", 0)
+@pytest.mark.parametrize("shares", [False, True])
+def test_short_and_long_slices(kernel_device, kernel_steps, monkeypatch, choice, shares):
+    if not shares:
+        monkeypatch.setattr(plan, "SHARED_SLICES_SHARE", 0)
     shapes = [TTShape.choose(p[0] * p[1] * p[2], 16, 8, p) for p in P]
     check_steps(Case.draw(kernel_device, shapes, size=150, longest=50, ids="uniform"), choice)
     assert len(kernel_steps) == 2
@@ -77,6 +75,34 @@ def test_other_shapes_over_several_rounds(kernel_device, kernel_steps, dim, rank
     options = {"ids": "uniform", "workspace_bytes": MIN_WORKSPACE_BYTES}
     check_steps(Case.draw(kernel_device, shapes, size=40, longest=8 if dim > 128 else 50, **options), ADAGRAD, 1)
     assert kernel_steps
+
+
+@pytest.mark.usefixtures("rounds_of_64_rows")
+@pytest.mark.parametrize("p", [(2, 2, 200), (64, 6, 2)], ids=["within a slice", "between slices"])
+def test_rounds_that_end_within_a_slice_and_between_two(kernel_device, kernel_steps, p):
+    case = Case.draw(kernel_device, [TTShape.choose(768, 16, 8, p)])
+    case.ids, case.lengths = torch.arange(768).to(kernel_device), case.lengths.new_full((1, 96), 8)
+    check_steps(case, ADAGRAD, 1)
+    assert kernel_steps
+
+
+@pytest.mark.usefixtures("rounds_of_64_rows")
+def test_a_table_skips_all_its_rounds_if_only_the_last_has_a_gradient_that_is_not_finite(kernel_device, kernel_steps):
+    case = Case.draw(kernel_device, [TTShape.choose(900, 16, 8)] * 2)
+    case.ids, case.lengths = torch.arange(900).repeat(2).to(kernel_device), case.lengths.new_ones(2, 900)
+    before = [core.detach().clone() for core in case.cores]
+    out = through_store(case, [[torch.optim.SGD(case.cores, lr=0.1)]] * 6)()
+    grad = torch.ones_like(out)
+    grad[-1, 0] = torch.inf
+    out.backward(grad)
+    assert kernel_steps
+    assert list(map(torch.equal, case.cores, before)) == [True] * 3 + [False] * 3
+
+
+def test_an_output_far_larger_than_the_cores_takes_the_whole_gradient(kernel_device, kernel_steps, monkeypatch):
+    monkeypatch.setattr("flowtt_torchrec.ops.cuda.backend.FLAT_GRADIENT_FIXED_FLOATS", 0)
+    check_steps(Case.draw(kernel_device, [TTShape.choose(8, 16, 8)], size=400, longest=1), SGD)
+    assert not kernel_steps
 
 
 def test_frozen_cores_stay(kernel_device, kernel_steps):

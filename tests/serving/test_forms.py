@@ -63,11 +63,11 @@ def test_requests_of_one_form_share_their_launches(kernel_device, monkeypatch, w
 
 def test_each_size_of_request_takes_its_own_path(emulated):
     served = in_forms(trained(), torch.device("cpu"), MIXED)
-    for longest, kernel in (1, "one_hot"), (20, "few_bags"), (200, "forward"):
+    for longest, kernel in (1, "one_hot"), (20, "few_bags"), (200, "pool_scaled"):
         emulated.launched.clear()
         served(requests(longest=longest)[0])
         assert emulated.launched[-2:] == [kernel, "gather"]
-        assert len(emulated.launched) == (6 if kernel == "forward" else 2)
+        assert len(emulated.launched) == (10 if kernel == "pool_scaled" else 2)
 
 
 @pytest.mark.parametrize("longest", [1, 20, 200])
@@ -80,7 +80,7 @@ def test_cached_rows_are_read_and_not_rebuilt(device, longest):
 
 
 def test_cached_rows_are_pooled_once_over_many_rounds_and_spans(kernel_device, grouped):
-    """The row buffer takes 10,240 rows, and a sort 7,281 ids when two features read one key."""
+    """The row buffer takes about 10,000 rows, and a sort 7,281 ids when two features read one key."""
     tables = [tt(name, 20_000, 16, [name, "friend"]) for name in ("user", "item")]
     model = TTEmbeddingBagCollection(tables, workspace_bytes=MIN_WORKSPACE_BYTES)
     served = in_forms(model, kernel_device, ["cached"] * 2, cached=np.r_[0:20_000:2])

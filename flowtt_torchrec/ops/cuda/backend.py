@@ -1,87 +1,86 @@
 """The lookup through the CUDA kernels: chooses and launches them for a batch. Nothing here waits for the device."""
 
-import functools
 import warnings
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import structs
-from flowtt_torchrec.ops.cuda.family import SORT, Family, by_family, planned_lookups, vector_of
-from flowtt_torchrec.ops.cuda.grouping import Grouping, Plan
-from flowtt_torchrec.ops.cuda.runtime import Gpu, Launch, check_operand
-from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP
+from flowtt_torchrec.ops.cuda.addresses import Locator
+from flowtt_torchrec.ops.cuda.family import SORT, Family, by_family, planned_lookups
+from flowtt_torchrec.ops.cuda.kernels import vector_of
+from flowtt_torchrec.ops.cuda.pipeline import Grouping, Pipeline
+from flowtt_torchrec.ops.cuda.plan import plan_batch
+from flowtt_torchrec.ops.cuda.runtime import BoundLaunch, Gpu, Kernel
+from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP, ceil_div, team_lanes
 from flowtt_torchrec.ops.cuda.upkeep import Upkeep
-from flowtt_torchrec.ops.cuda.wave import ADDRESSES, Wave
+from flowtt_torchrec.ops.cuda.wave import Described, Wave
 from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.ops.torch_backend import TorchBackend
 
-# The values of CORE_FORMAT in csrc/cores.cuh.
+# The values of CORE_FORMAT in csrc/common/cores.cuh.
 CORE_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-# Grouping by bitmap and the forward kernel, with their clear.
-GROUPED_LAUNCHES = 6
+# Grouping by bitmap and one round of the forward stages, with their clear.
+GROUPED_LAUNCHES = 10
+# The sum of row gradients numbers the vectors of the output's gradient in 32 bits.
+MAX_GRADIENT_VECTORS = 2**32 - 2**12
+# Stepping in the kernels first reads the whole gradient of the output, to see that it is finite. A flat gradient moves
+# about this many times its own size instead, and its extra launches take as long as the second number of floats.
+FLAT_GRADIENT_TRAFFIC, FLAT_GRADIENT_FIXED_FLOATS = 7, 2**25
+# Listing the tensors of this many tables takes the host longer than describing them to the device twice.
+SLOWLY_LISTED_TABLES = 16
+# The forms of batch whose plans are kept.
+KEPT_PLANS = 16
+# For a batch whose ids and offsets another kernel checks.
+_NO_REPORTS = structs.ReportsRecord()
 
 
-class Addresses:
-    """Keeps track of where the tables are. Unless they stay, their tensors may be replaced or moved between calls."""
+class _Pipelines(NamedTuple):
+    """One for each span of a batch. If they `fit_together`, their groupings can last until the backward pass."""
 
-    def __init__(self, gpu: Gpu, layout: Layout) -> None:
-        self._gpu, self._layout = gpu, layout
-        self._listed: list[int] = []
-        self._by_table = np.zeros(len(layout.shapes), ADDRESSES)
-        self._staying: Callable[[], Tables | None] = lambda: None
-        self._storages: list[weakref.ref[object]] = []
-        self._freed: list[object] = []
+    each: list[Pipeline]
+    fit_together: bool
 
-    def locate(self, tables: Tables) -> np.ndarray:
-        """The `ADDRESSES` of each table; the same array for as long as they stay."""
-        if tables is self._staying():
-            return self._by_table
-        listed = list(map(Tensor.data_ptr, tables.tensors))
-        if listed != self._listed or self._freed:
-            self._check(tables)
-            self._by_table = np.array(
-                [
-                    (
-                        [core.data_ptr() for core in cores] or [0] * 3,
-                        *(0 if part is None else part.data_ptr() for part in parts),
-                    )
-                    for cores, *parts in tables.each
-                ],
-                ADDRESSES,
-            )
-            self._listed, self._freed = listed, []
-            self._storages = [weakref.ref(each.untyped_storage(), self._freed.append) for each in tables.tensors]
-        self._staying = weakref.ref(tables) if tables.stays else lambda: None
-        return self._by_table
-
-    def _check(self, tables: Tables) -> None:
-        """Kernels take raw addresses. A frozen model has made its own tensors, so only the others are checked."""
-        for place, shape in () if tables.frozen else self._layout.tt_shapes.items():
-            name, (cores, order, *_, weight, index) = self._layout.names[place], tables.each[place]
-            for k, (core, size) in enumerate(zip(cores, shape.core_shapes, strict=True)):
-                check_operand(core, self._gpu, what := f"table {name!r}: core {k}")
-                if core.shape != size:
-                    raise RuntimeError(f"{what} must have the shape {size}, got {tuple(core.shape)}")
-            found = order is not None and (order.dtype, order.shape, order.stride(), order.device)
-            if found and found != (torch.int32, (shape.rows,), (1,), self._gpu.device):
-                raise ValueError(f"table {name!r}: an order must be {shape.rows} contiguous int32 on {tables.device}")
-            if slots := self._layout.hot_rows[place]:
-                check_operand(weight, self._gpu, what := f"table {name!r}: its hot weight")  # type: ignore[arg-type]
-                expected = (slots, shape.dim), (hot.index_words(slots),), torch.int64, self._gpu.device
-                if (weight.shape, index.shape, index.dtype, index.device) != expected:  # type: ignore[union-attr]
-                    raise RuntimeError(f"{what} must have the shape {expected[0]}, and an index that fits it")
+    def new_groupings(self) -> list[Grouping]:
+        return list(map(Grouping, self.each))
 
 
-def _hashes(layout: Layout, tables: list[int]) -> int:
-    return int(any(feature.hashed for feature in layout.features_in(tables)))
+class DirectLaunch(NamedTuple):
+    """A kernel that needs no grouping, for batches of one form."""
+
+    kernel: Kernel
+    blocks: int
+    wave: Described
+    reports: structs.ReportsRecord
+
+    def bind(self, gpu: Gpu, batch: structs.BatchRecord, output: structs.Output) -> BoundLaunch:
+        """The result is valid for as long as this object is held."""
+        return gpu.bind(self.kernel, self.blocks, self.wave.record, batch, self.reports, output)
+
+
+class _DenseTables:
+    """The uncompressed tables of a frozen model."""
+
+    def __init__(self, gpu: Gpu, layout: Layout, tables: list[int]) -> None:
+        self.wave = Wave(gpu, layout, tables)
+        self._sequences = layout.sequences
+        features = layout.features_in(tables)
+        vector = vector_of(layout, features)
+        constants = {"THREADS": THREADS, "VECTOR": vector, "HASHED": int(any(each.hashed for each in features))}
+        self.kernel = gpu.kernel(
+            "forward/gather.cu", "gather_rows" if layout.sequences else "gather", constants, THREADS
+        )
+        widest = max(layout.shapes[place].dim for place in tables)
+        self._bags_per_block = THREADS // team_lanes(widest, vector, WARP)
+
+    def blocks(self, batch: Batch) -> int:
+        features = self.wave.num_features
+        bags = ceil_div(batch.ids.numel(), features) if self._sequences else batch.size
+        return features * ceil_div(bags, self._bags_per_block)
 
 
 class CudaBackend:
@@ -97,45 +96,40 @@ class CudaBackend:
         tables: Tables,
         reports: Reports,
         workspace_bytes: int,
-        allow_tf32: bool = False,
         checks_offsets: bool = True,
     ) -> None:
-        self._gpu, self._layout, self._reports, self._workspace_bytes = gpu, layout, reports, workspace_bytes
-        self._addresses, self._checks_offsets = Addresses(gpu, layout), checks_offsets
-        self.locate = self._addresses.locate
+        self._gpu = gpu
+        self._layout = layout
+        self._reports = reports
+        self._workspace_bytes = workspace_bytes
+        self._all_checks = structs.ReportsRecord(reports.address, checks_offsets)
+        self._id_checks = structs.ReportsRecord(reports.address, False)
+        self.locate = Locator(gpu, layout)
         self._upkeeps: dict[tuple[int, ...], Upkeep] = {}
-        self._last_plans: tuple[object, list[Plan]] = None, []
+        self._pipelines: dict[object, _Pipelines] = {}
         self.families = []
         for members in by_family(layout, [place for place, table in enumerate(tables.each) if table.cores]):
-            variant = {
-                "TF32_PRODUCTS": int(allow_tf32),
-                "CACHED": int(any(tables.each[place].cells is not None for place in members)),
-                "HASHED": _hashes(layout, members),
-                "HOT": int(any(place in layout.hot_place for place in members)),
-                "CORE_FORMAT": CORE_FORMATS[tables.each[members[0]].cores[0].dtype] if tables.frozen else 0,
-            }
-            self.families.append(Family(gpu, layout, members, workspace_bytes, variant))
+            cached = any(tables.each[place].cells is not None for place in members)
+            core_format = CORE_FORMATS[tables.each[members[0]].cores[0].dtype] if tables.frozen else 0
+            self.families.append(Family(gpu, layout, members, workspace_bytes, cached, core_format))
             if tables.frozen:
                 self.families[-1].compile_inference()
+        vector = min((family.plain_kernels.summing.vector for family in self.families), default=1)
+        self._max_gradient_floats = MAX_GRADIENT_VECTORS * vector
 
         dense = [place for place, table in enumerate(tables.each) if table.is_present and not table.cores]
         dense = [place for place in dense if layout.features_of[place]]
-        self._dense, self.has_dense = Wave(gpu, layout, dense) if dense else None, bool(dense)
-        if dense:
-            vector = vector_of(layout, layout.features_in(dense))
-            constants = {"THREADS": THREADS, "VECTOR": vector, "HASHED": _hashes(layout, dense)}
-            self._gather = gpu.kernel("gather.cu", "gather_rows" if layout.sequences else "gather", constants)
-            lanes = max(layout.shapes[place].dim for place in dense) // vector
-            self._bags_per_block = THREADS // min(1 << (lanes - 1).bit_length(), WARP)
+        self._dense = _DenseTables(gpu, layout, dense) if dense else None
+        self.has_dense = bool(dense)
 
     def group(self, tables: Tables, batch: Batch) -> list[Grouping] | None:
-        groupings = self._plan(batch, self.families) if batch.ids.numel() and batch.size else []
-        if not self._can_keep(groupings):
+        if _is_empty(batch):
             return None
-        call, addresses = self._checking_call(batch, batch.ids), self.locate(tables)
-        with self._gpu.current_stream() as stream:
-            for grouping in groupings:
-                grouping.prepare(call, batch, addresses, stream)
+        pipelines = self._pipelines_for(batch, self.families)
+        if not pipelines.fit_together:
+            return None
+        groupings = pipelines.new_groupings()
+        self._run(tables, batch, groupings, lambda *_: None, checks=True)
         return groupings
 
     def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...], skipped: Tensor | None = None) -> None:
@@ -155,30 +149,37 @@ class CudaBackend:
     def pool_into(
         self, out: Tensor, tables: Tables, batch: Batch, trains: bool = False, ahead: list[Grouping] | None = None
     ) -> list[Grouping]:
-        call = self._checking_call(batch, out)
-        if not batch.ids.numel() or not batch.size:
+        if _is_empty(batch):
             out.zero_()
-            if call.checked_bags:
-                with self._gpu.current_stream() as stream:
-                    kernel = self._gpu.kernel("restage.cu", "check_batch", {})
-                    self._gpu.launch(kernel, -(-call.checked_bags // THREADS), THREADS, call, stream)
+            self._check_offsets(batch)
             return []
-        direct = [None if trains or ahead else family.direct_kernel(batch) for family in self.families]
-        grouped = [family for family, kernel in zip(self.families, direct, strict=True) if kernel is None]
-        groupings = ahead or self._plan(batch, grouped)
-        addresses = self.locate(tables)
-        with self._gpu.current_stream() as stream:
-            self._pool(call, batch, addresses, direct, groupings, trains, stream)
+        direct = [] if trains or ahead else [family for family in self.families if family.direct_kernel(batch)]
+        grouped = [family for family in self.families if family not in direct]
+        groupings = self._look_up_grouped(out, tables, batch, grouped, trains, ahead) if grouped else []
+        if direct or self._dense:
+            launches = self._direct_launches(tables, batch, direct, checks_offsets=not grouped)
+            records = structs.describe_batch(batch), structs.describe_output(out)
+            with self._gpu.current_stream() as stream:
+                for launch in launches:
+                    launch.bind(self._gpu, *records)(stream)
         return groupings
 
     def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[Grouping] | None) -> Tensor:
         if torch.are_deterministic_algorithms_enabled():
             return self._repeatable().core_gradient(tables, batch, grad, None)
-        return self._gradient("backward", self._layout.gradient_size, self.locate(tables), batch, grad, grouping)
+        gradient = grad.new_zeros(self._layout.gradient_size)
+        self._backward(tables, batch, grad, grouping, structs.UpdateRecord(gradient.data_ptr()))
+        return gradient
 
     def can_step(self, groupings: list[Grouping]) -> bool:
-        """Whether `step_used_parts` can take `groupings`: it must meet each slice in one launch."""
-        return not torch.are_deterministic_algorithms_enabled() and not any(each.span.first for each in groupings)
+        """Whether `step_used_parts` can take `groupings`, and is quicker than a flat gradient.
+
+        It must meet each slice in one span.
+        """
+        if torch.are_deterministic_algorithms_enabled() or any(each.plan.span.begin for each in groupings):
+            return False
+        checked_floats = sum(each.plan.output_floats for each in groupings)
+        return checked_floats < FLAT_GRADIENT_TRAFFIC * self._layout.gradient_size + FLAT_GRADIENT_FIXED_FLOATS
 
     def step_used_parts(
         self,
@@ -193,41 +194,24 @@ class CudaBackend:
 
         Args:
             rates: the addresses of the middle cores' rates, and of the hot rows' or 0.
-            skipped: int32, with an entry for each table. It becomes nonzero for a table whose part of `grad` is not
-                finite, which is then not stepped, and 0 for the others.
+            skipped: int32, with an entry for each table. It becomes nonzero for a table whose part of `grad`, or whose
+                per-sample weights, are not finite, and which is then not stepped. It becomes 0 for the others.
         """
-        skipped.zero_()
-        size = self._layout.outer_gradient_size
-        if not batch.ids.numel() or not batch.size:
-            return grad.new_zeros(size)
-        grad = self._without_skipped_tables(batch, grad, skipped)
-        return self._gradient("backward", size, self.locate(tables), batch, grad, groupings, rates)
-
-    @functools.cached_property
-    def _table_of_column(self) -> Tensor:
-        tables = [feature.table for feature in self._layout.features for _ in feature.columns]
-        return torch.tensor(tables, dtype=torch.int64, device=self._gpu.device)
-
-    def _without_skipped_tables(self, batch: Batch, grad: Tensor, skipped: Tensor) -> Tensor:
-        """Fill in `skipped`, and return `grad` with zeros for those tables."""
-        features = self._layout.features
-        if self._layout.sequences:
-            positions = torch.arange(len(grad), device=grad.device)
-            starts = batch.offsets[:: batch.size]
-            table_of = torch.zeros_like(positions)
-            for feature in features:
-                key = batch.keys[feature.key]
-                table_of.masked_fill_((positions >= starts[key]) & (positions < starts[key + 1]), feature.table)
-            skipped.index_add_(0, table_of, grad.isfinite().all(1).logical_not().int())
-            return grad.masked_fill(skipped[table_of, None] > 0, 0)
-        table_of = self._table_of_column
-        skipped.index_add_(0, table_of, grad.isfinite().all(0).logical_not().int())
-        return grad.masked_fill(skipped[table_of] > 0, 0)
+        gradient = torch.empty(self._layout.outer_gradient_size, dtype=torch.float32, device=grad.device)
+        with self._gpu.current_stream() as stream:
+            self._gpu.clear(skipped.data_ptr(), skipped.nbytes, stream)
+            self._gpu.clear(gradient.data_ptr(), gradient.nbytes, stream)
+        update = structs.UpdateRecord(gradient.data_ptr(), *rates, skipped.data_ptr())
+        self._backward(tables, batch, grad, groupings, update)
+        return gradient
 
     def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[Grouping] | None) -> Tensor:
         if torch.are_deterministic_algorithms_enabled():
             return self._repeatable().weight_gradient(tables, batch, grad, None)
-        return self._gradient("weight_gradient", len(batch.ids), self.locate(tables), batch, grad, grouping)
+        result = grad.new_zeros(len(batch.ids))
+        grad = self._aligned(grad)
+        self._run_again(tables, batch, grouping, lambda each, stream: each.differentiate_weights(grad, result, stream))
+        return result
 
     def check_ids(self) -> None:
         self._gpu.synchronize()
@@ -238,104 +222,117 @@ class CudaBackend:
         direct = sum(family.direct_kernel(batch) is not None for family in self.families)
         return direct + (len(self.families) - direct) * GROUPED_LAUNCHES + self.has_dense
 
-    def direct_launches(self, tables: Tables, batch: Batch) -> list[Launch]:
-        """Those of a pooled call without gradients, if it needs no grouping. Each is still to be given the output."""
-        kernels = [family.direct_kernel(batch) for family in self.families]
-        if not all(kernels) or self._layout.sequences or not batch.ids.numel() or not batch.size:
+    def direct_launches(self, tables: Tables, batch: Batch) -> list[DirectLaunch]:
+        """Those of a pooled call without gradients, if it needs no grouping."""
+        if self._layout.sequences or _is_empty(batch) or not all(each.direct_kernel(batch) for each in self.families):
             return []
-        call = self._checking_call(batch, batch.ids)
-        call.pooled_stride = self._layout.width
-        launches = self._ungrouped(call, batch, self.locate(tables), kernels)
-        return [launch._replace(argument=structs.Call.from_buffer_copy(call)) for launch in launches]
+        return self._direct_launches(tables, batch, self.families, checks_offsets=True)
 
     def sorts(self, batch: Batch) -> bool:
         """Whether a call without gradients uses PyTorch's sort."""
         return any(family.direct_kernel(batch) is None and family.method(batch) == SORT for family in self.families)
 
-    def _pool(
+    def _pipelines_for(self, batch: Batch, families: Sequence[Family]) -> _Pipelines:
+        form = planned_lookups(batch), batch.size, batch.weights is None, batch.keys, *families
+        pipelines = self._pipelines.get(form)
+        if pipelines is None:
+            if len(self._pipelines) >= KEPT_PLANS:
+                self._pipelines.clear()
+            plans, fit_together = plan_batch(families, batch)
+            pipelines = self._pipelines[form] = _Pipelines(list(map(Pipeline, plans)), fit_together)
+        return pipelines
+
+    def _look_up_grouped(
         self,
-        call: structs.Call,
+        out: Tensor,
+        tables: Tables,
         batch: Batch,
-        addresses: np.ndarray,
-        direct: list[str | None],
-        groupings: list[Grouping],
+        families: Sequence[Family],
         trains: bool,
-        stream: Any,
-    ) -> None:
-        self._launch("forward", call, batch, addresses, groupings, stream, trains)
-        for launch in self._ungrouped(call, batch, addresses, direct):
-            self._gpu.launch(*launch, stream)
+        ahead: list[Grouping] | None,
+    ) -> list[Grouping]:
+        pipelines = self._pipelines_for(batch, families)
+        groupings = ahead or pipelines.new_groupings()
+        takes_long_to_list = not tables.stays and len(self._layout.shapes) >= SLOWLY_LISTED_TABLES
+        if takes_long_to_list and not ahead and not tables.has_orders:
+            # Without orders, grouping reads nothing of the tables. So it can run while the host lists their tensors.
+            with self._gpu.current_stream() as stream:
+                groupings[0].prepare(batch, self.locate.nowhere, self._all_checks, stream)
+        keeps = trains and pipelines.fit_together
+        self._run(tables, batch, groupings, lambda each, stream: each.look_up(out, stream), checks=True, keeps=keeps)
+        return groupings
 
-    def _ungrouped(
-        self, call: structs.Call, batch: Batch, addresses: np.ndarray, direct: list[str | None]
-    ) -> Iterator[Launch]:
-        """The launches of the `direct` kernels, and last that of the dense tables. Each changes `call`."""
-        for family, kernel in zip(self.families, direct, strict=True):
-            if kernel:
-                yield family.direct_launch(kernel, call, batch, addresses)
-                call.checked_bags = 0
-        if self._dense:
-            self._dense.describe(call, batch, addresses)
-            bags = -(-batch.ids.numel() // call.num_features) if self._layout.sequences else batch.size
-            yield Launch(self._gather, call.num_features * -(-bags // self._bags_per_block), THREADS, call)
-
-    def _gradient(
+    def _run(
         self,
-        kernel: str,
-        size: int,
-        addresses: np.ndarray,
+        tables: Tables,
         batch: Batch,
-        grad: Tensor,
-        groupings: list[Grouping] | None,
-        rates: tuple[int, int] = (0, 0),
-    ) -> Tensor:
-        gradient = grad.new_zeros(size)
-        if not batch.ids.numel() or not batch.size:
-            return gradient
-        grad = self._aligned(grad)
-        call = structs.describe(batch, grad)
-        call.gradient, (call.rates, call.hot_rates) = gradient.data_ptr(), rates
+        groupings: list[Grouping],
+        stages: Callable[[Grouping, Any], None],
+        checks: bool,
+        keeps: bool = True,
+    ) -> None:
+        """Group each span, unless that is done, and launch `stages` on it.
+
+        Args:
+            checks: whether grouping reports what is wrong with the batch.
+            keeps: whether the groupings keep their memory.
+        """
+        addresses = self.locate(tables)
+        reports = self._all_checks if checks else _NO_REPORTS
         with self._gpu.current_stream() as stream:
-            self._launch(kernel, call, batch, addresses, groupings or self._plan(batch, self.families), stream, True)
-        return gradient
+            for grouping in groupings:
+                grouping.prepare(batch, addresses, reports, stream)
+                stages(grouping, stream)
+                reports = self._id_checks if checks else _NO_REPORTS
+                if not keeps:
+                    grouping.memory = None
 
-    def _launch(
-        self,
-        kernel: str,
-        call: structs.Call,
-        batch: Batch,
-        addresses: np.ndarray,
-        groupings: list[Grouping],
-        stream: Any,
-        trains: bool,
+    def _run_again(
+        self, tables: Tables, batch: Batch, groupings: list[Grouping] | None, stages: Callable[[Grouping, Any], None]
     ) -> None:
-        """Group each span, unless that is done, and run one of the fused kernels on it."""
-        # Backward builds the groupings again unless they fit the workspace together.
-        keep = trains and self._can_keep(groupings)
-        for grouping in groupings:
-            grouping.prepare(call, batch, addresses, stream)
-            grouping.launch(kernel, call, stream)
-            if not keep:
-                grouping.memory = None
+        """As `_run`, for a batch that a forward call has checked, with its `groupings` if it has left any."""
+        if not _is_empty(batch):
+            pipelines = self._pipelines_for(batch, self.families)
+            groupings = groupings or pipelines.new_groupings()
+            self._run(tables, batch, groupings, stages, checks=False, keeps=pipelines.fit_together)
 
-    def _can_keep(self, groupings: list[Grouping]) -> bool:
-        return bool(groupings) and sum(each.size for each in groupings) <= self.families[0].grouping_bytes
+    def _backward(
+        self, tables: Tables, batch: Batch, grad: Tensor, groupings: list[Grouping] | None, update: structs.UpdateRecord
+    ) -> None:
+        grad = self._aligned(grad)
+        if len(grad) * grad.stride(0) > self._max_gradient_floats:
+            raise ValueError(f"an output's gradient can span {self._max_gradient_floats} floats; split the batch")
+        self._run_again(tables, batch, groupings, lambda each, stream: each.backward(grad, update, stream))
 
-    def _checking_call(self, batch: Batch, pooled: Tensor) -> structs.Call:
-        """A call whose first kernel reports bad ids and offsets."""
-        call = structs.describe(batch, pooled)
-        call.reports = self._reports.address
-        call.checked_bags = batch.offsets.numel() - 1 if self._checks_offsets else 0
-        return call
+    def _direct_launches(
+        self, tables: Tables, batch: Batch, families: Sequence[Family], checks_offsets: bool
+    ) -> list[DirectLaunch]:
+        """Those of `families`, and last that of the dense tables. Only the first checks the offsets."""
+        parts = []
+        for family in families:
+            name = family.direct_kernel(batch)
+            assert name is not None
+            parts.append((family.plain_kernels[name], family.direct_blocks(name, batch), family.whole))
+        if self._dense:
+            parts.append((self._dense.kernel, self._dense.blocks(batch), self._dense.wave))
+        addresses = self.locate(tables)
+        launches: list[DirectLaunch] = []
+        for kernel, blocks, wave in parts:
+            reports = self._all_checks if checks_offsets and not launches else self._id_checks
+            launches.append(DirectLaunch(kernel, blocks, wave.describe(batch, addresses), reports))
+        return launches
 
-    def _plan(self, batch: Batch, families: list[Family]) -> list[Grouping]:
-        if (form := (planned_lookups(batch), batch.keys, families)) != (last := self._last_plans)[0]:
-            plans = [Plan(family, span, batch) for family in families for span in family.spans(batch)]
-            last = self._last_plans = form, plans
-        return list(map(Grouping, last[1]))
+    def _check_offsets(self, batch: Batch) -> None:
+        """For a batch that no other kernel sees."""
+        bags = batch.offsets.numel() - 1
+        if not bags:
+            return
+        kernel = self._gpu.kernel("forward/restage.cu", "check_batch", {"THREADS": THREADS}, THREADS)
+        with self._gpu.current_stream() as stream:
+            self._gpu.launch(kernel, ceil_div(bags, THREADS), stream, structs.describe_batch(batch), self._all_checks)
 
     def _repeatable(self) -> TorchBackend:
-        """The backward kernels add with atomics, in whatever order blocks arrive."""
+        """The backward kernels add in whatever order blocks arrive."""
         warnings.warn(
             "deterministic algorithms are on, so TT gradients come from PyTorch operators, which are far slower than "
             "the CUDA kernels and wait for the GPU",
@@ -350,3 +347,7 @@ class CudaBackend:
         if grad.stride(1) == 1 and grad.data_ptr() % 16 == 0 and (grad.stride(0) - self._layout.width) % 4 == 0:
             return grad
         return grad.clone(memory_format=torch.contiguous_format)
+
+
+def _is_empty(batch: Batch) -> bool:
+    return not batch.ids.numel() or not batch.size

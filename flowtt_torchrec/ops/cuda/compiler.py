@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import uuid
 import warnings
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ _PACKAGE = Path(__file__).parents[2]
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 # A cache entry is the compiled code, then its SHA-256.
 _CHECKSUM_BYTES = 32
+# Its `wgmma` instructions need a target of their own, whose code runs on no other GPU.
+_HOPPER = 90
 
 
 def cache_directory() -> Path:
@@ -46,12 +49,26 @@ def nearest_target(architecture: int) -> str:
     known = max(
         (each for each in checked(nvrtc.nvrtcGetSupportedArchs()) if each <= architecture), default=architecture
     )
+    if known == architecture == _HOPPER:
+        return "sm_90a"
     return f"sm_{known}" if known // 10 == architecture // 10 else f"compute_{known}"
+
+
+def source_files(source: Path) -> dict[str, bytes]:
+    """`source` by its name, and all files that it includes by their paths within csrc/."""
+    files = {source.name: source.read_bytes()}
+    unread = [files[source.name]]
+    while unread:
+        for name in re.findall(r'^#include "(.+)"', unread.pop().decode(), re.MULTILINE):
+            if name not in files:
+                files[name] = (SOURCES / name).read_bytes()
+                unread.append(files[name])
+    return files
 
 
 def compile_cubin(source: Path, constants: Mapping[str, int], architecture: int) -> bytes:
     """Machine code for `source`, in which each of `constants` is a macro."""
-    headers = {path.name: path.read_bytes() for path in sorted([*SOURCES.glob("*.cu*"), *source.parent.glob("*.cu*")])}
+    headers = source_files(source)
     options = ["-std=c++17", "-default-device", "-lineinfo", f"-arch={nearest_target(architecture)}"]
     options += [f"-D{name}={value}" for name, value in constants.items()]
     key = hashlib.sha256(repr((source.name, headers, options, nvrtc_version())).encode()).hexdigest()

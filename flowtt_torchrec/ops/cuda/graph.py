@@ -3,7 +3,7 @@
 The graph is built node by node. A stream capture would make a synchronization on any other thread fail.
 """
 
-import ctypes
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import structs
-from flowtt_torchrec.ops.cuda.backend import CudaBackend
-from flowtt_torchrec.ops.cuda.runtime import Clear, Gpu, Launch
-from flowtt_torchrec.ops.cuda.tiling import THREADS
+from flowtt_torchrec.ops.cuda.backend import CudaBackend, DirectLaunch
+from flowtt_torchrec.ops.cuda.runtime import BoundLaunch, Clear, Gpu, Kernel, Launch
+from flowtt_torchrec.ops.cuda.tiling import THREADS, ceil_div
 from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.table import Tables
 
@@ -51,8 +51,14 @@ class _Recorder:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._gpu, name)
 
-    def launch(self, kernel: Any, blocks: int, threads: int, argument: ctypes.Structure, stream: Any) -> None:
-        self.steps.append(Launch(kernel, blocks, threads, type(argument).from_buffer_copy(argument)))
+    def launch(self, kernel: Kernel, blocks: int, stream: Any, *arguments: Any) -> None:
+        self.steps.append(Launch(kernel, blocks, list(map(copy.copy, arguments))))
+
+    def bind(self, kernel: Kernel, blocks: int, *arguments: Any) -> BoundLaunch:
+        return lambda stream: self.launch(kernel, blocks, stream, *arguments)
+
+    def new_notice(self) -> None:
+        """Every replay may find another count."""
 
     def clear(self, address: int, size: int, stream: Any) -> None:
         self.steps.append(Clear(address, size))
@@ -72,32 +78,31 @@ class Graph:
         tables: Tables,
         reports: Reports,
         workspace_bytes: int,
-        allow_tf32: bool,
         capacity: Capacity,
     ) -> None:
-        recorder, width, self._reports = _Recorder(gpu), layout.width, reports
+        recorder, width = _Recorder(gpu), layout.width
+        self._reports = reports
         self._gpu, self.capacity, self.buffers = gpu, capacity, recorder.buffers
         batch = capacity.empty_batch(recorder.allocate)
         self._out = recorder.allocate(4 * capacity.size * width).view(torch.float32).view(-1, width)
-        self._backend = CudaBackend(
-            cast(Gpu, recorder), layout, tables, reports, workspace_bytes, allow_tf32, checks_offsets=False
-        )
+        self._backend = CudaBackend(cast(Gpu, recorder), layout, tables, reports, workspace_bytes, checks_offsets=False)
         self._backend.pool_into(self._out, tables, batch)
         # The last launch pools the dense tables, into columns of their own.
         of_cores = len(recorder.steps) - self._backend.has_dense
         self._replay = gpu.graph(recorder.steps[:of_cores], recorder.steps[of_cores:])
-        self._restage = gpu.kernel("restage.cu", "restage", {})
-        self._bags = len(batch.offsets)
-        self._to = structs.Restage(ids=batch.ids.data_ptr(), offsets=batch.offsets.data_ptr())
-        self._to.weights = 0 if batch.weights is None else batch.weights.data_ptr()
-        self._to.num_keys, self._to.batch_size = max(capacity.keys) + 1, capacity.size
+        weights = 0 if batch.weights is None else batch.weights.data_ptr()
+        addresses = batch.ids.data_ptr(), batch.offsets.data_ptr(), weights
+        to = structs.GraphInput(*addresses, max(capacity.keys) + 1, capacity.size)
+        self._source = structs.describe_batch(batch)
+        checks = structs.ReportsRecord(reports.address, True)
+        kernel = gpu.kernel("forward/restage.cu", "restage", {"THREADS": THREADS}, THREADS)
+        blocks = ceil_div(max(capacity.lookups, len(batch.offsets)), THREADS)
+        self._restage = gpu.bind(kernel, blocks, self._source, checks, to)
 
     def __call__(self, batch: Batch) -> Tensor:
-        self._to.source = structs.describe(batch, self._out)
-        self._to.source.reports, self._to.source.checked_bags = self._reports.address, batch.offsets.numel() - 1
-        blocks = -(-max(batch.ids.numel(), self._bags) // THREADS)
+        self._source.describe(batch)
         with self._gpu.current_stream() as stream:
-            self._gpu.launch(self._restage, blocks, THREADS, self._to, stream)
+            self._restage(stream)
             self._replay(stream)
         return self._out[: batch.size].clone()
 
@@ -105,17 +110,20 @@ class Graph:
 class Launches:
     """Those that a backend gave for `batch`. They serve one call at a time, on a batch of its form and no more ids."""
 
-    def __init__(self, gpu: Gpu, launches: list[Launch], batch: Batch, width: int) -> None:
-        self._gpu, self._launches, self._shape = gpu, launches, (batch.size, width)
+    def __init__(self, gpu: Gpu, launches: list[DirectLaunch], batch: Batch, width: int) -> None:
+        self._gpu = gpu
+        self._launches = launches
+        self._shape = batch.size, width
         self.lookups = batch.ids.numel()
+        self._batch = structs.describe_batch(batch)
+        self._output = structs.Output(stride=width)
+        self._bound = [launch.bind(gpu, self._batch, self._output) for launch in launches]
 
     def __call__(self, batch: Batch) -> Tensor:
-        gpu, (ids, offsets, weights, _, _) = self._gpu, batch
-        out = torch.empty(self._shape, dtype=torch.float32, device=gpu.device)
-        call: Any
-        with gpu.current_stream() as stream:
-            for kernel, blocks, threads, call in self._launches:
-                call.ids, call.offsets, call.num_lookups = ids.data_ptr(), offsets.data_ptr(), ids.numel()
-                call.weights, call.pooled = 0 if weights is None else weights.data_ptr(), out.data_ptr()
-                gpu.launch(kernel, blocks, threads, call, stream)
+        out = torch.empty(self._shape, dtype=torch.float32, device=self._gpu.device)
+        self._batch.describe(batch)
+        self._output.values = out.data_ptr()
+        with self._gpu.current_stream() as stream:
+            for launch in self._bound:
+                launch(stream)
         return out

@@ -1,4 +1,4 @@
-"""Launches the kernels of csrc/optimizer.cu, which step many parameters as their `torch.optim` optimizers would."""
+"""Launches the kernels of csrc/backward/optimizer.cu, which step many parameters as `torch.optim` would."""
 
 import ctypes
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ THREADS = 256
 BLOCK_FLOATS = 4096
 # The blocks that look for the stale slots of one table's hot rows.
 RESTART_BLOCKS = 64
-CONSTANTS = {"BLOCK_FLOATS": BLOCK_FLOATS, "STALE": hot.STALE}
+CONSTANTS = {"THREADS": THREADS, "BLOCK_FLOATS": BLOCK_FLOATS, "STALE": hot.STALE}
 KERNELS = "prepare_step", "find_not_finite", "update_weights", "restart_state"
 # The sizes of the records that only kernels read and write.
 SCHEDULE_BYTES = 8
@@ -45,7 +45,7 @@ class Segment(ctypes.Structure):
     )
 
 
-class Update(ctypes.Structure):
+class Step(ctypes.Structure):
     _fields_ = (
         *((name, c_uint64) for name in ("segments", "settings", "segment_of_block", "schedules", "rates")),
         *((name, c_uint64) for name in ("skipped", "gradient")),
@@ -68,7 +68,7 @@ class OptimizerKernels:
         self._gpu = gpu
         self._layout = layout
         self._skipped = skipped
-        self._kernels = {name: gpu.kernel("optimizer.cu", name, CONSTANTS) for name in KERNELS}
+        self._kernels = {name: gpu.kernel("backward/optimizer.cu", name, CONSTANTS, THREADS) for name in KERNELS}
         members = sorted(members, key=lambda member: member.kind)
 
         groups = list(dict.fromkeys(member.groups[0] for member in members if member.has_kernel))
@@ -99,11 +99,11 @@ class OptimizerKernels:
             "rates": gpu.upload(bytes((tables + len(layout.hot_place)) * RATE_BYTES)),
             "skipped": skipped,
         }
-        self._update = Update(**{name: buffer.data_ptr() for name, buffer in self._buffers.items()})
-        self._update.num_segments = len(members)
-        self._update.first_hot_segment = len(members) - self._hot_segments
-        hot_rates = self._update.rates + tables * RATE_BYTES if self._hot_segments else 0
-        self.rates = self._update.rates, hot_rates
+        self._step = Step(**{name: buffer.data_ptr() for name, buffer in self._buffers.items()})
+        self._step.num_segments = len(members)
+        self._step.first_hot_segment = len(members) - self._hot_segments
+        hot_rates = self._step.rates + tables * RATE_BYTES if self._hot_segments else 0
+        self.rates = self._step.rates, hot_rates
 
     def change_settings(self, groups: Iterable[Group]) -> None:
         """Take over the present options of `groups`, whose `form` must be what it was."""
@@ -122,7 +122,7 @@ class OptimizerKernels:
     def find_not_finite(self, flat_gradient: Tensor) -> None:
         """Say in `skipped` which tables have a gradient that is not finite."""
         self._skipped.zero_()
-        self._update.gradient = flat_gradient.data_ptr()
+        self._step.gradient = flat_gradient.data_ptr()
         self._launch("find_not_finite", self._all_blocks)
 
     def update_all(self, flat_gradient: Tensor) -> None:
@@ -137,8 +137,8 @@ class OptimizerKernels:
             self._launch("restart_state", self._hot_segments * RESTART_BLOCKS)
 
     def _update_weights(self, gradient: Tensor, blocks: int) -> None:
-        self._update.gradient = gradient.data_ptr()
-        self._update.gradient_blocks = blocks
+        self._step.gradient = gradient.data_ptr()
+        self._step.gradient_blocks = blocks
         if self._counts_steps:
             blocks += self._segment_blocks
         if blocks:
@@ -146,7 +146,7 @@ class OptimizerKernels:
 
     def _launch(self, kernel: str, blocks: int) -> None:
         with self._gpu.current_stream() as stream:
-            self._gpu.launch(self._kernels[kernel], blocks, THREADS, self._update, stream)
+            self._gpu.launch(self._kernels[kernel], blocks, stream, self._step)
 
     def _segment(self, member: Member, first_block: int) -> Segment:
         parameter = member.parameter

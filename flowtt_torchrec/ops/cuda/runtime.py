@@ -15,16 +15,61 @@ from torch import Tensor
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.ops.cuda.compiler import SOURCES, checked, compile_cubin, nvrtc_version
+from flowtt_torchrec.ops.cuda.notices import Notice, NoticeBoard
 
-# Asynchronous copies and TF32 tensor cores start with Ampere.
+# Asynchronous copies and bf16 tensor cores start with Ampere.
 MIN_ARCHITECTURE = 80
 
 
-class Launch(NamedTuple):
-    kernel: Any
-    blocks: int
+class Kernel(NamedTuple):
+    """A compiled kernel, with the size of its blocks and how many of them the GPU runs at once."""
+
+    function: Any
     threads: int
-    argument: ctypes.Structure
+    shared_bytes: int
+    resident_blocks: int
+
+
+class Launch(NamedTuple):
+    """`arguments` are `ctypes` objects, one for each parameter of the kernel."""
+
+    kernel: Kernel
+    blocks: int
+    arguments: Sequence[Any]
+
+
+# Makes a launch on the stream that it is given.
+BoundLaunch = Callable[[Any], None]
+
+
+class _LaunchConfig(ctypes.Structure):
+    """The driver's CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("num_attributes", c_uint),
+    )
+
+
+class _LaunchAttribute(ctypes.Structure):
+    """The driver's CUlaunchAttribute."""
+
+    _fields_ = (("name", c_uint), ("padding", c_uint), ("value", c_uint * 16))
+
+
+# CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION. With it a kernel may start before the one before it has ended,
+# so each begins with `await_previous_kernel` of csrc/common/hardware.cuh.
+_EARLY_START = _LaunchAttribute(6, 0, (1,))
+EARLY_START_ARCHITECTURE = 90
+
+
+def addresses_of(arguments: Sequence[Any]) -> Any:
+    """`arguments` as the driver takes them. The result does not keep them alive."""
+    return (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
 
 
 class Clear(NamedTuple):
@@ -36,7 +81,7 @@ class Clear(NamedTuple):
 _FREQUENT_CALLS = {
     "cuCtxPushCurrent_v2": [c_void_p],
     "cuCtxPopCurrent_v2": [c_void_p],
-    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
+    "cuLaunchKernelEx": [c_void_p] * 4,
     "cuMemsetD32Async": [c_void_p, c_uint, c_size_t, c_void_p],
     "cuGraphLaunch": [c_void_p, c_void_p],
 }
@@ -63,10 +108,11 @@ class Gpu:
         if self.architecture < MIN_ARCHITECTURE:
             raise RuntimeError(f"TT tables need sm_{MIN_ARCHITECTURE} or newer; {self.name} is sm_{self.architecture}")
         self.processors = properties.multi_processor_count
-        self.shared_bytes = properties.shared_memory_per_multiprocessor
         self._driver = driver
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index))))
         self._modules: dict[tuple[Any, ...], Any] = {}
+        self._notices = NoticeBoard(self.pinned)
+        self._captured_sources: dict[int, Tensor] = {}
         self._handle, self._calls = int(self._context), _frequent_calls(False)
 
     def for_requests(self) -> "Gpu":
@@ -96,7 +142,10 @@ class Gpu:
         if status:
             checked((self._driver.CUresult(status),))
 
-    def kernel(self, source: str | Path, name: str, constants: Mapping[str, int], shared_bytes: int = 0) -> Any:
+    def kernel(
+        self, source: str | Path, name: str, constants: Mapping[str, int], threads: int, shared_bytes: int = 0
+    ) -> Kernel:
+        """The kernel `name` of a source in csrc/, for blocks of `threads` with `shared_bytes` of dynamic memory."""
         driver, key = self._driver, (source, *constants.items())
         with self.current_stream():
             if key not in self._modules:
@@ -105,12 +154,27 @@ class Gpu:
             function = checked(driver.cuModuleGetFunction(self._modules[key], name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-        return int(function), shared_bytes
+            blocks = checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes))
+        return Kernel(int(function), threads, shared_bytes, blocks * self.processors)
 
-    def launch(self, kernel: Any, blocks: int, threads: int, argument: ctypes.Structure, stream: Any) -> None:
-        function, shared_bytes = kernel
-        listed = ctypes.byref(c_void_p(ctypes.addressof(argument)))
-        self._check(self._calls.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, listed, 0))
+    def launch(self, kernel: Kernel, blocks: int, stream: Any, *arguments: Any) -> None:
+        """`arguments` are `ctypes` objects, one for each parameter of the kernel."""
+        self.bind(kernel, blocks, *arguments)(stream)
+
+    def bind(self, kernel: Kernel, blocks: int, *arguments: Any) -> BoundLaunch:
+        """A function, for one thread, that makes this launch quickly with the values that `arguments` then have."""
+        config = _LaunchConfig((blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
+        if self.architecture >= EARLY_START_ARCHITECTURE:
+            config.attributes = ctypes.addressof(_EARLY_START)
+            config.num_attributes = 1
+        addresses = addresses_of(arguments)
+        start = functools.partial(self._calls.cuLaunchKernelEx, ctypes.byref(config), kernel.function, addresses, None)
+
+        def launch(stream: Any, _held: object = arguments) -> None:
+            config.stream = stream
+            self._check(start())
+
+        return launch
 
     def clear(self, address: int, size: int, stream: Any) -> None:
         self._check(self._calls.cuMemsetD32Async(address, 0, size // 4, stream))
@@ -139,11 +203,13 @@ class Gpu:
             node.dst, node.elementSize, node.width, node.height = step.address, 4, step.size // 4, 1
             return checked(self._driver.cuGraphAddMemsetNode(graph, after, len(after), node, self._context))
         node = self._driver.CUDA_KERNEL_NODE_PARAMS()
-        node.func, node.sharedMemBytes = self._driver.CUfunction(step.kernel[0]), step.kernel[1]
-        node.gridDimX, node.blockDimX = step.blocks, step.threads
+        node.func = self._driver.CUfunction(step.kernel.function)
+        node.sharedMemBytes = step.kernel.shared_bytes
+        node.gridDimX = step.blocks
+        node.blockDimX = step.kernel.threads
         node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
-        arguments = c_void_p(ctypes.addressof(step.argument))
-        node.kernelParams = ctypes.addressof(arguments)
+        addresses = addresses_of(step.arguments)
+        node.kernelParams = ctypes.addressof(addresses)
         return checked(self._driver.cuGraphAddKernelNode(graph, after, len(after), node))
 
     def synchronize(self) -> None:
@@ -155,6 +221,21 @@ class Gpu:
 
     def allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def is_capturing(self) -> bool:
+        """Whether the current stream's work goes into a CUDA graph, and does not run yet."""
+        return torch.cuda.is_current_stream_capturing()
+
+    def new_notice(self) -> Notice | None:
+        """None during a capture, since every replay may find another count."""
+        return None if self.is_capturing() else self._notices.new_notice()
+
+    def to_device(self, pinned: Tensor) -> Tensor:
+        """A copy of pinned bytes that never change, made without waiting."""
+        if self.is_capturing():
+            # Every replay reads them, and nothing says when the graph is gone.
+            self._captured_sources[id(pinned)] = pinned
+        return self.allocate(len(pinned)).copy_(pinned, non_blocking=True)
 
     def upload(self, records: Any, into: Tensor | None = None) -> Tensor:
         """Copy a buffer to the device without waiting. Reusing `into` keeps captured CUDA graphs valid."""

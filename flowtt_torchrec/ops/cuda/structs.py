@@ -1,32 +1,57 @@
-"""The records that kernels take. csrc/call.cuh and restage.cu explain the fields."""
+"""The records that kernels take. The header that each one names explains its fields."""
 
 import ctypes
 from ctypes import c_int, c_int64, c_short, c_uint, c_uint64
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.batch import MAX_LOOKUPS, Batch
 
 # The sizes in bytes of the records that only kernels read and write.
-CELL, COUNTS, GROUP, CHUNK, TASKS, ROUND, RATE, BALLOT = 8, 16, 8, 32, 16, 12, 16, 16
+CELL = GROUP = SLICE = TASK_COUNTS = TABLE_START = LATER_WINDOW = TASK_SOURCE = 8
+COUNTS = RATE = BALLOT = 16
+TASK = BOUNDARY = TOTALS = STRETCH = 32
+TARGET = 64
+TILE = 96
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
+def _addresses(names: str) -> list[tuple[str, Any]]:
+    return _fields(c_uint64, names)
+
+
+def assign(record: ctypes.Structure, values: ctypes.Structure) -> None:
+    """Copy `values` into a record of the same kind."""
+    memoryview(record).cast("B")[:] = bytes(values)
+
+
+class Range(ctypes.Structure):
+    """common/types.cuh"""
+
+    _fields_ = _fields(c_int, "begin end")
+
+
 class TableRecord(ctypes.Structure):
+    """common/wave.cuh"""
+
     _fields_ = (
         ("core", c_uint64 * 3),
         ("gradient", c_int64 * 3),
-        *_fields(c_uint, "p1 p2 p3 words first_cell"),
-        *_fields(c_int, "first_slice first_feature first_word index"),
+        *_fields(c_uint, "p2 p2_reciprocal p3 p3_reciprocal p1 prefix_cells"),
+        *_fields(c_int, "index first_feature first_slice"),
+        *_fields(c_uint, "first_cell first_coarse_cell first_a first_d"),
         ("unused", c_int * 3),
     )
 
 
 class FeatureRecord(ctypes.Structure):
+    """common/wave.cuh"""
+
     _fields_ = (
         *_fields(c_int64, "first_row rows order last_row"),
         *_fields(c_int, "table key layer"),
@@ -36,8 +61,10 @@ class FeatureRecord(ctypes.Structure):
 
 
 class HotRecord(ctypes.Structure):
+    """common/wave.cuh"""
+
     _fields_ = (
-        *_fields(c_uint64, "weight index"),
+        *_addresses("weight index"),
         ("gradient", c_int64),
         *_fields(c_int, "slots buckets width rate"),
         ("first_ballot", c_int64),
@@ -46,28 +73,138 @@ class HotRecord(ctypes.Structure):
     )
 
 
-class Call(ctypes.Structure):
+class WaveRecord(ctypes.Structure):
+    """common/wave.cuh"""
+
     _fields_ = (
-        *_fields(c_uint64, "tables features table_of_slice reports ids offsets weights pooled gradient"),
-        *_fields(c_uint64, "rates slice_gradients cells slots digits homes coarse fine keys order heads block_sums"),
-        *_fields(c_uint64, "counters long_slices counts groups chunks tasks rounds rows tickets"),
-        ("pooled_stride", c_int64),
-        *_fields(c_int, "num_tables num_features num_slices wide_ids wide_offsets batch_size num_lookups"),
-        *_fields(c_int, "first_lookup end_lookup num_keys round_rows num_counters run_chunks chunk_tickets"),
-        *_fields(c_int, "pieces checked_bags home_rows"),
-        *_fields(c_uint64, "caches hots hot_rates ballots skipped"),
+        *_addresses("tables features caches hots"),
+        *_fields(c_int, "num_tables num_features num_slices unused"),
     )
 
 
-def describe(batch: Batch, pooled: torch.Tensor) -> Call:
-    call = Call()
-    ids, offsets, weights = batch.ids, batch.offsets, batch.weights
-    call.ids, call.wide_ids, call.num_lookups = ids.data_ptr(), ids.dtype == torch.int64, ids.numel()
-    call.offsets, call.wide_offsets, call.batch_size = offsets.data_ptr(), offsets.dtype == torch.int64, batch.size
-    call.weights = 0 if weights is None else weights.data_ptr()
-    call.pooled, call.pooled_stride = pooled.data_ptr(), pooled.stride(0)
-    return call
+class BatchRecord(ctypes.Structure):
+    """common/batch.cuh"""
+
+    _fields_ = (
+        *_addresses("ids offsets weights"),
+        *_fields(c_int, "wide_ids wide_offsets size num_bags num_lookups span_begin span_end unused"),
+    )
+
+    def describe(self, batch: Batch) -> "BatchRecord":
+        """Fill in all but the span."""
+        ids, offsets, weights, self.size, _ = batch
+        self.ids = ids.data_ptr()
+        self.offsets = offsets.data_ptr()
+        self.weights = 0 if weights is None else weights.data_ptr()
+        self.wide_ids = ids.dtype == torch.int64
+        self.wide_offsets = offsets.dtype == torch.int64
+        self.num_bags = offsets.numel() - 1
+        self.num_lookups = ids.numel()
+        return self
 
 
-class Restage(ctypes.Structure):
-    _fields_ = (("source", Call), *_fields(c_uint64, "ids offsets weights"), *_fields(c_int, "num_keys batch_size"))
+def describe_batch(batch: Batch) -> BatchRecord:
+    """The whole of `batch`."""
+    return BatchRecord(span_end=MAX_LOOKUPS).describe(batch)
+
+
+class Output(ctypes.Structure):
+    """common/batch.cuh"""
+
+    _fields_ = (("values", c_uint64), ("stride", c_int64))
+
+
+def describe_output(values: Tensor) -> Output:
+    return Output(values.data_ptr(), values.stride(0))
+
+
+class ReportsRecord(ctypes.Structure):
+    """common/batch.cuh"""
+
+    _fields_ = (("entries", c_uint64), *_fields(c_int, "checks_offsets unused"))
+
+
+class UniqueRows(ctypes.Structure):
+    """common/grouping.cuh"""
+
+    _fields_ = _addresses("cells slots digits homes counts groups")
+
+
+class Schedule(ctypes.Structure):
+    """common/grouping.cuh"""
+
+    _fields_ = (
+        *_addresses("totals boundaries table_starts feature_starts forward_tasks backward_tasks"),
+        *_addresses("tile_owners shared_slices notice"),
+        ("round_rows", c_int),
+        ("serial", c_uint),
+    )
+
+
+class Counters(ctypes.Structure):
+    """group/lookups.cuh"""
+
+    _fields_ = _addresses("offsets_fall block_sums")
+
+
+class WorkSizes(ctypes.Structure):
+    """group/schedule.cuh"""
+
+    _fields_ = _fields(c_int, "forward_task backward_task backward_blocks max_shared_slices")
+
+
+class Pieces(ctypes.Structure):
+    """group/bitmap.cu"""
+
+    _fields_ = (("counts", c_uint64), *_fields(c_int, "per_slice unused"))
+
+
+class Levels(ctypes.Structure):
+    """group/sparse.cu"""
+
+    _fields_ = _addresses("coarse fine keys groups")
+
+
+class Sorted(ctypes.Structure):
+    """group/sort.cu"""
+
+    _fields_ = (*_addresses("keys lookups counts"), *_fields(c_int, "size unused"))
+
+
+class Tiles(ctypes.Structure):
+    """tiles/records.cuh"""
+
+    _fields_ = _addresses("records row_words")
+
+
+class PackedCores(ctypes.Structure):
+    """tiles/pack.cuh"""
+
+    _fields_ = _addresses("a d")
+
+
+class GraphInput(ctypes.Structure):
+    """forward/restage.cu"""
+
+    _fields_ = (*_addresses("ids offsets weights"), *_fields(c_int, "num_keys batch_size"))
+
+
+class UpdateRecord(ctypes.Structure):
+    """backward/step.cuh"""
+
+    _fields_ = _addresses("gradient rates hot_rates skipped")
+
+
+class GradientBuffers(ctypes.Structure):
+    """backward/core_gradients.cuh"""
+
+    _fields_ = _addresses("targets last_cores shared_slices rows")
+
+
+class Buckets(ctypes.Structure):
+    """backward/row_gradients.cu"""
+
+    _fields_ = (
+        *_addresses("stretches totals later_windows sources starts entries scales"),
+        *_fields(c_int, "count slot_bits window stretch_tasks"),
+    )

@@ -3,124 +3,200 @@
 import collections
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from flowtt_torchrec.ops.batch import Batch, Reports
 from flowtt_torchrec.ops.cuda import structs
+from flowtt_torchrec.ops.cuda.addresses import Addresses
 from flowtt_torchrec.ops.cuda.runtime import Gpu
+from flowtt_torchrec.ops.cuda.tiling import ceil_div
 from flowtt_torchrec.ops.hot import buckets_of
 from flowtt_torchrec.ops.layout import Layout
-from flowtt_torchrec.ops.table import CELL_BITS, Table
+from flowtt_torchrec.ops.table import CELL_BITS
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
-# Where the tensors of a `Table` are; 0 for those that it lacks.
-ADDRESSES = np.dtype([("cores", np.uint64, NUM_CORES), *((name, np.uint64) for name in Table._fields[1:])])
+# The bytes of a `Cache` of csrc/common/wave.cuh.
+_CACHE_BYTES = 16
 
 
 def bitmap_cells(shape: TTShape) -> int:
-    return shape.p[0] * shape.p[1] * -(-shape.p[2] // CELL_BITS)
+    return shape.p[0] * shape.p[1] * ceil_div(shape.p[2], CELL_BITS)
 
 
-def coarse_words(shape: TTShape) -> int:
-    """The words of a bitmap with a bit for each cell, in which every slice starts a word."""
-    return shape.p[1] * -(-(bitmap_cells(shape) // shape.p[1]) // CELL_BITS)
+def coarse_cells(shape: TTShape) -> int:
+    """The cells of a bitmap with a bit for each of `bitmap_cells`, in which every slice starts a cell."""
+    return shape.p[1] * ceil_div(bitmap_cells(shape) // shape.p[1], CELL_BITS)
 
 
-def _hot_records(layout: Layout, tables: Sequence[int]) -> np.ndarray:
-    records, ballots = (structs.HotRecord * len(tables))(), 0
-    for record, table in zip(records, tables, strict=True):
-        if (place := layout.hot_place.get(table)) is not None:
-            record.slots, record.width = layout.hot_rows[table], layout.shapes[table].dim
-            record.buckets, record.rate, record.first_ballot = buckets_of(record.slots), place, ballots
-            record.gradient = layout.gradient_offsets[len(layout.core_shapes) + place]
-            record.reciprocal = (2**64 - 1) // record.buckets
-            record.ways, record.spare = divmod(record.slots, record.buckets)
-            ballots += record.buckets + 1
-    return np.frombuffer(bytearray(records), np.dtype(structs.HotRecord))
+class Extent(NamedTuple):
+    """How much some TT tables have, all together."""
+
+    first_matrices: int = 0
+    slices: int = 0
+    last_matrices: int = 0
+    prefixes: int = 0
+    rows: int = 0
+    cells: int = 0
+    coarse_cells: int = 0
+
+    @classmethod
+    def of(cls, shape: TTShape) -> "Extent":
+        p1, p2, p3 = shape.p
+        return cls(p1, p2, p3, p1 * p2, math.prod(shape.p), bitmap_cells(shape), coarse_cells(shape))
+
+    def plus(self, other: "Extent") -> "Extent":
+        return Extent(*(own + more for own, more in zip(self, other, strict=True)))
+
+
+class Described(NamedTuple):
+    """A wave on the device. `record` is valid for as long as `memory` is held."""
+
+    record: structs.WaveRecord
+    memory: Tensor
 
 
 class Wave:
     """`tables` are of one family, or are all read as uncompressed rows, or all have an upkeep."""
 
     def __init__(self, gpu: Gpu, layout: Layout, tables: Sequence[int]) -> None:
-        self._gpu, self._layout, self.tables = gpu, layout, list(tables)
+        self._gpu = gpu
+        self._layout = layout
+        self.tables = list(tables)
         self._features = [(place, index) for place, table in enumerate(tables) for index in layout.features_of[table]]
         self.num_features = len(self._features)
-        records = self._records = np.zeros(len(tables) + 1, np.dtype(structs.TableRecord))
-        records["first_feature"][1:] = np.cumsum([len(layout.features_of[table]) for table in tables])
-        self.slices = self.prefixes = self.rows = self.cells = self.words = self.slice_cells = 0
-        slices = np.ones(len(tables), np.int64)
-        if all(table in layout.tt_shapes for table in tables):
-            shapes = [layout.tt_shapes[table] for table in tables]
-            p = np.array([shape.p for shape in shapes])
-            slices, self.slices, self.prefixes = p[:, 1], int(p[:, 1].sum()), int(p[:, 0] @ p[:, 1])
-            self.rows, self.cells = sum(math.prod(shape.p) for shape in shapes), sum(map(bitmap_cells, shapes))
-            cores = np.array([layout.first_core[table] for table in tables])[:, None] + np.arange(NUM_CORES)
-            records["gradient"][:-1] = np.array(layout.gradient_offsets)[cores]
-            records["p1"][:-1], records["p2"][:-1], records["p3"][:-1] = p.T
-            records["words"][:-1] = -(-p[:, 2] // CELL_BITS)
-            records["first_cell"][1:] = np.cumsum(list(map(bitmap_cells, shapes)))  # unused where it overflows
-            self.slice_cells = max(bitmap_cells(shape) // shape.p[1] for shape in shapes)
-            self.words = sum(map(coarse_words, shapes))
-            records["first_word"][1:] = np.cumsum(list(map(coarse_words, shapes)))  # likewise
-            records["index"][:-1] = tables
-            records["first_slice"][1:] = slices.cumsum()
-        self._table_of_slice = gpu.upload(np.arange(len(tables), dtype=np.int32).repeat(slices))
-        self._hots = _hot_records(layout, tables) if any(table in layout.hot_place for table in tables) else None
-        self._addresses: np.ndarray | None = None
-        self._on_device: dict[object, Tensor] = {}
+        self._records, self.extent = _table_records(layout, tables)
+        self._hots = _hot_records(layout, tables)
+        shapes = [layout.tt_shapes[table] for table in tables if table in layout.tt_shapes]
+        self.max_slice_cells = max((bitmap_cells(shape) // shape.p[1] for shape in shapes), default=0)
         self._by_keys: dict[tuple[int, ...], np.ndarray] = {}
         self._layers: dict[tuple[int, ...], int] = {}
 
-    def describe(self, call: structs.Call, batch: Batch, addresses: np.ndarray) -> None:
-        """Point `call` at this wave, whose tables are at `addresses`."""
-        if addresses is not self._addresses:
-            self._addresses, own = addresses, addresses[self.tables]
-            self._records["core"][:-1] = own["cores"]
-            self._upload("tables", self._records)
-            self._upload("caches", np.stack([own["cells"], own["rows"]], axis=1))
-            if self._hots is not None:
-                self._hots["weight"], self._hots["index"] = own["hot_weight"], own["hot_index"]
-                self._upload("hots", self._hots)
-            for keys in self._by_keys.keys() & self._on_device.keys():
-                self._upload_features(keys, addresses)
-        if (features := self._on_device.get(batch.keys)) is None:
-            features = self._upload_features(batch.keys, addresses)
-        call.tables, call.num_tables = self._on_device["tables"].data_ptr(), len(self.tables)
-        call.features, call.num_features = features.data_ptr(), self.num_features
-        call.table_of_slice, call.num_slices = self._table_of_slice.data_ptr(), self.slices
-        call.caches = self._on_device["caches"].data_ptr()
-        call.hots = 0 if self._hots is None else self._on_device["hots"].data_ptr()
+    def describe(self, batch: Batch, addresses: Addresses) -> Described:
+        """Bring this wave's records to the device, for the keys of `batch` and the tables at `addresses`.
+
+        Records on the device never change, so calls on any streams, and CUDA graphs, cannot disturb each other. Only
+        tables that stay keep theirs between calls; the others' last for one call, as any temporary tensor does.
+        """
+        key = self, batch.keys
+        memory = addresses.on_device.get(key)
+        if memory is None:
+            if key not in addresses.on_host:
+                addresses.on_host[key] = self._on_host(batch.keys, addresses)
+            memory = self._gpu.to_device(addresses.on_host[key])
+            # A captured copy has not been made yet.
+            if addresses.stays and not self._gpu.is_capturing():
+                addresses.on_device[key] = memory
+        tables = memory.data_ptr()
+        features = tables + self._records.nbytes
+        caches = features + self._by_keys[batch.keys].nbytes
+        hots = caches + _CACHE_BYTES * len(self.tables) if len(self._hots) else 0
+        sizes = len(self.tables), self.num_features, self.extent.slices
+        return Described(structs.WaveRecord(tables, features, caches, hots, *sizes), memory)
 
     def layers(self, batch: Batch) -> int:
         """The most features that read one key: how often the wave can use one id of the batch."""
-        if (layers := self._layers.get(batch.keys)) is None:
-            layers = self._layers[batch.keys] = int(self._feature_records(batch.keys)["layer"].max()) + 1
-        return layers
+        if batch.keys not in self._layers:
+            self._layers[batch.keys] = int(self._feature_records(batch.keys)["layer"].max()) + 1
+        return self._layers[batch.keys]
 
-    def _upload(self, name: object, records: np.ndarray) -> Tensor:
-        self._on_device[name] = self._gpu.upload(records.tobytes(), self._on_device.get(name))
-        return self._on_device[name]
-
-    def _upload_features(self, keys: tuple[int, ...], addresses: np.ndarray) -> Tensor:
-        records = self._feature_records(keys)
-        records["order"] = addresses["order"][self.tables][records["table"]]
-        return self._upload(keys, records)
+    def _on_host(self, keys: tuple[int, ...], addresses: Addresses) -> Tensor:
+        """The tables, features, caches and hot rows, one after another."""
+        own = addresses.by_table[self.tables]
+        tables = self._records.copy()
+        tables["core"][:-1] = own["cores"]
+        features = self._feature_records(keys).copy()
+        features["order"] = own["order"][features["table"]]
+        caches = np.stack([own["cells"], own["rows"]], axis=1)
+        hots = self._hots.copy()
+        if len(hots):
+            hots["weight"] = own["hot_weight"]
+            hots["index"] = own["hot_index"]
+        joined = bytearray().join(part.tobytes() for part in (tables, features, caches, hots))
+        return self._gpu.pinned(torch.frombuffer(joined, dtype=torch.uint8))
 
     def _feature_records(self, keys: tuple[int, ...]) -> np.ndarray:
         if keys not in self._by_keys:
             readers: collections.Counter[int] = collections.Counter()
-            records = (structs.FeatureRecord * self.num_features)()
-            for record, (place, index) in zip(records, self._features, strict=True):
+            records = []
+            for place, index in self._features:
                 feature = self._layout.features[index]
-                record.first_row, record.rows = feature.rows.start, len(feature.rows)
-                record.last_row = self._layout.shapes[feature.table].rows - 1
-                record.first_column, record.width = feature.columns.start, len(feature.columns)
-                record.table, record.key, record.mean = place, keys[feature.key], feature.mean
-                record.layer, record.output = readers[record.key], feature.output
-                record.report, record.hashed = Reports.FIRST_FEATURE + index, feature.hashed
-                readers[record.key] += 1
-            self._by_keys[keys] = np.frombuffer(bytearray(records), np.dtype(structs.FeatureRecord))
+                key = keys[feature.key]
+                record = structs.FeatureRecord(
+                    first_row=feature.rows.start,
+                    rows=len(feature.rows),
+                    last_row=self._layout.shapes[feature.table].rows - 1,
+                    table=place,
+                    key=key,
+                    layer=readers[key],
+                    mean=feature.mean,
+                    hashed=feature.hashed,
+                    first_column=feature.columns.start,
+                    width=len(feature.columns),
+                    output=feature.output,
+                    report=Reports.FIRST_FEATURE + index,
+                )
+                records.append(record)
+                readers[key] += 1
+            self._by_keys[keys] = _as_array(structs.FeatureRecord, records)
         return self._by_keys[keys]
+
+
+def _as_array(kind: type, records: Sequence[object]) -> np.ndarray:
+    return np.frombuffer(bytearray().join(map(bytes, records)), np.dtype(kind))  # type: ignore[arg-type]
+
+
+def _table_records(layout: Layout, tables: Sequence[int]) -> tuple[np.ndarray, Extent]:
+    """A record for each table and one for the end, still without addresses; and the tables' extent."""
+    records = []
+    before, features = Extent(), 0
+
+    def next_record() -> structs.TableRecord:
+        # The counts of cells wrap around for tables that are too large to be grouped by them.
+        return structs.TableRecord(
+            first_feature=features,
+            first_slice=before.slices,
+            first_cell=before.cells,
+            first_coarse_cell=before.coarse_cells,
+            first_a=before.first_matrices,
+            first_d=before.last_matrices,
+        )
+
+    for table in tables:
+        record = next_record()
+        record.index = table
+        records.append(record)
+        features += len(layout.features_of[table])
+        shape = layout.tt_shapes.get(table)
+        if shape is None:
+            continue
+        first_core = layout.first_core[table]
+        record.gradient[:] = layout.gradient_offsets[first_core : first_core + NUM_CORES]
+        record.p1, record.p2, record.p3 = shape.p
+        record.p2_reciprocal = (2**32 - 1) // record.p2
+        record.p3_reciprocal = (2**32 - 1) // record.p3
+        record.prefix_cells = ceil_div(record.p3, CELL_BITS)
+        before = before.plus(Extent.of(shape))
+    return _as_array(structs.TableRecord, [*records, next_record()]), before
+
+
+def _hot_records(layout: Layout, tables: Sequence[int]) -> np.ndarray:
+    """A record for each table, still without addresses; or none if no table has hot rows."""
+    records = [structs.HotRecord() for _ in tables]
+    ballots = 0
+    for record, table in zip(records, tables, strict=True):
+        if table not in layout.hot_place:
+            continue
+        record.slots = layout.hot_rows[table]
+        record.width = layout.shapes[table].dim
+        record.buckets = buckets_of(record.slots)
+        record.rate = layout.hot_place[table]
+        record.gradient = layout.gradient_offsets[len(layout.core_shapes) + record.rate]
+        record.first_ballot = ballots
+        record.reciprocal = (2**64 - 1) // record.buckets
+        record.ways, record.spare = divmod(record.slots, record.buckets)
+        ballots += record.buckets + 1
+    return _as_array(structs.HotRecord, records if ballots else [])

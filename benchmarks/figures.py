@@ -1,0 +1,81 @@
+"""Measures the GPU figures of the docs, and writes them there. It needs a GPU with 80 GB.
+
+    python -m benchmarks.figures [NAME...]
+
+A page marks each figure's place with the lines `<!-- figure: NAME -->` and `<!-- end -->`. Each page is written as
+soon as its figure is measured, so a run that is cut short keeps what it has.
+"""
+
+import argparse
+import contextlib
+import functools
+import io
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from benchmarks import ablations, headline, hot_rows, loader, stages, sweeps
+from benchmarks.serving import __main__ as serving
+from flowtt_torchrec.timing import release_memory
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def _serving(name: str) -> None:
+    """Runs an experiment of `benchmarks.serving`, and takes its plots into the docs."""
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        serving.NAMES[name](Path(folder))
+        for plot in Path(folder).glob("*.png"):
+            shutil.copy(plot, ROOT / "docs")
+
+
+# Each prints one figure as Markdown.
+FIGURES: dict[str, Callable[[], None]] = {
+    "workloads": headline.workloads,
+    "headline": headline.for_readme,
+    "sweeps": sweeps.main,
+    "stages": stages.main,
+    "hot-rows": hot_rows.main,
+    "whole-steps": headline.whole_steps,
+    "cost-model": headline.refit_cost_model,
+    "ablations": ablations.mechanisms,
+    "one-hot": ablations.one_hot,
+    **{name: functools.partial(_serving, name) for name in serving.NAMES},
+    "loader": loader.print_gpu_share,
+}
+
+
+def pages() -> list[Path]:
+    return [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def with_figure(page: str, name: str, figure: str) -> str:
+    """The text of a page, with `figure` in the place that it marks for `name`, if it has one."""
+    place = rf"(<!-- figure: {re.escape(name)} -->\n).*?(<!-- end -->)"
+    return re.sub(place, lambda found: found[1] + figure + found[2], page, flags=re.DOTALL)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(FIGURES)}; all by default")
+    names = parser.parse_args().names or list(FIGURES)
+    for name in set(names) - set(FIGURES):
+        parser.error(f"there is no figure {name!r}; choose from {', '.join(FIGURES)}")
+    for name in names:
+        started = time.monotonic()
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            FIGURES[name]()
+        release_memory()
+        figure = printed.getvalue()
+        print(f"{name}, in {time.monotonic() - started:.0f} s:\n{figure}", flush=True)
+        for page in pages():
+            page.write_text(with_figure(page.read_text(), name, figure))
+
+
+if __name__ == "__main__":
+    main()

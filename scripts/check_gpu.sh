@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Runs all that needs a GPU: check_gpu.sh [tests|memcheck|racecheck|ranks]...; all four by default.
+# The first three run side by side. It needs pytest and compute-sanitizer on PATH, and keeps its logs in $LOGS.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+export OMP_NUM_THREADS=1
+logs=${LOGS:-runs/check_gpu}
+mkdir -p "$logs"
+gpu_tests=(python -m pytest -m gpu -q -p no:warnings -p no:cacheprovider --tb=short --durations=8)
+
+kernels=$(cat csrc/*/*.cu* | tr '\n' ' ' | grep -oP '(?<!define )KERNEL\([^)]*\) +\K\w+' | sort -u | paste -sd '|')
+cases='paths or bad_ids or awkward or different_shapes or optimizer or test_forms or test_update or malformed'
+cases+=' or test_sequences or test_hot_rows or test_row_gradients'
+
+# Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
+# cuda.bindings probes for driver functions, and each one that is missing would count as an API error.
+sanitize() {
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no \
+    --kernel-name "regex=^($kernels)$" "${gpu_tests[@]}" -n 4 -k "$2" \
+    tests/ops tests/serving tests/modules/test_{malformed,sequences}.py
+}
+
+tests() { "${gpu_tests[@]}" -n 7 --ignore tests/distributed; }
+memcheck() { sanitize memcheck "$cases"; }
+# racecheck loses track of launches from several threads at once. Other tests run the same graph from one.
+racecheck() { sanitize racecheck "($cases) and not test_threads_on_their_own_streams"; }
+# Ranks that share a GPU wait for each other's turns on it, so nothing else runs beside them.
+ranks() { "${gpu_tests[@]}" tests/distributed; }
+
+status=0
+started=()
+finish_started() {
+  for job in "${started[@]}"; do wait "$job" || status=1; done
+  started=()
+}
+
+checks=("$@")
+if [[ $# == 0 ]]; then checks=(tests memcheck racecheck ranks); fi
+for check in "${checks[@]}"; do
+  case $check in
+    tests | memcheck | racecheck) ;;
+    ranks) finish_started ;;
+    *) echo "there is no check '$check'" >&2 && exit 2 ;;
+  esac
+  "$check" >"$logs/$check.log" 2>&1 &
+  started+=($!)
+done
+finish_started
+
+for check in "${checks[@]}"; do
+  echo "$check: $(grep -E '^FAILED|^ERROR|SUMMARY|( passed| failed).* in ' "$logs/$check.log")"
+done
+exit $status
