@@ -13,7 +13,7 @@ def write_record(path: Path, version: int, fields: dict[str, Any]) -> None:
     partial = path.with_name(f".{path.name}.flowtt-partial")
     try:
         with partial.open("w", encoding="utf-8") as file:
-            file.write(json.dumps({"format_version": version, **fields}, indent=2) + "\n")
+            file.write(encode_record(version, fields))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -24,8 +24,17 @@ def write_record(path: Path, version: int, fields: dict[str, Any]) -> None:
 
 
 def read_record(path: Path, *versions: int) -> dict[str, Any]:
+    return decode_record(path.read_bytes(), path, *versions)
+
+
+def encode_record(version: int, fields: dict[str, Any]) -> str:
+    return json.dumps({"format_version": version, **fields}, indent=2) + "\n"
+
+
+def decode_record(content: bytes, path: Path | str, *versions: int) -> dict[str, Any]:
+    """The fields of `content`, which was read from `path` and must have one of `versions`."""
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(content)
     except ValueError as error:
         raise InputError(f"{path}: damaged: {error}") from error
     found = fields.pop("format_version", None) if isinstance(fields, dict) else None

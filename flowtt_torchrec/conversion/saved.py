@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from flowtt_torchrec.distributed.checkpoint.folder import INDEX_FILE, Folder
+from flowtt_torchrec.distributed.checkpoint.folder import Folder
+from flowtt_torchrec.distributed.checkpoint.index import INDEX_FILE
 from flowtt_torchrec.distributed.checkpoint.reader import Reader
 from flowtt_torchrec.distributed.checkpoint.writer import wait_for_saves
 from flowtt_torchrec.errors import InputError
@@ -37,14 +38,15 @@ def saved_tables(source: Source) -> dict[str, SavedTable]:
     wait_for_saves()
     folder = Folder(source)
     if folder.holds(INDEX_FILE):
-        return _of_checkpoint(Reader(folder))
-    if Path(source, MANIFEST).is_file():
-        return _of_frozen_model(Path(source))
+        with Reader(folder) as reader:
+            return _of_checkpoint(reader)
+    if folder.holds(MANIFEST):
+        return _of_frozen_model(folder)
     if Path(source).is_file():
         raise InputError(f"{folder} is a file. If it holds a state dict, pass like=torch.load(file, weights_only=True)")
     raise InputError(
         f"{folder} is neither the folder of a complete checkpoint, which has a {INDEX_FILE} file, "
-        f"nor the local folder of a frozen model, which has a {MANIFEST}"
+        f"nor the folder of a frozen model, which has a {MANIFEST}"
     )
 
 
@@ -59,7 +61,7 @@ def _of_checkpoint(reader: Reader) -> dict[str, SavedTable]:
     return {path.removeprefix("model."): table for path, table in _tables(sizes, values).items()}
 
 
-def _of_frozen_model(folder: Path) -> dict[str, SavedTable]:
+def _of_frozen_model(folder: Folder) -> dict[str, SavedTable]:
     stored = read_folder(folder, wanted=lambda key: key.endswith(".order"))
     # A stock sequence collection is not frozen, so its tables are among the model's other tensors.
     others = {key.removeprefix("model/"): size for key, size in stored.sizes.items() if key.startswith("model/")}

@@ -18,8 +18,9 @@ from torch.optim import Optimizer
 from flowtt_torchrec.conversion.compress import compress
 from flowtt_torchrec.data.interactions.prepare import FILES, MANIFEST, Prepared
 from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint
-from flowtt_torchrec.distributed.checkpoint.folder import INDEX_FILE
+from flowtt_torchrec.distributed.checkpoint.index import INDEX_FILE
 from flowtt_torchrec.distributed.checkpoint.ranks import gather, on_every_rank
+from flowtt_torchrec.distributed.checkpoint.writer import SAVED_FILE
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.run_folder import (
     CHECKPOINTS,
@@ -36,7 +37,8 @@ from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.records import read_record, write_record
 
 WRITTEN, LOG_FOLDER = "written.json", "interactions"
-_SAVED_FILE = re.compile(rf"__\d+_0\.distcp|{re.escape(INDEX_FILE)}(\.tmp)?")
+# Earlier releases gave the files of every save the same names.
+_SAVED_FILE = re.compile(rf"{SAVED_FILE.pattern}|__\d+_0\.distcp|{re.escape(INDEX_FILE)}\.tmp")
 
 
 class Checkpoints:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.optim.apply_optimizer_in_backward import param_to_optim_hook_handle_map
 from torch.optim import Optimizer
@@ -250,6 +251,8 @@ def resize(parameter: Tensor, values: Tensor) -> None:
 
 # The attributes under which `torch.compile`, FSDP and activation checkpointing keep the module that they wrap.
 WRAPPED_MODULES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+# The file, offset and length of a value in a distributed checkpoint, as torch's own reader expects them.
+CheckpointPlace = _StorageInfo
 # What the pickled index of a distributed checkpoint names, by module, beside public classes.
 CHECKPOINT_INDEX_PARTS = {
     "torch.distributed.checkpoint.metadata": {"_MEM_FORMAT_ENCODING"},

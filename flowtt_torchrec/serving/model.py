@@ -9,7 +9,6 @@ import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from flowtt_torchrec.distributed.checkpoint.folder import Folder
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.collection import TTEmbeddingCollection
 from flowtt_torchrec.modules.mismatch import is_of_a_table, like_advice
@@ -30,6 +30,7 @@ from flowtt_torchrec.serving.balancer import Balancer
 from flowtt_torchrec.serving.budget import descriptor_bytes, plan_graph, reserved_bytes, scratch_bytes
 from flowtt_torchrec.serving.collection import MAX_LANES, FrozenCollection, Stored
 from flowtt_torchrec.serving.description import describe
+from flowtt_torchrec.serving.extra_state import extra_state, restore_extra_state
 from flowtt_torchrec.serving.folder import read_folder, write_folder
 from flowtt_torchrec.timing import latencies_ms, synchronize
 
@@ -103,6 +104,7 @@ def load_for_inference(
     """Return the frozen model that `FrozenModel.save` wrote to `folder`, with its placement and caches.
 
     Args:
+        folder: a path, or an fsspec URL.
         model: built as the trained one was, or by `compress(model, like=folder)`. Only its structure is used, so it may
             be on the meta device.
         device: where it runs. By default that is the model's GPU, else the current one, else the CPU.
@@ -117,7 +119,7 @@ def load_for_inference(
     """
     found = find_collections(model, (EmbeddingBagCollection, EmbeddingCollection), _IF_SHARDED)
     chosen = _device(model, device)
-    record, _, tensors = read_folder(Path(folder))
+    record, _, tensors = read_folder(Folder(folder))
     paths = {}
     for path, module in model.named_modules():
         # A sequence collection of dense tables was frozen if it was a TT collection, which `model`'s need not be.
@@ -139,7 +141,9 @@ def load_for_inference(
         held = {key.partition("/")[2]: each for key, each in tensors.items() if key.startswith(f"{place}/")}
         dtype = getattr(torch, own["core_dtype"])
         copies[id(paths[path])] = FrozenCollection(paths[path], chosen, dtype, Stored(own, held))
-    served = FrozenModel(copy.deepcopy(model, copies), chosen)
+    loaded = copy.deepcopy(model, copies)
+    restore_extra_state(loaded, tensors, folder)
+    served = FrozenModel(loaded, chosen)
     served.budget = Budget(**record["budget"])
     tables = {name: TablePlacement(**own) for name, own in record["placement"]["tables"].items()}
     served.placement = Placement(**record["placement"] | {"tables": tables})
@@ -233,17 +237,22 @@ class FrozenModel(nn.Module):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model to a new or empty `folder`, for `load_for_inference`. No request is written.
 
+        Args:
+            folder: a path, or an fsspec URL such as "s3://bucket/frozen".
+
         Raises:
-            ValueError: if `folder` already holds anything.
+            ValueError: if `folder` already holds anything, or another save to it finishes first.
+            OSError: with the file and the cause, if it cannot be written.
         """
         with self._rebalancing:
             stored = {path: collection.stored() for path, collection in self._collections.items()}
             record = {"placement": asdict(self.placement), "budget": asdict(self.budget)}
         tensors = {f"model/{name}": tensor for name, tensor in _other_tensors(self.module, []).items()}
+        tensors |= extra_state(self.module)
         for place, own in enumerate(stored.values()):
             tensors |= {f"{place}/{key}": tensor for key, tensor in own.tensors.items()}
         record["collections"] = {path: own.record for path, own in stored.items()}
-        write_folder(Path(folder), record, tensors)
+        write_folder(Folder(folder), record, tensors)
 
     def rebalance(self) -> Placement:
         """Place the tables again, for the latest requests that were counted. Requests may go on meanwhile.

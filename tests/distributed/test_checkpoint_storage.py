@@ -32,9 +32,10 @@ def flipped(content, at):
     return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
 
 
-@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata"])
-def test_a_flipped_bit_is_refused_by_file_before_any_weight_changes_or_does_no_harm(tmp_path, name):
+@pytest.mark.parametrize("pattern", ["*.distcp", ".metadata"])
+def test_a_flipped_bit_is_refused_by_file_before_any_weight_changes_or_does_no_harm(tmp_path, pattern):
     save_checkpoint(tmp_path, small())
+    (name,) = (path.name for path in tmp_path.glob(pattern))
     whole, refused = (tmp_path / name).read_bytes(), 0
     for at in (places := range(7, len(whole), len(whole) // 60)):
         (tmp_path / name).write_bytes(flipped(whole, at))
@@ -67,7 +68,7 @@ def test_a_checkpoint_of_the_first_release_is_verified_too(tmp_path, damage, mes
 def test_a_data_file_of_another_save_is_refused(tmp_path):
     for seed in 0, 1:
         save_checkpoint(tmp_path / str(seed), small(seed))
-    shutil.copy(tmp_path / "1" / "__0_0.distcp", tmp_path / "0")
+    shutil.copy(*tmp_path.glob("1/*.distcp"), *tmp_path.glob("0/*.distcp"))
     with pytest.raises(ValueError, match="belongs to another checkpoint"):
         load_checkpoint(tmp_path / "0", small())
 
@@ -111,7 +112,7 @@ def test_a_url_is_not_a_local_folder(tmp_path, monkeypatch):
 def test_a_local_name_is_taken_as_typed(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     save_checkpoint(name, small(), extra=5)
-    assert sorted(path.name for path in (tmp_path / name).iterdir()) == [".metadata", "__0_0.distcp"]
+    assert (tmp_path / name / ".metadata").is_file()
     assert load_checkpoint(name, small()) == 5
 
 
@@ -120,7 +121,7 @@ def fill_the_disk_of_the_second_rank(device, folder, background):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (3000 if dist.get_rank() else limits[0], limits[1]))
     try:
-        with pytest.raises(OSError, match=r"__1_0\.distcp cannot be written: File too large"):
+        with pytest.raises(OSError, match=r"__1_\w+\.distcp cannot be written: File too large"):
             save_checkpoint(folder, model, optimizers, background=background).result()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

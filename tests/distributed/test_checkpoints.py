@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -258,7 +259,8 @@ def test_loading_runs_no_code_from_the_checkpoint(tmp_path):
     assert model.value == ("text", 3)
 
     witness = tmp_path / "witness"
-    save_checkpoint(tmp_path / "value", WithExtraState(MakesFolder(witness)))
+    with mock.patch.object(torch, "load"):  # A save checks that it can be loaded.
+        save_checkpoint(tmp_path / "value", WithExtraState(MakesFolder(witness)))
     (tmp_path / "plain" / ".metadata").write_bytes(pickle.dumps(MakesFolder(witness)))
     for folder in "value", "plain":
         with pytest.raises(ValueError, match="mkdir"):

@@ -33,7 +33,7 @@ if __name__ == "__main__":
     if moment == "step-6":
         steps.rate_factor = signalling_at_step(6, signal.SIGKILL)
     elif moment == "second-save":
-        Folder.rename = signalling(Folder.rename, 2, signal.SIGKILL)
+        Folder.commit = signalling(Folder.commit, 2, signal.SIGKILL)
     elif moment == "second-rank-told-to-stop" and os.environ["RANK"] == "1":
         steps.rate_factor = signalling_at_step(6, signal.SIGTERM)
     main()

@@ -236,10 +236,10 @@ def test_a_failed_run_leaves_no_result_of_the_one_that_it_overwrote(tmp_path, un
 
 
 def test_a_damaged_checkpoint_is_refused_and_kept(tmp_path, uninterrupted):
-    file = shutil.copytree(uninterrupted, tmp_path / "run") / "checkpoints" / "step-10" / "__0_0.distcp"
+    (file,) = shutil.copytree(uninterrupted, tmp_path / "run").glob("checkpoints/step-10/*.distcp")
     content = file.read_bytes()
     file.write_bytes(content[:-20_000] + bytes(byte ^ 1 for byte in content[-20_000:-15_904]) + content[-15_904:])
-    with pytest.raises(SystemExit, match=r"__0_0\.distcp cannot be read: .* is damaged"):
+    with pytest.raises(SystemExit, match=r"\.distcp cannot be read: .* is damaged"):
         train(tmp_path / "run", *FLAGS, "--resume", "--epochs", 3)
     assert file.exists() and (tmp_path / "run" / "metrics.json").exists()
 

@@ -83,15 +83,16 @@ def test_a_loaded_model_rebalances_once_it_has_counted_requests(monkeypatch, tmp
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("tensors.bin", lambda data: data[:-1], r"tensors\.bin is damaged: it has"),
-        ("tensors.bin", lambda data: bytes([data[0] ^ 1]) + data[1:], "the checksum of model/scale is wrong"),
+        ("*.bin", lambda data: data[:-1], r"\.bin is damaged: it has"),
+        ("*.bin", lambda data: bytes([data[0] ^ 1]) + data[1:], "the checksum of model/scale is wrong"),
         ("manifest.json", lambda data: data[:100], r"manifest\.json: damaged"),
         ("manifest.json", lambda data: data.replace(b"float32", b"int32", 1), "its checksum is wrong"),
-        ("manifest.json", lambda data: json.dumps({"format_version": 2}).encode(), "format version 2"),
+        ("manifest.json", lambda data: json.dumps({"format_version": 3}).encode(), "format version 3"),
     ],
 )
 def test_damage_is_named(saved, name, damage, message):
-    (saved / name).write_bytes(damage((saved / name).read_bytes()))
+    (file,) = saved.glob(name)
+    file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(ValueError, match=message):
         load_for_inference(saved, Net("meta"), device=CPU)
 
@@ -111,10 +112,10 @@ def test_saving_replaces_nothing_and_leaves_nothing_half_done(saved, monkeypatch
     served = load_for_inference(saved, Net("meta"), device=CPU)
     with pytest.raises(ValueError, match="not an empty folder"):
         served.save(saved)
-    monkeypatch.setattr(folder_module, "write_record", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
+    monkeypatch.setattr(folder_module, "_write_tensor", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
     with pytest.raises(OSError, match="No space left"):
         served.save(saved.with_name("second"))
-    assert list(saved.parent.iterdir()) == [saved]
+    assert not list(saved.with_name("second").iterdir())
 
 
 def test_concurrency_is_paid_for_within_the_budget():

@@ -10,7 +10,9 @@ from flowtt_torchrec.errors import InputError
 
 
 def rank_and_size(group: dist.ProcessGroup | None) -> tuple[int, int]:
-    return (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
+    if not dist.is_initialized():
+        return 0, 1
+    return dist.get_rank(group), dist.get_world_size(group)
 
 
 def gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
@@ -24,15 +26,25 @@ def gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
 @contextlib.contextmanager
 def on_every_rank(group: dist.ProcessGroup | None) -> Iterator[None]:
     """Turns one rank's error into an error on all, which would otherwise wait for that rank for ever."""
-    cause: Exception | None = None
+    cause = None
+    failure = None
     try:
         yield
     except Exception as error:
         cause = error
-    kind = InputError if isinstance(cause, ValueError) else OSError if isinstance(cause, OSError) else RuntimeError
-    failures = list(filter(None, gather(cause and (kind, str(cause) or repr(cause)), group)))
-    if cause and kind is RuntimeError:
+        failure = (_kind_of(error), str(error) or repr(error))
+    failures = [each for each in gather(failure, group) if each is not None]
+    if cause is not None and _kind_of(cause) is RuntimeError:
         raise cause
     if failures:
         kind, message = failures[0]
         raise kind(message) from cause
+
+
+def _kind_of(error: Exception) -> type[Exception]:
+    """What the other ranks raise for it."""
+    if isinstance(error, ValueError):
+        return InputError
+    if isinstance(error, OSError):
+        return OSError
+    return RuntimeError

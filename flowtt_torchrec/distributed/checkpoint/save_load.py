@@ -4,6 +4,7 @@ The keys are `header`, `model.<state dict key>` and `optimizer.<parameter>.<kind
 """
 
 import collections
+import contextlib
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -18,10 +19,10 @@ from torchrec.distributed.types import ShardedTensor
 from torchrec.optim.keyed import KeyedOptimizer
 
 from flowtt_torchrec.distributed.checkpoint.folder import Folder
-from flowtt_torchrec.distributed.checkpoint.optimizer_state import find_slots
+from flowtt_torchrec.distributed.checkpoint.optimizer_state import Slot, find_slots
 from flowtt_torchrec.distributed.checkpoint.ranks import gather, on_every_rank, rank_and_size
 from flowtt_torchrec.distributed.checkpoint.reader import Reader
-from flowtt_torchrec.distributed.checkpoint.writer import Writer, wait_for_saves
+from flowtt_torchrec.distributed.checkpoint.writer import wait_for_saves, write
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.growth import extended_order
 from flowtt_torchrec.modules.mismatch import is_of_a_table, like_advice
@@ -29,6 +30,8 @@ from flowtt_torchrec.modules.table import Definition, check_definition
 from flowtt_torchrec.tt.shape import TTShape
 
 FORMAT_VERSION = 1
+# The last part of the key under which a state dict has what `get_extra_state` returns.
+_EXTRA_STATE = "_extra_state"
 
 
 def save_checkpoint(
@@ -44,7 +47,7 @@ def save_checkpoint(
 
     Args:
         folder: a path, or an fsspec URL such as "s3://bucket/step-1000". One that holds a checkpoint is refused, so a
-            failed save never damages one.
+            failed save never damages one. Of two saves to one folder at the same time, one is refused.
         optimizer: one or several, of `torch.optim` or TorchRec's keyed ones.
         extra: anything that JSON can hold. The first rank's is stored, and `load_checkpoint` returns it.
         process_group: the ranks that take part; all by default.
@@ -53,7 +56,7 @@ def save_checkpoint(
             destroyed. The next save or load waits too.
 
     Raises:
-        ValueError: on every rank, if `folder` holds a checkpoint.
+        ValueError: on every rank, if `folder` holds a checkpoint, or a module's extra state could not be loaded again.
         OSError: on every rank, with the file and the cause, if one cannot write.
 
     Example::
@@ -64,17 +67,19 @@ def save_checkpoint(
     slots = find_slots(model, _listed(optimizer))
     rules = gather({slot.name: slot.rule for slot in slots}, process_group)
     classes = {name: rule for each in rules for name, rule in each.items() if rule}
-    header = json.dumps({"version": FORMAT_VERSION, "optimizer_classes": classes, "extra": extra}).encode()
+    header = json.dumps({"version": FORMAT_VERSION, "optimizer_classes": classes, "extra": extra})
+    values = values_to_save(model, slots)
+    if rank_and_size(process_group)[0] == 0:
+        values["header"] = torch.frombuffer(bytearray(header.encode()), dtype=torch.uint8)
+    return write(Folder(folder), values, process_group, background)
+
+
+def values_to_save(model: nn.Module, slots: Iterable[Slot]) -> dict[str, Any]:
+    """This rank's weights and optimizer state, by their keys in a checkpoint."""
     values = {f"model.{key}": value for key, value in model.state_dict().items()}
     for slot in slots:
         values |= {f"optimizer.{slot.name}.{kind}": value for kind, value in slot.values().items()}
-    if rank_and_size(process_group)[0] == 0:
-        values["header"] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
-    writer = Writer(Folder(folder), values, process_group)
-    if background:
-        return writer.write_in_background()
-    writer.write()
-    return None
+    return values
 
 
 def load_checkpoint(
@@ -89,7 +94,8 @@ def load_checkpoint(
 ) -> Any:
     """Load what `save_checkpoint` wrote, at any world size and under any plan, and return its `extra`.
 
-    Every rank calls this. The ranks share the work of verifying all checksums first.
+    Every rank calls this. The checksums are verified first. From a URL, each rank fetches its part once, into a
+    temporary file.
 
     Args:
         folder: a path, or an fsspec URL.
@@ -99,6 +105,7 @@ def load_checkpoint(
 
     Raises:
         ValueError: on every rank, before anything is changed, if the checkpoint is damaged or does not fit.
+        OSError: on every rank, if the disk or the store fails.
 
     Example::
 
@@ -109,35 +116,34 @@ def load_checkpoint(
     optimizers = _listed(optimizer) if optimizer_state else []
     slots = find_slots(model, optimizers) if optimizer_state else []
     state = model.state_dict()
-    with on_every_rank(process_group):
-        if on_meta := [key for key, value in state.items() if _is_meta(value)]:
-            raise InputError(
-                f"{on_meta[0]} is on the meta device. First shard the model, or call to_empty(device=...) on that "
-                "collection alone: on the whole model, it would wipe the buffers that no checkpoint holds"
-            )
-        reader = Reader(Folder(folder))
-        header = read_header(reader)
-        values = {f"model.{prefix}{key}": value for key, value in state.items()}
-        grown = _check_model(reader, values, f"model.{prefix}", allow_growth)
-        saved: dict[str, dict[str, str]] = collections.defaultdict(dict)
-        for key in reader.entries:
-            name, _, kind = key.rpartition(".")
-            saved[name][kind] = key
-        for slot in slots:
-            name = prefix + slot.name
-            values |= slot.targets(reader, header["optimizer_classes"].get(name), saved[f"optimizer.{name}"])
-        targets = _targets(reader, values, grown)
-        for key, value in targets.items():
-            if isinstance(value, torch.Tensor) and reader.size(key) != tuple(value.size()):
-                problem = f"{key} was saved with shape {reader.size(key)}, but has shape {tuple(value.size())}"
-                raise InputError(problem + _table_advice(reader, [key]))
-        reader.verify(*rank_and_size(process_group))
-    with on_every_rank(process_group):
-        read = reader.read_into(targets)
-    values |= {key: value for key, value in read.items() if not isinstance(value, torch.Tensor)}
+    with contextlib.ExitStack() as stack:
+        with on_every_rank(process_group):
+            _refuse_meta(state)
+            reader = stack.enter_context(Reader(Folder(folder)))
+            header = read_header(reader)
+            values = {f"model.{prefix}{key}": value for key, value in state.items()}
+            grown = _check_model(reader, values, f"model.{prefix}", allow_growth)
+            # Extra state is not read in place, since its shape and its type may have changed.
+            values |= _read_extra_state(reader, values)
+            saved: dict[str, dict[str, str]] = collections.defaultdict(dict)
+            for key in reader.entries:
+                name, _, kind = key.rpartition(".")
+                saved[name][kind] = key
+            for slot in slots:
+                name = prefix + slot.name
+                values |= slot.targets(reader, header["optimizer_classes"].get(name), saved[f"optimizer.{name}"])
+            objects = reader.read(key for key in values if reader.size(key) is None and not _is_extra_state(key))
+            in_place = {key: value for key, value in values.items() if key not in objects and not _is_extra_state(key)}
+            targets = _targets(reader, in_place, grown)
+            _check_shapes(reader, targets)
+            reader.verify(targets, *rank_and_size(process_group))
+        with on_every_rank(process_group):
+            reader.fill(targets)
+    values |= in_place | objects
     for table, shape in grown.items():
-        if (key := f"model.{table}.order") in read:
-            values[key] = extended_order(read[key], shape.rows)
+        key = f"model.{table}.order"
+        if key in targets:
+            values[key] = extended_order(targets[key], shape.rows)
     state.update({key: values[f"model.{prefix}{key}"] for key in state})
     model.load_state_dict(state)
     for slot in slots:
@@ -151,6 +157,37 @@ def load_checkpoint(
 
 def _listed(optimizer: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
     return [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
+
+
+def _refuse_meta(state: dict[str, Any]) -> None:
+    for key, value in state.items():
+        if any(isinstance(part, torch.Tensor) and part.is_meta for part in local_parts(value)):
+            raise InputError(
+                f"{key} is on the meta device. First shard the model, or call to_empty(device=...) on that "
+                "collection alone: on the whole model, it would wipe the buffers that no checkpoint holds"
+            )
+
+
+def _is_extra_state(key: str) -> bool:
+    return key.rpartition(".")[2] == _EXTRA_STATE
+
+
+def _read_extra_state(reader: Reader, present: dict[str, Any]) -> dict[str, Any]:
+    """A tensor comes to the device of the one that it replaces."""
+    loaded = reader.read(filter(_is_extra_state, present))
+    for key, value in loaded.items():
+        if isinstance(value, torch.Tensor) and isinstance(present[key], torch.Tensor):
+            loaded[key] = value.to(present[key].device)
+    return loaded
+
+
+def _check_shapes(reader: Reader, targets: dict[str, Any]) -> None:
+    for key, value in targets.items():
+        if not isinstance(value, torch.Tensor):
+            raise InputError(f"{key} was saved as a tensor, but is a {type(value).__name__}")
+        if reader.size(key) != tuple(value.size()):
+            problem = f"{key} was saved with shape {reader.size(key)}, but has shape {tuple(value.size())}"
+            raise InputError(problem + _table_advice(reader, [key]))
 
 
 def read_header(reader: Reader) -> Any:
@@ -176,7 +213,7 @@ def _targets(reader: Reader, values: dict[str, Any], grown: dict[str, TTShape]) 
             if key.startswith(state) and len(values[key]) != size[0]:  # The optimizer had no state of its own yet.
                 values[key] = values[key].new_zeros(size)
             del targets[key]
-            for part in _local_parts(values[key]):
+            for part in local_parts(values[key]):
                 targets[key] = part[: saved[0]]
     return targets
 
@@ -216,9 +253,8 @@ def _prefix_advice(reader: Reader, keys: list[str]) -> str:
     return ""
 
 
-def _local_parts(value: Any) -> list[Any]:
-    return [shard.tensor for shard in value.local_shards()] if isinstance(value, ShardedTensor) else [value]
-
-
-def _is_meta(value: Any) -> bool:
-    return any(isinstance(part, torch.Tensor) and part.is_meta for part in _local_parts(value))
+def local_parts(value: Any) -> list[Any]:
+    """This rank's shards of a sharded tensor, or else the value itself."""
+    if isinstance(value, ShardedTensor):
+        return [shard.tensor for shard in value.local_shards()]
+    return [value]

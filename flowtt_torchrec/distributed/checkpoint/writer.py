@@ -1,24 +1,30 @@
 """Writes a `torch.distributed.checkpoint` folder, at once or on a thread while training goes on."""
 
-import contextlib
-import pickle
-import uuid
+import dataclasses
+import io
+import math
+import re
 import warnings
 import weakref
-from collections.abc import Iterator
 from concurrent import futures
-from types import SimpleNamespace
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
 
-from flowtt_torchrec.distributed.checkpoint.folder import INDEX_FILE, Folder, index_seal
-from flowtt_torchrec.distributed.checkpoint.ranks import gather, on_every_rank, rank_and_size
+from flowtt_torchrec.distributed.checkpoint.folder import SAVE_ID, CommitInDoubt, Folder, new_save_id
+from flowtt_torchrec.distributed.checkpoint.index import INDEX_FILE, encode_index
+from flowtt_torchrec.distributed.checkpoint.objects import encode_object
+from flowtt_torchrec.distributed.checkpoint.ranks import on_every_rank, rank_and_size
 from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.internals import CheckpointPlace
 
+# The files of a save, apart from its index.
+SAVED_FILE = re.compile(rf"__\d+_{SAVE_ID}\.distcp|{re.escape(INDEX_FILE)}\.{SAVE_ID}\.tmp")
 # The version of torch's format.
 _DCP_VERSION = "1.0.0"
 # At most one, so that at most one copy of the state waits in memory.
@@ -31,76 +37,144 @@ def wait_for_saves() -> None:
     _under_way.clear()
 
 
-class Writer:
-    """One save. The ranks agree on who writes each value when it is made; all of them then call one of the methods."""
-
-    def __init__(self, folder: Folder, values: dict[str, Any], group: dist.ProcessGroup | None) -> None:
-        self._folder, self._group, (self._rank, _) = folder, group, rank_and_size(group)
-        planner = dcp.DefaultSavePlanner()
-        with on_every_rank(group):
+def write(
+    folder: Folder, values: dict[str, Any], group: dist.ProcessGroup | None, background: bool
+) -> futures.Future[None] | None:
+    """Every rank of `group` calls this. In the `background`, it writes copies of `values` in host memory."""
+    leftovers = []
+    with on_every_rank(group):
+        if rank_and_size(group)[0] == 0:
             if folder.holds(INDEX_FILE):
                 raise InputError(f"{folder} already holds a checkpoint; save to a new folder")
-            planner.set_up_planner(values, is_coordinator=self._rank == 0)
-            own = planner.create_local_plan(), str(uuid.uuid4())
-        offers = gather(own, group)
-        plans, self._index = planner.create_global_plan([plan for plan, _ in offers])
-        # It writes this rank's file through `_data_file`, one value at a time, without a CUDA stream of its own.
-        system: Any = SimpleNamespace(concat_path=lambda _, name: name, create_stream=self._data_file)
-        self._files = dcp.FileSystemWriter("", sync_files=False, per_thread_copy_ahead=0)
-        self._files.fs = system
-        self._plan, self._names = self._files.prepare_global_plan(plans)[self._rank], list[str]()
-        self._id: str = offers[0][1]
-        with on_every_rank(group):
-            self._values = {item.index: planner.resolve_data(item) for item in self._plan.items}
+            leftovers = [name for name in folder.names() if SAVED_FILE.fullmatch(name)]
+        planner = _Snapshot(values, copy=background)
+    writer = _Writer(folder, leftovers)
+    if not background:
+        _save(planner, writer, group)
+        return None
+    pool = futures.ThreadPoolExecutor(1, "flowtt-save")
+    future = pool.submit(_save, planner, writer, _side_group(group))
+    pool.shutdown(wait=False)
+    _under_way.add(future)
+    future.add_done_callback(_warn_of_failure)
+    return future
 
-    def write(self) -> None:
-        self._write(self._group)
 
-    def write_in_background(self) -> futures.Future[None]:
-        """Copies this rank's values to host memory, and writes the copies on a thread."""
-        with on_every_rank(self._group):
-            self._values = {index: _host_copy(value) for index, value in self._values.items()}
-        pool = futures.ThreadPoolExecutor(1, "flowtt-save")
-        future = pool.submit(self._write, _side_group(self._group))
-        pool.shutdown(wait=False)
-        _under_way.add(future)
-        future.add_done_callback(_warn_of_failure)
-        return future
+def _save(planner: "_Snapshot", writer: "_Writer", group: dist.ProcessGroup | None) -> None:
+    is_alone = rank_and_size(group)[1] == 1
+    if is_alone:
+        # `catch_warnings` is not safe on a thread.
+        warnings.filterwarnings("ignore", "torch.distributed is disabled.*save in a single process")
+    try:
+        dcp.save(planner.state_dict, storage_writer=writer, planner=planner, process_group=group, no_dist=is_alone)
+    except dcp.CheckpointException as error:
+        cause, _ = error.failures[min(error.failures)]
+        # After any other error, such as an interrupt, the save may have been committed.
+        if isinstance(cause, InputError | OSError) and not isinstance(cause, CommitInDoubt):
+            writer.remove_own_file()
+        raise cause from cause.__cause__
+    finally:
+        planner.release()
 
-    def _write(self, group: dist.ProcessGroup | None) -> None:
-        try:
-            with on_every_rank(group):
-                source: Any = SimpleNamespace(resolve_data=lambda item: self._values.pop(item.index))
-                results = self._files.write_data(self._plan, source).value()
-            everyone = gather(results, group)
-            with on_every_rank(group):
-                if self._rank == 0:
-                    self._write_index({result.index: result.storage_data for each in everyone for result in each})
-        except OSError:
-            for name in self._names:
-                self._folder.remove(name)
-            raise
 
-    @contextlib.contextmanager
-    def _data_file(self, name: str, mode: str) -> Iterator[Any]:
-        """torch closes the file that it is given, and the seal has yet to follow."""
-        self._names.append(name)
+class _Snapshot(dcp.DefaultSavePlanner):
+    """Plans a save of `values` as they are when it is made. A dict or a list among them stays one value."""
+
+    def __init__(self, values: dict[str, Any], copy: bool) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self.set_up_planner(values)
+        self._own_plan = super().create_local_plan()
+        self._data: dict[dcp.metadata.MetadataIndex, Any] = {}
+        for item in self._own_plan.items:
+            if item.type == WriteItemType.BYTE_IO:
+                data = io.BytesIO(encode_object(item.index.fqn, values[item.index.fqn]))
+            else:
+                data = self.lookup_object(item.index).detach()
+                if copy:
+                    data = data.to("cpu", copy=True)  # type: ignore[attr-defined]
+            self._data[item.index] = data
+
+    def create_local_plan(self) -> SavePlan:
+        return self._own_plan
+
+    def resolve_data(self, write_item: WriteItem) -> Any:
+        return self._data.pop(write_item.index)
+
+    def release(self) -> None:
+        """Drop the copies of what other ranks have written."""
+        self._data.clear()
+
+
+class _Writer(dcp.StorageWriter):
+    """Writes one data file for each rank. The first rank commits the save, and removes `leftovers` of earlier ones."""
+
+    def __init__(self, folder: Folder, leftovers: list[str]) -> None:
+        self._folder = folder
+        self._leftovers = leftovers
+        # The first rank's counts, and comes to the others with their plans.
+        self._save_id = new_save_id()
+        self._own_files: list[str] = []
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        """A writer serves one save, to the folder that it was made for."""
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """All that a rank has to know comes with its plan."""
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return [dataclasses.replace(plan, storage_data=(rank, self._save_id)) for rank, plan in enumerate(plans)]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future[list[WriteResult]]:
+        rank, save_id = plan.storage_data
+        name = f"__{rank}_{save_id}.distcp"
+        self._own_files.append(name)
+        results = []
         with self._folder.create(name) as file:
-            yield SimpleNamespace(write=file.write, tell=file.tell, flush=file.flush, close=file.flush)
-            file.write(self._id.encode())
+            # The small values, which a load reads first, can then be fetched together.
+            for item in sorted(plan.items, key=_elements):
+                start = file.tell()
+                _write_value(file, planner.resolve_data(item))
+                length = file.tell() - start
+                results.append(WriteResult(item.index, length, CheckpointPlace(name, start, length)))
+            file.write(save_id.encode())
+        written: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
+        written.set_result(results)
+        return written
 
-    def _write_index(self, records: dict[Any, Any]) -> None:
-        self._index.storage_data, self._index.version = records, _DCP_VERSION
-        self._index.storage_meta = StorageMeta(save_id=self._id)
-        index = pickle.dumps(self._index, protocol=4)
-        with self._folder.create(partial := f"{INDEX_FILE}.tmp") as file:
-            file.write(index + index_seal(index))
-        self._folder.rename(partial, INDEX_FILE)
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        metadata.version = _DCP_VERSION
+        metadata.storage_meta = StorageMeta(save_id=self._save_id)
+        metadata.storage_data = {result.index: result.storage_data for own in results for result in own}
+        if not self._folder.commit(INDEX_FILE, encode_index(metadata)):
+            raise InputError(f"{self._folder} already holds a checkpoint: another save to it finished first")
+        self._folder.remove(self._leftovers)
+
+    def remove_own_file(self) -> None:
+        self._folder.remove(self._own_files)
 
 
-def _host_copy(value: Any) -> Any:
-    """A value that is no tensor has been serialized already."""
-    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+def _elements(item: WriteItem) -> int:
+    if item.tensor_data is None:
+        return 0
+    return math.prod(item.tensor_data.chunk.sizes)
+
+
+def _write_value(file: IO[bytes], value: torch.Tensor | io.BytesIO) -> None:
+    if isinstance(value, io.BytesIO):
+        file.write(value.getvalue())
+        return
+    tensor = value.cpu()
+    # `torch.save` writes all the memory that a tensor is a view of.
+    if tensor.untyped_storage().nbytes() != tensor.nbytes:
+        tensor = tensor.clone()
+    torch.save(tensor, file)
 
 
 def _side_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -109,12 +183,14 @@ def _side_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
         return group
     main: Any = group or dist.group.WORLD
     if main not in _side_groups:
-        ranks, only_these = dist.get_process_group_ranks(main), main is not dist.group.WORLD
-        _side_groups[main] = dist.new_group(ranks, backend="gloo", use_local_synchronization=only_these)
+        ranks = dist.get_process_group_ranks(main)
+        is_part = main is not dist.group.WORLD
+        _side_groups[main] = dist.new_group(ranks, backend="gloo", use_local_synchronization=is_part)
     return _side_groups[main]
 
 
 def _warn_of_failure(future: futures.Future[None]) -> None:
     """The caller may never ask for the result."""
-    if error := future.exception():
+    error = future.exception()
+    if error is not None:
         warnings.warn(f"a checkpoint was not saved: {error}", RuntimeWarning, stacklevel=1)

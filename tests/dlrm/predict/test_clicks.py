@@ -210,11 +210,11 @@ def test_an_unusable_checkpoint_is_named(run, data, tmp_path):
 
 
 def test_a_page_of_ones_in_the_checkpoint_is_an_error(run, data, tmp_path):
-    file = shutil.copytree(run / "checkpoints" / "step-6", tmp_path / "step") / "__0_0.distcp"
+    (file,) = shutil.copytree(run / "checkpoints" / "step-6", tmp_path / "step").glob("*.distcp")
     with file.open("r+b") as content:
         content.seek(file.stat().st_size // 2)
         content.write(b"\xff" * 4096)
-    with pytest.raises(InputError, match=r"__0_0\.distcp cannot be read: .* is damaged"):
+    with pytest.raises(InputError, match=r"\.distcp cannot be read: .* is damaged"):
         predict(file.parent, tmp_path, data=data)
 
 
