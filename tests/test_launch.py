@@ -40,6 +40,13 @@ def test_a_kubernetes_job_has_its_image_gpus_and_volume():
     assert "nvidia.com/gpu: '4'" in request
 
 
+def test_torchrun_gives_the_ranks_time_to_save():
+    for options, seconds in ([], 600), (["--save_seconds", 45], 45):
+        result = torchx_run("-s", "slurm", "--dryrun", "--", *options)
+        assert f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT={seconds}" in result.stdout, result.stderr
+        assert "torchrun --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1" in result.stdout
+
+
 def test_retries_that_would_discard_the_checkpoint_are_refused():
     result = torchx_run("--dryrun", "--", "--retries", 1, "--", "--overwrite")
     assert result.returncode != 0

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -28,3 +29,11 @@ def test_the_wheel_is_pure_python_and_works_outside_the_checkout(tmp_path):
     report = dict(line.split(maxsplit=1) for line in output(site / "bin" / "flowtt", "doctor").splitlines())
     assert report["flowtt_torchrec"] == wheel.name.split("-")[1]
     assert report["backend"].startswith(("PyTorch operators", "CUDA kernels"))
+
+
+def test_the_steps_beside_a_working_torchrec_install_every_dependency_but_its_stack():
+    steps = (ROOT / "docs/install.md").read_text().partition("pip install --no-deps .")[2].partition("```")[0]
+    declared = (ROOT / "pyproject.toml").read_text().partition("dependencies = [")[2].partition("]")[0]
+    documented, needed = (set(re.findall(r'"(.+?)"', text)) for text in (steps, declared))
+    stack = {each for each in needed if each.startswith(("torch", "fbgemm", "filelock"))}
+    assert documented == needed - stack

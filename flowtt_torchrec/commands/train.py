@@ -16,7 +16,6 @@ def train(context: Context, **flags: Any) -> None:
 
     Every flag may also be spelled with underscores, as in dlrm_main.py.
     """
-    from flowtt_torchrec.dlrm.run_folder import resumed_flags
     from flowtt_torchrec.dlrm.trainer import run
 
     hush_torchrec()
@@ -25,7 +24,7 @@ def train(context: Context, **flags: Any) -> None:
     if needs_ratio and "tt_ranks" not in given:
         flags["tt_ranks"] = AUTO
         given.add("tt_ranks")
-    run(Options(**resumed_flags(flags, given)))
+    run(flags, given)
 
 
 def given_flags(context: Context) -> set[str]:

@@ -1,12 +1,13 @@
 """A run's checkpoints: `step-<n>` folders, and `latest.json`, which names the one that is complete.
 
-`latest.json` is replaced atomically after a save, so a job killed at any moment leaves a whole checkpoint.
+A step is removed only once a later one is complete, so a job killed at any moment leaves a whole checkpoint.
 `written.json` lists a folder before it is made, and no other is ever deleted or written to.
-A step of a run on users and items also holds the prepared log, and with it the table row of each name.
+A step of a run on users and items also holds the table row of each name.
 """
 
 import contextlib
 import itertools
+import os
 import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -27,16 +28,16 @@ from flowtt_torchrec.dlrm.run_folder import (
     FORMAT_VERSION,
     LATEST,
     METRICS,
-    STEP_NAME,
+    WRITTEN,
     check_settings,
-    job_names,
     read_latest,
+    read_written,
 )
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
-from flowtt_torchrec.records import read_record, write_record
+from flowtt_torchrec.records import write_record
 
-WRITTEN, LOG_FOLDER = "written.json", "interactions"
+LOG_FOLDER = "interactions"
 # Earlier releases gave the files of every save the same names.
 _SAVED_FILE = re.compile(rf"{SAVED_FILE.pattern}|__\d+_0\.distcp|{re.escape(INDEX_FILE)}\.tmp")
 
@@ -49,12 +50,21 @@ class Checkpoints:
 
         `extra` and `log` are saved beside the step and the `settings`, for `flowtt predict`.
         """
-        self._options, self._world, self._settings, self._extra, self._log = options, world, settings, extra, log
+        self._options = options
+        self._world = world
+        self._settings = settings
+        self._extra = extra
+        self._log = log
         self._folder = options.output / CHECKPOINTS
         self._saving: Future[None] | None = None
-        self.step, self._name = 0, None
+        # The latest step that was saved or resumed, and the record of the one that is resumed.
+        self.step = 0
+        self._resumed: dict[str, Any] | None = None
+        # The content of `written.json`.
+        self._written = read_written(self._folder)
         latest = read_latest(self._folder)
-        self._written = self._read_written() | ({latest["folder"]} if latest else set())
+        if latest is not None:
+            self._written["folders"] = sorted({*self._written["folders"], latest["folder"]})
         if latest is None or options.overwrite:
             return
         if not options.resume:
@@ -62,21 +72,25 @@ class Checkpoints:
                 f"{options.output} holds an earlier run's checkpoint: pass --resume, --overwrite or another --output"
             )
         check_settings(latest["settings"], settings, f"cannot resume from {self._folder}")
-        self.step, self._name = latest["step"], latest["folder"]
+        self.step = latest["step"]
+        self._resumed = latest
 
     def build_saved_tables(self, model: nn.Module) -> None:
         """Give the unsharded `model` of a resumed run the tables of its checkpoint."""
-        if self._name:
+        if self._resumed:
             try:
-                compress(model, like=self._folder / self._name)
+                compress(model, like=self._folder / self._resumed["folder"])
             except (OSError, ValueError) as error:
                 raise InputError(f"cannot resume: {error}") from error
 
     def restore(self, model: nn.Module, optimizer: Optimizer, last_step: int) -> None:
         """Load the checkpoint of `step`, and clear away the results and the folders that this run outdates."""
-        if self._name:
+        steps = gather(self.step, None)
+        if len(set(steps)) > 1:
+            raise InputError(f"the ranks do not see the same {self._folder}: they would start after the steps {steps}")
+        if self._resumed:
             try:
-                load_checkpoint(self._folder / self._name, model, optimizer)
+                load_checkpoint(self._folder / self._resumed["folder"], model, optimizer)
             except (OSError, ValueError) as error:
                 raise InputError(f"cannot resume: {error}") from error
         self._world.barrier()
@@ -84,16 +98,21 @@ class Checkpoints:
             if self._world.rank == 0:
                 if self.step < last_step:
                     (self._options.output / METRICS).unlink(missing_ok=True)
-                if self._name:
-                    self._add_log(self._name)
-                self._keep_only(self._name)
+                if self._resumed:
+                    self._add_log(self._resumed["folder"])
+                    # The checkpoint is now this job's, which may be restarted before it saves one itself.
+                    self._make_latest(self._resumed | self._world.job.fields())
+                else:
+                    self._keep_only(None)
 
     def save(self, step: int, model: nn.Module, optimizer: Optimizer, background: bool = False) -> None:
         self.wait()
+        data = self._options.data and str(self._options.data.absolute())
+        run = {"epochs": self._options.epochs, "data": data} | self._world.job.fields()
         name = None
         with on_every_rank(None):
             if self._world.rank == 0:
-                name = self._begin(step)
+                name = self._begin(step, run)
         name = gather(name, None)[0]
         record = {"step": step, "settings": self._settings}
         writing = save_checkpoint(
@@ -104,20 +123,19 @@ class Checkpoints:
             if writing:
                 writing.result()
             if self._world.rank == 0:
-                data = self._options.data and str(self._options.data.absolute())
-                more = {"folder": name, "epochs": self._options.epochs, "data": data, "job": job_names()}
-                write_record(self._folder / LATEST, FORMAT_VERSION, record | more)
-                self._keep_only(name)
+                self._make_latest(record | run | {"folder": name})
 
         pool = ThreadPoolExecutor(1)
-        self.step, self._saving = step, pool.submit(finish)
+        self._saving = pool.submit(finish)
         pool.shutdown(wait=False)
+        self.step = step
         if not background:
             self.wait()
 
     def wait(self) -> None:
         """Finish the save that is under way, and raise its error on every rank."""
-        saving, self._saving = self._saving, None
+        saving = self._saving
+        self._saving = None
         if saving:
             with on_every_rank(None):
                 saving.result()
@@ -126,11 +144,11 @@ class Checkpoints:
         if self._world.rank == 0:
             self._keep_only(None)
 
-    def _begin(self, step: int) -> str:
+    def _begin(self, step: int, run: dict[str, Any]) -> str:
         """Claim a folder for `step`, under another name if its own is taken."""
         names = itertools.chain([f"step-{step}"], (f"step-{step}.{number}" for number in itertools.count(1)))
-        name = next(name for name in names if not (path := self._folder / name).exists() and not path.is_symlink())
-        self._note_written(self._written | {name})
+        name = next(name for name in names if not os.path.lexists(self._folder / name))
+        self._note_written(folders=[*self._written["folders"], name], run=run)
         self._add_log(name)
         return name
 
@@ -139,28 +157,26 @@ class Checkpoints:
         if self._log is not None and not (folder / MANIFEST).exists():
             self._log.write(folder)
 
+    def _make_latest(self, record: dict[str, Any]) -> None:
+        write_record(self._folder / LATEST, FORMAT_VERSION, record)
+        self._keep_only(record["folder"])
+
     def _keep_only(self, kept: str | None) -> None:
-        if not self._written:
+        names = self._written["folders"]
+        if not names:
             return
-        self._note_written(self._written)
+        self._note_written()
         if kept is None:
             (self._folder / LATEST).unlink(missing_ok=True)
-        for name in self._written - {kept}:
-            _remove_step(self._folder / name)
-        self._note_written({kept} if kept else set())
+        for name in names:
+            if name != kept:
+                _remove_step(self._folder / name)
+        self._note_written(folders=[name for name in names if name == kept])
 
-    def _read_written(self) -> set[str]:
-        if not (path := self._folder / WRITTEN).exists():
-            return set()
-        names = read_record(path, FORMAT_VERSION).get("folders")
-        if not isinstance(names, list) or not all(STEP_NAME.fullmatch(str(name)) for name in names):
-            raise InputError(f"{path}: damaged, or not written by flowtt train")
-        return set(names)
-
-    def _note_written(self, names: set[str]) -> None:
+    def _note_written(self, **changes: Any) -> None:
         self._folder.mkdir(exist_ok=True)
-        write_record(self._folder / WRITTEN, FORMAT_VERSION, {"folders": sorted(names)})
-        self._written = names
+        write_record(self._folder / WRITTEN, FORMAT_VERSION, self._written | changes)
+        self._written |= changes
 
 
 def _remove_step(folder: Path) -> None:
@@ -180,7 +196,8 @@ def find_step(path: Path) -> Path:
     if (path / INDEX_FILE).is_file():
         return path
     for folder in (path, path / CHECKPOINTS):
-        if latest := read_latest(folder):
+        latest = read_latest(folder)
+        if latest is not None:
             return folder / str(latest["folder"])
     if not path.is_dir():
         raise InputError(f"{path}: " + ("a checkpoint is a folder" if path.exists() else "no such folder"))

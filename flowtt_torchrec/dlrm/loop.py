@@ -44,15 +44,22 @@ def train_and_test(
     def pauses(step: int) -> bool:
         return step == total or step % report_every == 0 or validates(step) or saves(step)
 
+    def save(background: bool) -> None:
+        checkpoints.wait()
+        stepper.refuse_diverged(splits.train, step)
+        checkpoints.save(step, stepper.model, stepper.optimizer, background)
+
     def stop_if_asked() -> None:
-        if number := stepper.stop.agreed:
-            if options.checkpoint_every and step > checkpoints.step:
-                checkpoints.save(step, stepper.model, stepper.optimizer)
-            checkpoints.wait()
-            kept = "saved; pass --resume to go on" if options.checkpoint_every else "lost to --checkpoint-every 0"
-            message = f"Stopped by {signal.Signals(number).name} after step {step:,}, which is {kept}"
-            plain_console(quiet=not stepper.is_first, stderr=True).print(message)
-            leave(number)
+        number = stepper.stop.agreed
+        if not number:
+            return
+        if options.checkpoint_every and step > checkpoints.step:
+            save(background=False)
+        checkpoints.wait()
+        kept = "saved; pass --resume to go on" if options.checkpoint_every else "lost to --checkpoint-every 0"
+        message = f"Stopped by {signal.Signals(number).name} after step {step:,}, which is {kept}"
+        plain_console(quiet=not stepper.is_first, stderr=True).print(message)
+        leave(number)
 
     def evaluate(name: str, loader: AnyLoader) -> dict[str, Any]:
         scores = stepper.evaluate(loader)
@@ -68,7 +75,7 @@ def train_and_test(
         record(step, {"train/loss": loss, "train/samples_per_second": stepper.samples_per_second})
         stop_if_asked()
         if saves(step):
-            checkpoints.save(step, stepper.model, stepper.optimizer, options.background_saves)
+            save(options.background_saves)
         if validates(step) and step < total:
             evaluate("validation", splits.validation)
 
@@ -77,4 +84,8 @@ def train_and_test(
         if len(loader):
             results |= evaluate(name, loader)
     checkpoints.wait()
+    if not keep_model:
+        # Other runs follow, so a signal after the last batch counts too.
+        stepper.stop.agree()
+        stop_if_asked()
     return results | {"steps": total, "samples_per_second": stepper.samples_per_second}

@@ -2,22 +2,30 @@
 
 import contextlib
 import json
-import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from flowtt_torchrec.distributed.checkpoint.folder import Folder
+from flowtt_torchrec.distributed.checkpoint.reader import Reader
+from flowtt_torchrec.distributed.checkpoint.save_load import read_header
+from flowtt_torchrec.dlrm.job import Job
 from flowtt_torchrec.dlrm.options import Options, flag, idle_flags
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.locks import LockIsHeld, locked
 from flowtt_torchrec.records import read_record
 
 FORMAT_VERSION = 1
-CHECKPOINTS, LATEST, METRICS, _LOCK = "checkpoints", "latest.json", "metrics.json", ".flowtt-owner"
+CHECKPOINTS = "checkpoints"
+LATEST = "latest.json"
+WRITTEN = "written.json"
+METRICS = "metrics.json"
+_LOCK = ".flowtt-owner"
+# How long a restarted job waits for its earlier ranks, which may still be saving.
+_HANDOVER_SECONDS = 600
 STEP_NAME = re.compile(r"step-\d+(\.\d+)?")
 # These change neither the model nor the rows of a step, so a resumed run may change them.
 _FREE_OPTIONS = {
@@ -29,20 +37,29 @@ _FREE_OPTIONS = {
 
 @contextlib.contextmanager
 def owned(output: Path, world: World) -> Iterator[None]:
-    """Keep other jobs out of `output`. The system frees the lock when the first rank ends, however it does."""
+    """Keep other jobs out of `output`. It is free again when the first rank ends, however it does."""
     with contextlib.ExitStack() as stack:
         refusal = None
         try:
             if world.rank == 0:
                 output.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(output / _LOCK, timeout=0))
-        except Timeout:
+                stack.enter_context(locked(output / _LOCK, _patience(output, world.job)))
+        except LockIsHeld:
             refusal = f"another job is using {output}: wait for it to end, or choose another --output"
         except OSError as error:
             refusal = f"--output {output} cannot be used: {error}"
-        if refusal := world.exchange("owner", refusal)[0]:
+        refusal = world.exchange(refusal)[0]
+        if refusal:
             raise InputError(refusal)
         yield
+
+
+def _patience(output: Path, job: Job) -> float:
+    """The seconds for which `job` waits for `output`."""
+    with contextlib.suppress(InputError):
+        if is_requeued(read_latest(output / CHECKPOINTS) or {}, job):
+            return _HANDOVER_SECONDS
+    return 0
 
 
 def refuse_foreign(path: Path, key: str) -> None:
@@ -54,10 +71,50 @@ def refuse_foreign(path: Path, key: str) -> None:
 
 
 def read_latest(folder: Path) -> dict[str, Any] | None:
-    """The record of the complete checkpoint in the `checkpoints` folder `folder`, if there is one."""
-    if not (folder / LATEST).is_file():
+    """The record of the newest complete checkpoint in the `checkpoints` folder `folder`, if there is one.
+
+    That is the one in `latest.json`, unless a job was killed before it could name its last, or that file is lost.
+    """
+    latest = _read_named_latest(folder)
+    written = read_written(folder)
+    for name in sorted(written["folders"], key=_step_of, reverse=True):
+        if latest and _step_of(name) <= latest["step"]:
+            break
+        # A save that was cut short has no header to read.
+        with contextlib.suppress(InputError), Reader(Folder(folder / name)) as reader:
+            extra = read_header(reader)["extra"]
+            run = (latest or {}) | written.get("run", {})
+            return run | {"step": extra["step"], "settings": extra["settings"], "folder": name}
+    return latest
+
+
+def read_written(folder: Path) -> dict[str, Any]:
+    """The record of what runs have written: their step `folders`, and whose `run` these are."""
+    record = _read_if_there(folder / WRITTEN)
+    if record is None:
+        return {"folders": []}
+    names = record.get("folders")
+    if not isinstance(names, list) or not all(STEP_NAME.fullmatch(str(name)) for name in names):
+        raise InputError(f"{folder / WRITTEN}: damaged, or not written by flowtt train")
+    return record
+
+
+def _read_if_there(path: Path) -> dict[str, Any] | None:
+    """Unlike `Path.exists`, this takes no other error for a missing file."""
+    try:
+        return read_record(path, FORMAT_VERSION)
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    record = read_record(folder / LATEST, FORMAT_VERSION)
+
+
+def _step_of(name: str) -> int:
+    return int(name.removeprefix("step-").partition(".")[0])
+
+
+def _read_named_latest(folder: Path) -> dict[str, Any] | None:
+    record = _read_if_there(folder / LATEST)
+    if record is None:
+        return None
     name = record.setdefault("folder", f"step-{record.get('step')}")
     if not (isinstance(record.get("step"), int) and isinstance(record.get("settings"), dict)):
         raise InputError(f"{folder / LATEST}: damaged, or not written by flowtt train")
@@ -79,7 +136,9 @@ def settings_of(options: Options, world: World, fingerprint: str) -> dict[str, A
 def check_settings(saved: dict[str, Any], settings: dict[str, Any], refusal: str) -> None:
     saved = stored_settings(saved, refusal)
     for name, value in settings.items():
-        if (before := saved.get(name, value)) != value:
+        before = saved.get(name, value)
+        # The columns may be named in another way: the fingerprint tells whether they are the same.
+        if before != value and name != "columns":
             raise InputError(f"{refusal}: {flag(name)} was {before} and is now {value}")
 
 
@@ -103,31 +162,32 @@ def resumed_record(options: Options) -> dict[str, Any] | None:
     return read_latest(options.output / CHECKPOINTS)
 
 
-def job_names() -> list[str]:
-    """What the schedulers call this job. A requeued one keeps its names."""
-    names = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "TORCHX_JOB_ID")
-    return [f"{name}={os.environ[name]}" for name in names if os.environ.get(name, "none") != "none"]
+def is_requeued(record: dict[str, Any], job: Job | None = None) -> bool:
+    """Whether a scheduler has started `job` again, and `record` is not known to be another job's.
+
+    By default, the job is taken as this rank sees it.
+    """
+    job = job or Job.here()
+    if job.shares_an_agent_with(record):
+        return True
+    return job.is_restarted and (not record.get("job") or not set(record["job"]).isdisjoint(job.names))
 
 
-def is_requeued(record: dict[str, Any]) -> bool:
-    """Whether a scheduler has started this job again, and `record` is not known to be another job's."""
-    restarted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
-    return restarted and (not record.get("job") or not set(record["job"]).isdisjoint(job_names()))
-
-
-def resumed_flags(flags: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+def resumed_flags(flags: dict[str, Any], given: Collection[str], job: Job) -> dict[str, Any]:
     """`flags`, with the checkpoint's settings in place of those that were not `given`, if the run is to resume.
 
     A job that its scheduler has started again resumes whatever its flags say, unless the checkpoint is another job's.
     """
-    latest = read_latest(folder := Path(flags["output"], CHECKPOINTS))
+    folder = Path(flags["output"], CHECKPOINTS)
+    latest = read_latest(folder)
     if latest is None:
         return flags
     if not flags["resume"]:
-        if not is_requeued(latest):
+        if not is_requeued(latest, job):
             return flags
         flags = flags | {"resume": True, "overwrite": False}
-        if not latest.get("job"):  # It may be an earlier job's, so every setting has to match as it stands.
+        if not latest.get("job") and not job.shares_an_agent_with(latest):
+            # It may be an earlier job's, so every setting has to match as it stands.
             return flags
     stored = stored_settings(latest["settings"], folder)
     stored["data"] = latest.get("data") and Path(latest["data"])

@@ -13,6 +13,8 @@ from torchrec.optim.keyed import CombinedOptimizer
 from torchrec.streamable import Pipelineable
 
 from flowtt_torchrec.data.feed import feed
+from flowtt_torchrec.distributed.checkpoint.optimizer_state import find_slots
+from flowtt_torchrec.distributed.checkpoint.save_load import local_parts, values_to_save
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.schedule import rate_factor
 from flowtt_torchrec.dlrm.scores import Scores
@@ -20,6 +22,8 @@ from flowtt_torchrec.dlrm.splits import AnyLoader
 from flowtt_torchrec.dlrm.stopping import Stop
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import InputError
+
+_ADVICE = "Lower --learning-rate or --tt-learning-rate"
 
 
 class Stepper:
@@ -74,6 +78,27 @@ class Stepper:
         _finite(scores.logloss)
         return scores
 
+    @torch.no_grad()
+    def refuse_diverged(self, loader: AnyLoader, step: int) -> None:
+        """Raise on every rank unless the model is fit to be saved after `step` steps.
+
+        A step's loss is from before its update, and weights can be finite and still overflow. So this looks at all
+        that a checkpoint holds, and takes the loss of the last batch again.
+        """
+        self.model.eval()
+        loss, *_ = self._pipeline.progress(self._batches(loader, range(step - 1, step)))
+        values = values_to_save(self.model, find_slots(self.model, [self.optimizer]))
+        # Unlike `isfinite`, this takes no memory of a table's size.
+        extremes = [loss]
+        for value in values.values():
+            for part in local_parts(value):
+                if isinstance(part, torch.Tensor) and part.is_floating_point() and part.numel():
+                    extremes += part.aminmax()
+        flaws = (~torch.stack([each.float().to(self._world.device) for each in extremes]).isfinite()).sum()
+        dist.all_reduce(flaws)
+        if flaws.item():
+            raise InputError(f"training diverged in step {step:,}, which is not saved. {_ADVICE}")
+
     def _set_rates(self, step: int) -> None:
         factor = rate_factor(self._options, step)
         for group, rate in self._rates:
@@ -95,5 +120,5 @@ class Stepper:
 
 def _finite(loss: float) -> float:
     if not math.isfinite(loss):
-        raise InputError(f"training diverged: the loss is {loss}. Lower --learning-rate or --tt-learning-rate")
+        raise InputError(f"training diverged: the loss is {loss}. {_ADVICE}")
     return loss

@@ -1,6 +1,7 @@
 """What a command does when a scheduler or the user tells it to stop."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -44,25 +45,39 @@ class Stop:
     def __init__(self, world: World) -> None:
         # The signal, once all ranks know of it.
         self.agreed = 0
-        self._world, self._received = world, 0
-        self._calls_left, self._calls_between, self._polled = 1, 1, time.monotonic()
+        # The signal that this rank was sent.
+        self.received = 0
+        self._world = world
+        self._calls_left = 1
+        self._calls_between = 1
+        self._polled = time.monotonic()
 
     def receive(self, number: int) -> None:
-        if number == self._received == signal.SIGINT:
+        if number == self.received == signal.SIGINT:
             raise KeyboardInterrupt
-        self._received = number
+        self.received = number
 
     def poll(self) -> None:
         """Every rank calls this after each batch."""
-        if self._world.size == 1:
-            self.agreed = self._received
-            return
         self._calls_left -= 1
-        if self._calls_left or self.agreed:
+        if self._calls_left <= 0:
+            self.agree()
+
+    def agree(self) -> None:
+        """Find out now whether any rank is to stop. Every rank calls this."""
+        if self.agreed:
             return
-        own = torch.tensor([self._received, time.monotonic() - self._polled], device=self._world.device)
+        if self._world.agent_pid not in (None, os.getppid()):
+            # torchrun was killed. Ranks that trained on would keep its successor out of --output.
+            self.received = self.received or signal.SIGTERM
+        if self._world.size == 1:
+            self.agreed = self.received
+            return
+        own = torch.tensor([float(self.received), time.monotonic() - self._polled], device=self._world.device)
         dist.all_reduce(own, dist.ReduceOp.MAX)
         number, seconds = own.tolist()
-        self.agreed, self._polled = int(number), time.monotonic()
+        self.agreed = int(number)
+        self._polled = time.monotonic()
         growth = min(_SECONDS_BETWEEN_POLLS / max(seconds, 1e-6), 2)
-        self._calls_left = self._calls_between = max(int(self._calls_between * growth), 1)
+        self._calls_between = max(int(self._calls_between * growth), 1)
+        self._calls_left = self._calls_between

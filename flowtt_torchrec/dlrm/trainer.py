@@ -1,6 +1,6 @@
 """One training run, from the data to metrics.json."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ from flowtt_torchrec.dlrm.loop import train_and_test
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.parallel import shard
 from flowtt_torchrec.dlrm.report import compression_table, describe_tables
-from flowtt_torchrec.dlrm.run_folder import METRICS, owned, refuse_foreign, settings_of
+from flowtt_torchrec.dlrm.run_folder import METRICS, owned, refuse_foreign, resumed_flags, settings_of
 from flowtt_torchrec.dlrm.setup import set_up
 from flowtt_torchrec.dlrm.splits import Splits
 from flowtt_torchrec.dlrm.steps import Stepper
-from flowtt_torchrec.dlrm.stopping import handling_signals
+from flowtt_torchrec.dlrm.stopping import handling_signals, leave
 from flowtt_torchrec.dlrm.world import World, joined
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
@@ -27,9 +27,14 @@ from flowtt_torchrec.records import write_record
 METRICS_VERSION = 1
 
 
-def run(options: Options) -> None:
+def run(flags: dict[str, Any], given: Collection[str]) -> None:
+    """`given` names the `flags` that are no defaults."""
     world = World.from_environment()
-    with owned(options.output, world):
+    # This refuses bad flags before anything is written.
+    output = Options(**resumed_flags(flags, given, world.job)).output
+    with owned(output, world):
+        # The job's earlier ranks may have saved while it waited for the folder.
+        options = Options(**resumed_flags(flags, given, world.job))
         console = plain_console(quiet=world.rank > 0)
         train(options, world, console, console.print)
 
@@ -90,6 +95,8 @@ def train(
                 write_record(options.output / METRICS, METRICS_VERSION, metrics)
                 console.print(f"Wrote {options.output / METRICS}")
         if not keep_model:
+            if stepper.stop.received:
+                leave(stepper.stop.received)
             checkpoints.discard()
     return metrics
 

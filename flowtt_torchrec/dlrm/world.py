@@ -5,14 +5,19 @@ import contextlib
 import json
 import os
 import socket
+import time
+import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from flowtt_torchrec.dlrm.job import Job, agent_pid
 from flowtt_torchrec.errors import InputError
+
+_SECONDS_BETWEEN_ROLL_CALLS = 0.05
 
 
 class Seat(NamedTuple):
@@ -42,6 +47,9 @@ class World:
     hosts: tuple[str, ...] = ("",)
     gpu_indices: tuple[int, ...] = ()
     store: dist.Store | None = None
+    job: Job = field(default_factory=Job.here)
+    # The torchrun process that started this rank, if one did.
+    agent_pid: int | None = field(default_factory=agent_pid)
 
     @classmethod
     def from_environment(cls) -> "World":
@@ -52,8 +60,10 @@ class World:
             store, rank, size = next(dist.rendezvous("env://"))
         except ValueError as error:
             raise InputError(f"WORLD_SIZE is above 1, but the ranks cannot meet. {error}") from error
-        store = dist.PrefixStore(f"flowtt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        return cls.of([Seat(*each) for each in _exchange(store, rank, size, "seats", Seat.here())], rank, store)
+        store = _fresh_store(dist.PrefixStore("flowtt", store), rank, size)
+        seats = [Seat(*each) for each in _exchange(store, rank, size, Seat.here())]
+        views = [Job(*each) for each in _exchange(store, rank, size, Job.here())]
+        return replace(cls.of(seats, rank, store), job=Job.merged(views))
 
     @classmethod
     def of(cls, seats: Sequence[Seat], rank: int, store: dist.Store | None = None) -> "World":
@@ -86,15 +96,45 @@ class World:
             variables |= {"NCCL_SOCKET_IFNAME": "lo"} if self.local_size == self.size else {}
         return variables
 
-    def exchange(self, topic: str, value: Any) -> list[Any]:
-        """Every rank's `value`, as JSON holds it. It needs no process group, and a `topic` serves once."""
-        return [value] if self.store is None else _exchange(self.store, self.rank, self.size, topic, value)
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's `value`, as JSON holds it. It needs no process group."""
+        if self.store is None:
+            return [value]
+        return _exchange(self.store, self.rank, self.size, value)
 
     def barrier(self) -> None:
         dist.barrier(device_ids=[self.device.index] if self.device.type == "cuda" else None)
 
 
-def _exchange(store: dist.Store, rank: int, size: int, topic: str, value: Any) -> list[Any]:
+def _fresh_store(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of `store` that the living ranks agree on, and that no ranks before them have used.
+
+    torchrun keeps its store through a restart, and its count of restarts differs from node to node. So each rank leaves
+    a random ticket, and the first rank answers whatever tickets it finds, until every rank has arrived.
+    """
+    ticket = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"ticket/{rank}", ticket)
+        fresh = dist.PrefixStore(store.get(f"answer/{ticket}").decode(), store)
+        fresh.set(f"arrived/{rank}", "")
+        return fresh
+    fresh = dist.PrefixStore(ticket, store)
+    deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
+    absent = list(range(1, size))
+    while absent:
+        if time.monotonic() > deadline:
+            raise InputError(f"rank {absent[0]} of {size} did not start within {dist.default_pg_timeout}")
+        for other in absent:
+            if store.check([f"ticket/{other}"]):
+                store.set(f"answer/{store.get(f'ticket/{other}').decode()}", ticket)
+        time.sleep(_SECONDS_BETWEEN_ROLL_CALLS)
+        absent = [other for other in absent if not fresh.check([f"arrived/{other}"])]
+    return fresh
+
+
+def _exchange(store: dist.Store, rank: int, size: int, value: Any) -> list[Any]:
+    # Each rank counts its calls, so that no two exchanges share their keys.
+    topic = store.add(f"exchanges/{rank}", 1)
     store.set(f"{topic}/{rank}", json.dumps(value))
     values = [json.loads(store.get(f"{topic}/{other}")) for other in range(size)]
     # The first rank may host the store, so it does not leave before all have read.

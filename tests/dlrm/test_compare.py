@@ -20,8 +20,8 @@ from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.modules.config import table_bytes
 from tests.communities import communities, write_log
 from tests.data.avazu import write_avazu
-from tests.dlrm.doomed_job import signalling_at_step
-from tests.dlrm.runs import flowtt, job
+from tests.dlrm.doomed_job import signalling, signalling_at_step
+from tests.dlrm.runs import ROOT, flowtt, job
 
 ROWS = {"site_id": 1000, "device_id": 60_000, "device_ip": 60_000}
 FLAGS = ["--dataset", "table", "--label", "click", "--sparse", ",".join(ROWS), "--ratios", 20, "--seeds", 1]
@@ -77,6 +77,23 @@ def test_it_resumes_inside_a_run_and_repeats_none(finished, flags, tmp_path):
     assert results["runs"]["dense-seed0"]["logloss"] == pytest.approx(expected["dense-seed0"]["logloss"], abs=1e-5)
     with pytest.raises(SystemExit, match=r"holds another comparison.*--epochs was 1 and is now 2"):
         compare(output, *flags, "--epochs", 2)
+
+
+def test_a_training_run_under_its_output_is_left_alone(flags, tmp_path):
+    run = tmp_path / "runs" / "dense-seed0"
+    run.mkdir(parents=True)
+    shutil.copytree(ROOT / "tests/released/92f4351/table/checkpoints", run / "checkpoints")
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="dense-seed0 holds a checkpoint that is not this comparison's"):
+            compare(tmp_path, *flags)
+    assert (run / "checkpoints" / "step-5" / ".metadata").exists()
+
+
+def test_a_signal_after_a_runs_last_batch_stops_the_comparison(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(steps.Scores, "of", signalling(steps.Scores.of, 1, signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        compare(tmp_path, *flags)
+    assert [path.parts[-4] for path in tmp_path.rglob(".metadata")] == ["dense-seed0"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="limits the host's memory")

@@ -5,17 +5,19 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from filelock import FileLock
 
 from flowtt_torchrec import load_checkpoint
-from flowtt_torchrec.dlrm import steps
+from flowtt_torchrec.dlrm import checkpoints, steps
 from flowtt_torchrec.dlrm.model import build_model
 from flowtt_torchrec.dlrm.options import Options
+from flowtt_torchrec.dlrm.run_folder import read_latest
+from flowtt_torchrec.locks import locked
 from tests.data.logs import fields, text
 from tests.dlrm.doomed_job import signalling, signalling_at_step
 from tests.dlrm.runs import SMALL, job, job_environment, metrics, train
@@ -37,10 +39,10 @@ def kill(moment, output, ranks=1):
     assert not (output / "metrics.json").exists()
 
 
-def weights(output):
+def weights(output, step=10):
     model = build_model(Options(num_embeddings_per_feature=SMALL[1], tt_ranks=SMALL[3]))
     model.collection.to_empty(device="cpu")
-    load_checkpoint(output / "checkpoints" / "step-10", model, optimizer_state=False)
+    load_checkpoint(output / "checkpoints" / f"step-{step}", model, optimizer_state=False)
     return model.state_dict()
 
 
@@ -223,7 +225,7 @@ def test_another_programs_record_is_not_replaced(tmp_path, name):
 
 
 def test_a_second_job_on_one_output_is_refused(uninterrupted):
-    with FileLock(uninterrupted / ".flowtt-owner"), pytest.raises(SystemExit, match="another job is using"):
+    with locked(uninterrupted / ".flowtt-owner"), pytest.raises(SystemExit, match="another job is using"):
         train(uninterrupted, *FLAGS, "--overwrite")
     assert saved(uninterrupted) == ["step-10"]
 
@@ -233,6 +235,79 @@ def test_a_failed_run_leaves_no_result_of_the_one_that_it_overwrote(tmp_path, un
     with pytest.raises(SystemExit, match="diverged"):
         train(tmp_path / "run", *FLAGS, "--overwrite", "--sgd", "--learning-rate", "1e30")
     assert not (tmp_path / "run" / "metrics.json").exists()
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), 1e38], ids=["nan", "inf", "finite but overflowing"])
+@pytest.mark.parametrize("stopped", [False, True], ids=["at a save", "at a signal"])
+def test_a_step_that_diverges_does_not_replace_the_last_good_checkpoint(tmp_path, monkeypatch, value, stopped):
+    """The loss of that step is still finite."""
+    original = steps.Stepper.train
+
+    def diverging(self, loader, stretch):
+        loss, done = original(self, loader, stretch)
+        if done == (6 if stopped else 8):
+            for weight in self.model.module.dlrm.over_arch.parameters():
+                weight.data.fill_(value)
+            self.stop.agreed = signal.SIGTERM * stopped
+        return loss, done
+
+    monkeypatch.setattr(steps.Stepper, "train", diverging)
+    with pytest.raises(SystemExit, match=r"diverged in step [68], which is not saved"):
+        train(tmp_path, *FLAGS, "--background-saves")
+    assert saved(tmp_path) == ["step-4"]
+    assert all(weight.isfinite().all() for weight in weights(tmp_path, 4).values())
+
+
+def test_a_value_that_is_not_finite_is_not_saved_though_no_batch_shows_it(tmp_path, monkeypatch):
+    original = steps.Stepper.train
+
+    def diverging(self, loader, stretch):
+        loss, done = original(self, loader, stretch)
+        if done == 8:
+            self.optimizer.state[next(self.model.module.dlrm.over_arch.parameters())]["sum"][0] = float("inf")
+        return loss, done
+
+    monkeypatch.setattr(steps.Stepper, "train", diverging)
+    with pytest.raises(SystemExit, match="diverged in step 8"):
+        train(tmp_path, *FLAGS)
+    assert saved(tmp_path) == ["step-4"]
+
+
+@pytest.mark.parametrize("release", ["this", "92f4351"])
+def test_a_whole_checkpoint_that_latest_json_does_not_name_is_kept_and_resumed(killed, uninterrupted, capsys, release):
+    (killed / "checkpoints" / "latest.json").unlink()
+    if release != "this":
+        (killed / "checkpoints" / "written.json").write_text('{"format_version": 1, "folders": ["step-4"]}')
+    with pytest.raises(SystemExit, match="pass --resume, --overwrite"):
+        train(killed, *FLAGS)
+    train(killed, *FLAGS, "--resume")
+    assert "Resuming after step 4" in capsys.readouterr().out
+    assert_same_run(killed, uninterrupted)
+
+
+def test_a_job_that_fails_between_a_save_and_its_record_resumes_from_that_save(killed, uninterrupted, capsys):
+    original = checkpoints.write_record
+
+    def write_record(path, version, record):
+        if record.get("step") == 8:
+            raise OSError("the disk is full")
+        original(path, version, record)
+
+    with mock.patch.object(checkpoints, "write_record", write_record), pytest.raises(SystemExit, match="disk is full"):
+        train(killed, *FLAGS, "--resume")
+    assert read_latest(killed / "checkpoints")["folder"] == "step-8"
+    train(killed, *FLAGS, "--resume")
+    assert "Resuming after step 8" in capsys.readouterr().out
+    assert_same_run(killed, uninterrupted)
+
+
+def test_a_restarted_job_waits_for_its_earlier_ranks_to_leave(killed, uninterrupted, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    lock = locked(killed / ".flowtt-owner")
+    lock.__enter__()
+    threading.Timer(1, lock.__exit__, [None] * 3).start()
+    train(killed, *FLAGS)
+    assert_same_run(killed, uninterrupted)
 
 
 def test_a_damaged_checkpoint_is_refused_and_kept(tmp_path, uninterrupted):

@@ -15,11 +15,12 @@ from flowtt_torchrec.dlrm.compare.report import results_table, write_plot
 from flowtt_torchrec.dlrm.console import plain_console
 from flowtt_torchrec.dlrm.options import Embedding, Options
 from flowtt_torchrec.dlrm.run_folder import (
+    CHECKPOINTS,
     FORMAT_VERSION,
     check_settings,
     is_requeued,
-    job_names,
     owned,
+    read_latest,
     refuse_foreign,
     settings_of,
 )
@@ -83,11 +84,12 @@ class _Journal:
 
     def __init__(self, base: Options, world: World, settings: dict[str, Any]) -> None:
         self._path, self._writes, self._settings = base.output / RESULTS, world.rank == 0, settings
+        self._job = world.job
         refuse_foreign(self._path, "runs")
         saved = read_record(self._path, FORMAT_VERSION) if self._path.exists() else {}
         if not saved and (base.output / PLOT).exists():
             refuse_foreign(base.output / PLOT, "runs")
-        if base.overwrite and not is_requeued(saved):
+        if base.overwrite and not is_requeued(saved, world.job):
             saved = {}
         if saved:
             refusal = f"{self._path} holds another comparison; pass --overwrite or another --output"
@@ -97,8 +99,8 @@ class _Journal:
 
     def write(self, **conclusions: Any) -> None:
         if self._writes:
-            record = {"settings": self._settings, "job": job_names(), "begun": sorted(self.begun), "runs": self.runs}
-            write_record(self._path, FORMAT_VERSION, record | conclusions)
+            record = {"settings": self._settings, "begun": sorted(self.begun), "runs": self.runs}
+            write_record(self._path, FORMAT_VERSION, record | self._job.fields() | conclusions)
             if not conclusions:
                 self._path.with_name(PLOT).unlink(missing_ok=True)
 
@@ -106,11 +108,20 @@ class _Journal:
 def _take_turn(candidate: Candidate, seed: int, journal: _Journal, world: World, console: Console, title: str) -> None:
     name, started = f"{candidate.key}-seed{seed}", time.perf_counter()
     if not (is_done := name in journal.runs):
-        resume, output = name in journal.begun, candidate.options.output / "runs" / name
-        options = dataclasses.replace(candidate.options, output=output, seed=seed, resume=resume, overwrite=not resume)
-        journal.begun.add(name)
-        journal.write()
-        result = _trained(options, world, _throttled(lambda text: console.print(f"{title}, seed {seed}: {text}")))
+        output = candidate.options.output / "runs" / name
+        resume = name in journal.begun
+        with owned(output, world):
+            if not resume and not candidate.options.overwrite and read_latest(output / CHECKPOINTS):
+                raise InputError(
+                    f"{output} holds a checkpoint that is not this comparison's: move it, or pass --overwrite or "
+                    "another --output"
+                )
+            journal.begun.add(name)
+            journal.write()
+            options = dataclasses.replace(
+                candidate.options, output=output, seed=seed, resume=resume, overwrite=not resume
+            )
+            result = _trained(options, world, _throttled(lambda text: console.print(f"{title}, seed {seed}: {text}")))
         journal.begun.remove(name)
         if isinstance(result, str):
             candidate.obstacle = result
@@ -131,7 +142,6 @@ def _take_turn(candidate: Candidate, seed: int, journal: _Journal, world: World,
 def _trained(options: Options, world: World, on_step: Callable[[str], None]) -> dict[str, Any] | str:
     """The run's figures, or why there are none."""
     release_memory()
-    options.output.mkdir(parents=True, exist_ok=True)
     try:
         metrics = train(options, world, plain_console(quiet=True), on_step, keep_model=False)
     except DoesNotFit as error:
