@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
+from torchrec import KeyedJaggedTensor
 from torchrec.distributed.types import ShardedTensor
 from torchrec.optim import RowWiseAdagrad, WarmupOptimizer, WarmupPolicy, WarmupStage
 from torchrec.optim.keyed import KeyedOptimizerWrapper
 
-from flowtt_torchrec import load_checkpoint, save_checkpoint
+from flowtt_torchrec import TTEmbeddingBagCollection, load_checkpoint, save_checkpoint
 from flowtt_torchrec.distributed.checkpoint import save_load
 from tests.distributed import models
 from tests.distributed.models import ADAGRAD, Model, dense, mixed_tables, tt
@@ -202,6 +204,40 @@ def test_later_format_versions_are_refused(tmp_path, monkeypatch):
         save_checkpoint(tmp_path, model)
     with pytest.raises(ValueError, match="format version 2"):
         load_checkpoint(tmp_path, model)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.Adam, {}),
+        (torch.optim.SGD, {"momentum": 0.9}),
+        (torch.optim.RMSprop, {}),
+        (torch.optim.Adagrad, {}),
+    ],
+)
+def test_loading_drops_the_optimizer_state_that_was_not_there_at_the_save(tmp_path, kind, options, in_backward):
+    bags = TTEmbeddingBagCollection([tt("item", 999), dense("user", 99)])
+    ids = torch.arange(8)
+    features = KeyedJaggedTensor(["item", "user"], ids, lengths=torch.ones_like(ids))
+    optimizers = []
+    if in_backward:
+        apply_optimizer_in_backward(kind, bags.parameters(), {"lr": 0.01, **options})
+    else:
+        optimizers.append(kind(bags.parameters(), lr=0.01, **options))
+
+    def rows_after_training():
+        for _ in range(3):
+            (bags(features).values() - 1).square().sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        return bags(features).values().detach()
+
+    save_checkpoint(tmp_path, bags, optimizers)
+    first = rows_after_training()
+    load_checkpoint(tmp_path, bags, optimizers)
+    assert rows_after_training().equal(first)
 
 
 def test_warmup_continues_where_it_was(tmp_path):

@@ -4,7 +4,7 @@ The same dense table is updated by FBGEMM under one plan and by `torch.optim` un
 differently. A checkpoint uses FBGEMM's names.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +67,8 @@ class Slot:
         if not values and not isinstance(self.optimizer, FusedOptimizer):
             # Most optimizers make their state in the first step.
             return {key: reader.empty(key, self._device_of(kind)) for kind, key in saved.items()}
+        if self.is_dense_table and not saved and self._starts_without_state():
+            return {}
         # Some rules have a step count only in torch.optim, and older checkpoints lack FBGEMM's.
         if self.is_dense_table and (values.keys() ^ saved.keys()) - {"step"}:
             raise self._mismatch(f"the optimizer state {sorted(saved)}", str(sorted(values)))
@@ -87,6 +89,24 @@ class Slot:
             new["step"] = torch.tensor(float(new.get("step", 0)), device=self._device_of("step"))
         if new:
             self.optimizer.state.setdefault(self.parameter, {}).update(new)
+
+    def drop_unsaved(self, rule: str | None, saved: Collection[str]) -> None:
+        """Drop the kinds of state that have come into being since the save, as most do in the first step."""
+        if self.is_dense_table:
+            is_comparable = not saved and self._starts_without_state()
+        else:
+            is_comparable = rule is not None and not isinstance(self.optimizer, FusedOptimizer)
+        if not is_comparable:
+            return
+        state = self.optimizer.state.get(self.parameter, {})
+        for kind in list(state):
+            if kind.rpartition(".")[2] not in saved:
+                del state[kind]
+
+    def _starts_without_state(self) -> bool:
+        """Of a dense table. FBGEMM and the Adagrads make its state when they are built."""
+        state = self.optimizer.state.get(self.parameter, {})
+        return not isinstance(self.optimizer, FusedOptimizer) and "sum" not in state
 
     def _device_of(self, kind: str) -> torch.device:
         on_device = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)

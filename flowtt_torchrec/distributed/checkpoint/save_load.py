@@ -147,7 +147,9 @@ def load_checkpoint(
     state.update({key: values[f"model.{prefix}{key}"] for key in state})
     model.load_state_dict(state)
     for slot in slots:
-        keys = saved[f"optimizer.{prefix}{slot.name}"]
+        name = prefix + slot.name
+        keys = saved[f"optimizer.{name}"]
+        slot.drop_unsaved(header["optimizer_classes"].get(name), keys)
         slot.adopt({kind: values[key] for kind, key in keys.items() if key in values})
     for each in optimizers:
         if isinstance(each, KeyedOptimizer):
