@@ -1,6 +1,6 @@
 """A small self-attention model that predicts each user's next item, on a sharded TorchRec `EmbeddingCollection`.
 
-    torchx run -s local_cwd dist.ddp -j 1x2 --script examples/next_item.py -- LOG [--ratio 10]
+    torchx run -s local_cwd dist.ddp -j 1x2 --script examples/next_item.py -- LOG [--columns user,item] [--ratio 10]
 
 LOG is any interaction log that `flowtt train` reads. Without `--ratio` the model is stock TorchRec. A user's last item
 is the test, and the one before it chooses the epoch.
@@ -85,6 +85,7 @@ def recall(model: nn.Module, sequences: list[Tensor], items: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("log", type=Path)
+    parser.add_argument("--columns", help="those of a log without a header, as in user,item")
     parser.add_argument("--ratio", type=float, help="make the item table TT cores, this many times smaller")
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--table-rate", type=float, default=0.05, help="of the item table's Adagrad")
@@ -98,7 +99,7 @@ def main() -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(options.seed * ranks + rank)
 
-    log = Sequences.of(read_interactions(options.log))
+    log = Sequences.of(read_interactions(options.log, options.columns))
     items, by_user = (
         len(log.item_rows),
         torch.from_numpy(log.item_rows[log.items]).split(np.bincount(log.users).tolist()),

@@ -33,7 +33,7 @@ def test_each_example_learns(script, sizes):
 def test_the_next_item_model_learns_under_torchx(tmp_path, flags, megabytes):
     """Each user goes through one of 200 cycles of 10 items. Chance would find the next in one case of 200."""
     lines = (f"u{user} i{user % 200}_{(user // 200 + step) % 10}\n" for user in range(2000) for step in range(7))
-    (log := tmp_path / "log.txt").write_text("".join(lines))
+    (log := tmp_path / "log.txt").write_text("user item\n" + "".join(lines))
     ranks = 1 if torch.cuda.device_count() == 1 else 2
     command = [sys.executable, "-m", "torchx.cli.main", "run", "-s", "local_cwd", "dist.ddp", "-j", f"1x{ranks}"]
     command += ["--script", str(ROOT / "examples" / "next_item.py"), "--", str(log), "--epochs", "8", *flags]

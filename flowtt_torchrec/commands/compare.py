@@ -1,5 +1,6 @@
 """`flowtt compare`."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from flowtt_torchrec.commands.train import given_flags, hush_torchrec, take_flags
-from flowtt_torchrec.dlrm.options import Options
+from flowtt_torchrec.dlrm.options import Options, stored_reader_version
 from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.records import read_record
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ def compare(context: Context, ratios: str, seeds: int, hot_share: float, toleran
 
     It takes the flags of flowtt train. Run it again to resume, or to add ratios or seeds.
     """
-    from flowtt_torchrec.dlrm.compare.run import run
+    from flowtt_torchrec.dlrm.compare.run import RESULTS, run
 
     hush_torchrec()
     given = given_flags(context)
@@ -44,7 +46,19 @@ def compare(context: Context, ratios: str, seeds: int, hot_share: float, toleran
         raise InputError("--tolerance and --hot-share must be numbers")
     numbers += [flags["tt_ratio"]] * ("tt_ratio" in given)
     del flags["tt_ratio"], flags["embedding"]
+    if flags["reader_version"] is None and not flags["overwrite"]:
+        flags["reader_version"] = _begun_with(flags["output"] / RESULTS)
     run(Options(**flags), given, numbers, hot_share, seeds, tolerance)
+
+
+def _begun_with(results: Path) -> int | None:
+    """The reader's version in the comparison that has these `results`, if one has begun."""
+    from flowtt_torchrec.dlrm.run_folder import FORMAT_VERSION
+
+    # A file that is not a comparison's is refused when the comparison starts.
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, InputError, KeyError):
+        return stored_reader_version(read_record(results, FORMAT_VERSION)["settings"])
+    return None
 
 
 take_flags(compare, _Flags, Options)

@@ -14,7 +14,7 @@ from flowtt_torchrec.errors import InputError
 
 @dataclass(frozen=True)
 class _Flags:
-    data: Annotated[Path, Option(help="A click log: CSV, TSV, Parquet or TorchRec's .npy files, or a folder.")]
+    data: Annotated[Path, Option(help="A click log: text, Parquet or NumPy arrays, or a folder.")]
     output: Annotated[Path, Option(help="Folder for the converted rows; give it to flowtt train as --data.")]
     overwrite: Annotated[bool, Option("--overwrite", help="Discard rows of other files in --output.")] = False
     dataset: Annotated[Dataset, Option(help="The kind of --data: criteo or table.")] = Dataset.criteo
@@ -31,16 +31,22 @@ def prepare(context: Context, **flags: Any) -> None:
     if preparation.is_prepared(data):
         raise InputError(f"{data} is prepared already; give it to flowtt train as --data")
     with console.status("Reading") as status:
-        how = options.output, lambda done: status.update(f"Reading: {done:,} rows"), options.overwrite
+
+        def report(done: int) -> None:
+            status.update(f"Reading: {done:,} rows")
+
+        how = options.output, report, options.overwrite, options.reading
         if options.dataset == Dataset.table:
             table = preparation.prepare_table(data, options.schema, *how)
             rows, size = table.rows, table.rows.nbytes + table.hashes.nbytes
             console.print(table.describe())
         else:
-            size = (rows := preparation.prepare(data, *how)).nbytes
+            rows = preparation.prepare(data, *how)
+            size = rows.nbytes
     seconds = time.perf_counter() - started
     console.print(f"{len(rows):,} rows, {size / 1e6:,.1f} MB, are ready in {options.output} after {seconds:.1f} s")
 
 
-_NOT_TAKEN = {field.name for field in fields(Options)} - {*TABLE_ONLY, *(field.name for field in fields(_Flags))}
+_TAKEN = {"columns", "reader_version", *TABLE_ONLY, *(field.name for field in fields(_Flags))}
+_NOT_TAKEN = {field.name for field in fields(Options)} - _TAKEN
 take_flags(prepare, _Flags, Options, without=_NOT_TAKEN)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torchrec.streamable import Pipelineable
 
-from flowtt_torchrec.data.criteo import COLUMNS, DENSE_NAMES, SPARSE_NAMES
+from flowtt_torchrec.data.criteo import DENSE_NAMES, words_of
 from flowtt_torchrec.data.features import SparseFeatures, dense_features, sparse_features
 from flowtt_torchrec.data.interactions.examples import ExampleLoader
 from flowtt_torchrec.data.loader import ClickBatch, Loader
@@ -28,7 +28,7 @@ BLOCK_STEPS, BLOCK_IDS = 16, 2**22
 class StepBlock:
     """The rows of consecutive steps of one size."""
 
-    # The bytes of `criteo.ROW`, as `[steps, rows, 40]` float32.
+    # The bytes of the rows, as `[steps, rows, words]` float32.
     words: Tensor
     features: SparseFeatures
     # The first `real[step]` rows have this weight, and the others are padding.
@@ -39,7 +39,8 @@ class StepBlock:
     def on(self, device: torch.device, non_blocking: bool) -> list[ClickBatch]:
         if device not in self._batches:
             words = self.words.to(device, non_blocking=non_blocking)
-            labels, counts, categories = words.split_with_sizes([1, len(DENSE_NAMES), len(SPARSE_NAMES)], dim=2)
+            ids = words.shape[2] - 1 - len(DENSE_NAMES)
+            labels, counts, categories = words.split_with_sizes([1, len(DENSE_NAMES), ids], dim=2)
             sparse = sparse_features(self.features, categories.view(torch.int32))
             weights = [_weights(words.shape[1], real, self.weight, words.device) for real in self.real]
             self._batches[device] = list(map(ClickBatch, dense_features(counts), sparse, labels[..., 0], weights))
@@ -70,7 +71,7 @@ def feed(loader: Loader | ExampleLoader, steps: range, device: torch.device) -> 
 
 
 def raw_batches(loader: Loader, features: SparseFeatures, steps: range, pin_memory: bool) -> Iterator[RawBatch]:
-    words = np.asarray(loader.rows).view(np.float32).reshape(-1, len(COLUMNS))
+    words = words_of(loader.rows).view(np.float32)
 
     # On the caller's thread: pinning on another would open a context on GPU 0.
     def allocate() -> Iterator[tuple[StepBlock, np.ndarray, np.ndarray]]:
@@ -78,7 +79,7 @@ def raw_batches(loader: Loader, features: SparseFeatures, steps: range, pin_memo
             count = min(max(BLOCK_IDS // (size * sum(features.bag_sizes)), 1), BLOCK_STEPS)
             while taken := list(itertools.islice(shares, count)):
                 positions, real = zip(*taken, strict=True)
-                buffer = torch.empty(len(taken), size, len(COLUMNS), dtype=torch.float32, pin_memory=pin_memory)
+                buffer = torch.empty(len(taken), size, words.shape[1], dtype=torch.float32, pin_memory=pin_memory)
                 yield StepBlock(buffer, features, real, loader.row_weight), buffer.numpy(), np.stack(positions)
 
     # One call, which releases the GIL while it waits for the disk. In its default mode it would copy twice.

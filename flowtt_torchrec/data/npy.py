@@ -1,6 +1,6 @@
-"""Streams Criteo rows from the `_dense`, `_sparse` and `_labels` arrays that TorchRec's `tsv_to_npys` writes."""
+"""Streams Criteo rows from the arrays that TorchRec's `tsv_to_npys` writes, or from MLPerf's, which have bags."""
 
-import re
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -9,54 +9,91 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES, Block, to_rows
+from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES, Block, row_type
+from flowtt_torchrec.data.criteo_values import to_rows
+from flowtt_torchrec.data.multi_hot import Bags, open_bags
+from flowtt_torchrec.data.sources import parts_of
+from flowtt_torchrec.data.values import Clicks
 from flowtt_torchrec.errors import InputError, warn
 
-BLOCK_ROWS = _OFFSET_ROWS = 65_536
+# A block has at most this many rows, and this many ids.
+BLOCK_ROWS = 65_536
+_BLOCK_IDS = 2**22
+_OFFSET_ROWS = 65_536
 # TorchRec stores log(count - least + 2), with the least count of the file. In the Terabyte set that is -1.
 LOG_OFFSET = 3
-_WIDTHS = {"labels": 1, "dense": len(DENSE_NAMES), "sparse": len(SPARSE_NAMES)}
 
 
-def triple(path: Path) -> list[Path]:
-    """The labels, dense and sparse files, given any one of them."""
-    match = re.fullmatch(r"(.*)(?:labels|dense|sparse)\.npy", path.name)
-    if not match:
-        raise InputError(f"{path}: an array's name must end in labels.npy, dense.npy or sparse.npy")
-    paths = [path.with_name(f"{match[1]}{part}.npy") for part in _WIDTHS]
-    for part, other in zip(_WIDTHS, paths, strict=True):
-        if not other.is_file():
-            raise InputError(f"{path}: its {part} file, {other.name}, is missing")
-    return paths
-
-
-def read_npy(path: Path, skip: int = 0, scoring: bool = False) -> Iterator[Block]:
-    """Yield blocks of rows, each with the number of rows read so far, after the first `skip` rows."""
-    widths = dict(zip(triple(path), _WIDTHS.values(), strict=True))
-    labels_path, dense_path, _ = widths
-    lengths = {file.name: len(_mapped(file, width)) for file, width in widths.items()}
-    if len(set(lengths.values())) > 1:
-        raise InputError(f"{path}: the arrays differ in their numbers of rows: {lengths}")
-    offset = _offset(dense_path)
-    for start in range(skip, lengths[path.name], BLOCK_ROWS):
-        # Mapped anew for each block, so that the pages already read are let go.
-        labels, dense, sparse = (_mapped(file, width)[start : start + BLOCK_ROWS] for file, width in widths.items())
-        has_labels = bool((labels != -1).any())
-        if not has_labels and not scoring:
+def read_arrays(path: Path, skip: int = 0, scoring: bool = False) -> Iterator[Block]:
+    """Yield the blocks after the first `skip` rows of the triple that `path` belongs to."""
+    labels_path, dense_path, sparse_path = parts_of(path)
+    with contextlib.ExitStack() as stack:
+        bags = None
+        block_rows = BLOCK_ROWS
+        if sparse_path.suffix == ".npz":
+            bags = stack.enter_context(open_bags(sparse_path))
+            block_rows = min(BLOCK_ROWS, _BLOCK_IDS // sum(bags.sizes) + 1)
+            bags.skip(skip)
+        count = _count_rows(labels_path, dense_path, sparse_path, bags)
+        has_labels = _has_labels(labels_path)
+        if count and not has_labels and not scoring:
             raise InputError(f"{labels_path}: all -1, which TorchRec writes for a test set without labels")
-        columns = [
-            *(labels.T if has_labels else ()),
-            *(_shifted_counts(dense, dense_path, start) - offset).T,
-            *sparse.T,
-        ]
-        rows = to_rows(list(map(pa.array, columns)), partial(_locate, path, start), scoring)
-        yield Block(rows, start + len(rows), has_labels)
+        offset = _offset(dense_path)
+        clicks = Clicks("label")
+        for start in range(skip, count, block_rows):
+            # Mapped anew for each block, so that the pages already read are let go.
+            part = slice(start, start + block_rows)
+            counts = _shifted_counts(_mapped(dense_path, len(DENSE_NAMES))[part], dense_path, start) - offset
+            if bags is None:
+                categories = _mapped(sparse_path, len(SPARSE_NAMES))[part]
+            else:
+                categories = np.zeros((len(counts), len(SPARSE_NAMES)), np.uint32)
+            columns = [*counts.T, *categories.T]
+            if has_labels:
+                columns.insert(0, _mapped(labels_path, 1)[part, 0])
+            locate = partial(_locate, path, start)
+            rows = to_rows([_as_arrow(column) for column in columns], locate, scoring)
+            rows["label"] = clicks.binary(rows["label"], locate)
+            if bags is not None:
+                rows = _with_bags(rows, bags)
+            yield Block(rows, has_labels)
+
+
+def _count_rows(labels_path: Path, dense_path: Path, sparse_path: Path, bags: Bags | None) -> int:
+    lengths = {
+        labels_path.name: len(_mapped(labels_path, 1)),
+        dense_path.name: len(_mapped(dense_path, len(DENSE_NAMES))),
+        sparse_path.name: bags.rows if bags else len(_mapped(sparse_path, len(SPARSE_NAMES))),
+    }
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"{labels_path}: the arrays differ in their numbers of rows: {lengths}")
+    return lengths[labels_path.name]
+
+
+def _has_labels(path: Path) -> bool:
+    starts = range(0, len(_mapped(path, 1)), BLOCK_ROWS)
+    return any((_mapped(path, 1)[start : start + BLOCK_ROWS] != -1).any() for start in starts)
+
+
+def _as_arrow(column: np.ndarray) -> pa.Array:
+    """Arrow takes only this machine's byte order."""
+    return pa.array(column.astype(column.dtype.newbyteorder("="), copy=False))
+
+
+def _with_bags(rows: np.ndarray, bags: Bags) -> np.ndarray:
+    """`rows` with the next bags in place of their categories."""
+    wide = np.empty(len(rows), row_type(bags.sizes))
+    wide["label"] = rows["label"]
+    wide["dense"] = rows["dense"]
+    for name, ids in zip(SPARSE_NAMES, bags.read(len(rows)), strict=True):
+        wide["sparse"][name] = ids
+    return wide
 
 
 def _mapped(path: Path, width: int) -> np.ndarray:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
+    except (OSError, EOFError, ValueError) as error:
         raise InputError(f"{path}: not an array of numbers, or cut short: {error}") from error
     if array.shape == (array.size,) and width == 1:
         array = array.reshape(-1, 1)  # type: ignore[assignment]

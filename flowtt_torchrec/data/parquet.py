@@ -1,31 +1,70 @@
-"""Streams Criteo rows from Parquet."""
+"""Reads a Parquet file in blocks of bounded size."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet
 
-from flowtt_torchrec.data.columns import parquet_fields, parquet_names
-from flowtt_torchrec.data.criteo import COLUMNS, Block, find_columns, find_id, to_rows
+from flowtt_torchrec.data.fields import Fields
+from flowtt_torchrec.data.lines import reading
 
-
-def read_parquet(path: Path, skip: int = 0, scoring: bool = False) -> Iterator[Block]:
-    """Yield blocks of rows, each with the number of rows read so far, after the first `skip` rows."""
-    all_names = parquet_names(path)
-    names = [all_names[index] for index in find_columns(all_names, str(path), scoring)]
-    id_names = [all_names[index]] if scoring and (index := find_id(all_names)) is not None else []
-    for fields in parquet_fields(path, names + id_names):
-        first, position = max(fields.rows_before, skip), fields.rows_before + len(fields.columns[0])
-        if first < position:
-            unread = [column[first - fields.rows_before :] for column in fields.columns]
-            rows = to_rows(unread[: len(names)], partial(_locate, path, first), scoring)
-            yield Block(rows, position, len(names) == len(COLUMNS), *map(_ids, unread[len(names) :]))
+SUFFIXES = (".parquet", ".pq")
+# A block ends when it reaches either. Rows differ in size, so it is put together from smaller batches.
+BLOCK_ROWS = 32_768
+BLOCK_BYTES = 2**23
+_BATCH_ROWS = 8192
+# Each id of a list takes far more memory in the later steps than it does here.
+_LIST_BLOCK_BYTES = 2**21
+_LIST_BATCH_ROWS = 256
 
 
-def _ids(column: pa.Array) -> pa.Array:
-    return column if pa.types.is_integer(column.type) else column.cast(pa.string())
+def parquet_names(path: Path) -> list[str]:
+    with reading(path), pyarrow.parquet.ParquetFile(path) as file:
+        return list(file.schema_arrow.names)
 
 
-def _locate(path: Path, first: int, index: int) -> str:
-    return f"{path}, row {first + index + 1}"
+def parquet_blocks(path: Path, names: Sequence[str]) -> Iterator[Fields]:
+    """The columns called `names`."""
+
+    def split(fields: Fields) -> list[pa.Array]:
+        return [fields.stored[name].combine_chunks() for name in names]
+
+    done = 0
+    for table in _tables(path, list(dict.fromkeys(names))):
+        yield Fields(path, done, table, split)
+        done += len(table)
+
+
+def _tables(path: Path, names: list[str]) -> Iterator[pa.Table]:
+    # Pre-buffering keeps all that it has read, and without a buffer size a whole row group is read at once.
+    options = {"pre_buffer": False, "buffer_size": 2**20, "page_checksum_verification": True}
+    with reading(path), pyarrow.parquet.ParquetFile(path, **options) as file:
+        types = [field.type for field in file.schema_arrow if field.name in names]
+        batch_rows = _BATCH_ROWS
+        most_bytes = BLOCK_BYTES
+        if any(map(pa.types.is_nested, types)):
+            batch_rows = _LIST_BATCH_ROWS
+            most_bytes = _LIST_BLOCK_BYTES
+        has_dictionaries = any(map(pa.types.is_dictionary, types))
+        batches = []
+        rows = size = 0
+        for batch in file.iter_batches(min(batch_rows, BLOCK_ROWS), columns=names, use_threads=False):
+            if has_dictionaries:
+                batch = pa.record_batch([decoded(column) for column in batch.columns], batch.schema.names)
+            batches.append(batch)
+            rows += len(batch)
+            size += batch.get_total_buffer_size()
+            if rows >= BLOCK_ROWS or size >= most_bytes:
+                yield pa.Table.from_batches(batches)
+                batches = []
+                rows = size = 0
+        if rows:
+            yield pa.Table.from_batches(batches)
+
+
+def decoded(column: pa.Array) -> pa.Array:
+    """A data frame's categorical column as its values."""
+    if pa.types.is_dictionary(column.type):
+        return column.dictionary_decode()
+    return column

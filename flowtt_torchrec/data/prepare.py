@@ -1,7 +1,7 @@
 """Converts a click log into memory-mapped rows, in bounded memory, resuming if interrupted.
 
-The prepared folder holds `rows.bin`, and `manifest.json`, which says how much of it is valid. Criteo's rows are
-`criteo.ROW`, in format 1. Those of any other table are `Schema.row`, in format 2, and their ids are in `hashes.bin`.
+The prepared folder holds `rows.bin` and its manifest. Criteo's rows are those of `criteo.row_type`. Those of any other
+table are `Schema.row`, and their ids are in `hashes.bin`.
 """
 
 import contextlib
@@ -9,20 +9,21 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
-from flowtt_torchrec.data.criteo import ROW
-from flowtt_torchrec.data.sources import list_files, parts_of, read_blocks
-from flowtt_torchrec.data.table import Census, Schema, read_table
-from flowtt_torchrec.errors import InputError
-from flowtt_torchrec.records import read_record, write_record
+from flowtt_torchrec.data.census import Census
+from flowtt_torchrec.data.criteo import stored_bag_sizes
+from flowtt_torchrec.data.criteo_reader import read_criteo
+from flowtt_torchrec.data.manifest import MANIFEST, ROWS, Manifest
+from flowtt_torchrec.data.sources import list_files, stamps
+from flowtt_torchrec.data.table import Schema, read_table
+from flowtt_torchrec.data.tabular import DEFAULT_READING, Reading
+from flowtt_torchrec.errors import InputError, warn
+from flowtt_torchrec.locks import locked
 
-CRITEO_VERSION, TABLE_VERSION = 1, 2
-_MANIFEST, _ROWS, _HASHES, LOCK = "manifest.json", "rows.bin", "hashes.bin", ".flowtt-lock"
-_HASH = np.dtype("<u8")
+LOCK = ".flowtt-lock"
 Progress = Callable[[int], None]
 
 
@@ -40,103 +41,82 @@ class PreparedTable(NamedTuple):
         return "\n".join(f"{name}: about {count:,} different ids, {size:.3g} to a row" for name, count, size in found)
 
 
-@dataclasses.dataclass
-class _Manifest:
-    # Path, size and modification time of each file.
-    sources: list[list[str | int]]
-    rows: int = 0
-    files_done: int = 0
-    # Lines or rows done, in the next file.
-    position: int = 0
-    finished: bool = False
-    # The fields of a table's `Schema`, and for each sparse column its number of ids and its `Census`.
-    table: dict[str, Any] | None = None
-    ids: list[int] = dataclasses.field(default_factory=list)
-    censuses: list[str] = dataclasses.field(default_factory=list)
-
-    @classmethod
-    def read(cls, folder: Path) -> "_Manifest":
-        try:
-            return cls(**read_record(folder / _MANIFEST, CRITEO_VERSION, TABLE_VERSION))
-        except TypeError as error:
-            raise InputError(f"{folder / _MANIFEST}: not the manifest of prepared rows") from error
-
-    def write(self, folder: Path) -> None:
-        fields = dataclasses.asdict(self)
-        if self.table is None:
-            del fields["table"], fields["ids"], fields["censuses"]
-        write_record(folder / _MANIFEST, TABLE_VERSION if self.table else CRITEO_VERSION, fields)
-
-    @property
-    def schema(self) -> Schema | None:
-        if self.table is None:
-            return None
-        table = self.table
-        return Schema(table["label"], tuple(table["dense"]), tuple(table["sparse"]), table["separator"])
-
-    @property
-    def arrays(self) -> dict[str, tuple[np.dtype, int]]:
-        """The type and the valid length of each file."""
-        if self.schema is None:
-            return {_ROWS: (ROW, self.rows)}
-        return {_ROWS: (self.schema.row, self.rows), _HASHES: (_HASH, sum(self.ids))}
-
-    def shortfall(self, folder: Path) -> str | None:
-        for name, (kind, count) in self.arrays.items():
-            stored = (folder / name).stat().st_size // kind.itemsize if (folder / name).exists() else 0
-            if stored < count:
-                return f"{folder / name}: cut short, at {stored:,} of {count:,} {name.removesuffix('.bin')}"
-        return None
-
-
-def prepare(data: Path, folder: Path, on_progress: Progress = lambda rows: None, overwrite: bool = True) -> np.ndarray:
+def prepare(
+    data: Path,
+    folder: Path,
+    on_progress: Progress = lambda rows: None,
+    overwrite: bool = True,
+    reading: Reading = DEFAULT_READING,
+) -> np.ndarray:
     """The Criteo rows of the file or folder `data`, converted into `folder` unless they are there already.
 
     Any number of processes may call this at once; one converts while the others wait. `data` may itself be
     a prepared folder. Without `overwrite`, rows in `folder` that came from other paths are an error.
     """
-    with _converted(data, None, folder, on_progress, overwrite) as ready:
+    with _converted(data, None, folder, on_progress, overwrite, reading) as ready:
         return open_prepared(ready)
 
 
 def prepare_table(
-    data: Path, schema: Schema, folder: Path, on_progress: Progress = lambda rows: None, overwrite: bool = True
+    data: Path,
+    schema: Schema,
+    folder: Path,
+    on_progress: Progress = lambda rows: None,
+    overwrite: bool = True,
+    reading: Reading = DEFAULT_READING,
 ) -> PreparedTable:
     """As `prepare`, for the columns that `schema` names."""
-    with _converted(data, schema, folder, on_progress, overwrite) as ready:
+    with _converted(data, schema, folder, on_progress, overwrite, reading) as ready:
         return open_table(ready, schema)
 
 
 def is_prepared(folder: Path) -> bool:
-    return (folder / _MANIFEST).is_file() and (folder / _ROWS).is_file()
+    return (folder / MANIFEST).is_file() and (folder / ROWS).is_file()
 
 
 def prepared_schema(folder: Path) -> Schema:
-    if schema := _Manifest.read(folder).schema:
-        return schema
-    raise InputError(f"{folder} holds Criteo's rows, which need --dataset criteo")
+    schema = Manifest.read(folder).schema
+    if schema is None:
+        raise InputError(f"{folder} holds Criteo's rows, which need --dataset criteo")
+    return schema
+
+
+def check_reader_version(folder: Path, version: int) -> None:
+    """Raise if the prepared rows may have other ids than a run whose reader has `version` would give their values."""
+    manifest = Manifest.read(folder)
+    if manifest.suits(version):
+        return
+    problem = f"{folder} was prepared by version {manifest.reader_version} of the reader, and the run has {version}"
+    remedy = f"Give the source files, or prepare them again with --reader-version {version}"
+    if manifest.checksums is not None:
+        raise InputError(f"{problem}, which may give some of its values other ids. {remedy}")
+    # The earlier formats do not say whether any value is one of the few that the versions disagree on.
+    warn(f"{problem}. If it had ids such as NA, True or 31.00, they are not the run's. {remedy}")
 
 
 def open_prepared(folder: Path) -> np.ndarray:
-    if (manifest := _Manifest.read(folder)).schema:
+    manifest = Manifest.read(folder)
+    if manifest.schema:
         raise InputError(f"{folder} holds a table's rows, which need --dataset table")
     return _mapped(folder, manifest)[0]
 
 
 def open_table(folder: Path, schema: Schema) -> PreparedTable:
-    if (stored := prepared_schema(folder)) != schema:
+    stored = prepared_schema(folder)
+    if stored != schema:
         raise InputError(f"{folder} was prepared with {stored}, not with {schema}")
-    manifest = _Manifest.read(folder)
+    manifest = Manifest.read(folder)
     rows, hashes = _mapped(folder, manifest)
     distinct = [Census(saved).estimate() for saved in manifest.censuses]
     return PreparedTable(schema, rows, hashes, distinct, [count / manifest.rows for count in manifest.ids])
 
 
-def _mapped(folder: Path, manifest: _Manifest) -> list[np.ndarray]:
+def _mapped(folder: Path, manifest: Manifest) -> list[np.ndarray]:
     if not manifest.finished or manifest.rows == 0:
         raise InputError(f"{folder}: its preparation stopped after {manifest.rows:,} rows; run flowtt prepare again")
-    if shortfall := manifest.shortfall(folder):
-        raise InputError(shortfall)
+    damage = manifest.damage(folder)
+    if damage:
+        raise InputError(damage)
     return [
         np.memmap(folder / name, kind, mode="r", shape=count) if count else np.empty(0, kind)
         for name, (kind, count) in manifest.arrays.items()
@@ -145,7 +125,7 @@ def _mapped(folder: Path, manifest: _Manifest) -> list[np.ndarray]:
 
 @contextlib.contextmanager
 def _converted(
-    data: Path, schema: Schema | None, folder: Path, on_progress: Progress, overwrite: bool
+    data: Path, schema: Schema | None, folder: Path, on_progress: Progress, overwrite: bool, reading: Reading
 ) -> Iterator[Path]:
     """Gives the prepared folder, which no other process changes until the block ends."""
     if is_prepared(data):
@@ -154,68 +134,114 @@ def _converted(
     files = list_files(data)
     if folder.resolve() == data.resolve():
         raise InputError(f"{data} is the data itself, so it cannot also hold the converted rows")
-    parts = [part for file in files for part in parts_of(file)]
-    wanted = _Manifest([[str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns] for part in parts])
+    wanted = Manifest(stamps(files), columns=reading.columns, reader_version=reading.version)
+    wanted.is_plain = True
+    wanted.checksums = {}
     if schema:
-        wanted.table, wanted.ids, wanted.censuses = vars(schema), [0] * len(schema.sparse), [""] * len(schema.sparse)
+        wanted.table = vars(schema)
+        wanted.ids = [0] * len(schema.sparse)
+        wanted.censuses = [""] * len(schema.sparse)
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / LOCK):
+    with locked(folder / LOCK):
         manifest = _starting_point(folder, wanted, overwrite)
         if not manifest.finished:
-            _convert_rest(files, folder, manifest, on_progress)
+            _convert_rest(files, folder, manifest, on_progress, dataclasses.replace(reading, root=data))
         if manifest.rows == 0:
             raise InputError(f"{data}: there are no rows")
         yield folder
 
 
-def _starting_point(folder: Path, wanted: _Manifest, overwrite: bool) -> _Manifest:
+def _starting_point(folder: Path, wanted: Manifest, overwrite: bool) -> Manifest:
     """The folder's own manifest if it is that of the same work, or else `wanted`, once the old rows are gone."""
-    found = _Manifest.read(folder) if (folder / _MANIFEST).exists() else None
-    for name in wanted.arrays.keys() - (found.arrays.keys() if found else ()):
-        if (folder / name).exists():
+    found = None
+    own_files: list[str] = []
+    if (folder / MANIFEST).exists():
+        found = Manifest.read(folder)
+        own_files = list(found.arrays)
+    for name in wanted.arrays:
+        if name not in own_files and (folder / name).exists():
             raise InputError(f"{folder / name} was not written by flowtt, and would be replaced; choose another folder")
-    if found and (found.sources, found.schema) == (wanted.sources, wanted.schema) and not found.shortfall(folder):
+    if found and _is_reusable(found, wanted, folder, overwrite):
         return found
     if found and found.rows and not overwrite:
-        paths = {source[0] for source in wanted.sources}
-        other = next((f"the rows of {source[0]}" for source in found.sources if source[0] not in paths), None)
-        if other or (found.finished and found.schema != wanted.schema):
-            raise InputError(f"{folder} holds {other or 'other columns'}; choose another folder, or pass --overwrite")
+        _refuse_loss(found, wanted, folder)
     # Unlinked rather than truncated, since another job may have the old rows mapped.
-    for name in found.arrays if found else ():
+    for name in own_files:
         (folder / name).unlink(missing_ok=True)
     wanted.write(folder)
     return wanted
 
 
-def _convert_rest(files: list[Path], folder: Path, manifest: _Manifest, on_progress: Progress) -> None:
+def _is_reusable(found: Manifest, wanted: Manifest, folder: Path, overwrite: bool) -> bool:
+    if (found.sources, found.schema, found.columns) != (wanted.sources, wanted.schema, wanted.columns):
+        return False
+    if found.damage(folder):
+        return False
+    # An earlier format counts its `position` in lines.
+    if not found.finished:
+        return found.checksums is not None and found.suits(wanted.reader_version)
+    if found.suits(wanted.reader_version):
+        return True
+    if overwrite:
+        return False
+    # A stored run may have these rows as its data.
+    warn(f"{folder} keeps the rows of version {found.reader_version} of the reader; --overwrite converts them again")
+    return True
+
+
+def _refuse_loss(found: Manifest, wanted: Manifest, folder: Path) -> None:
+    """Raise unless `wanted` is the work that was `found`, on files that have changed or been added to."""
+    remedy = "choose another folder, or pass --overwrite"
+    paths = {source[0] for source in wanted.sources}
+    for source in found.sources:
+        if source[0] not in paths:
+            raise InputError(f"{folder} holds the rows of {source[0]}; {remedy}")
+    if found.finished and (found.schema, found.columns) != (wanted.schema, wanted.columns):
+        raise InputError(f"{folder} holds other columns; {remedy}")
+
+
+def _convert_rest(files: list[Path], folder: Path, manifest: Manifest, on_progress: Progress, reading: Reading) -> None:
     with contextlib.ExitStack() as stack:
         outputs = [stack.enter_context((folder / name).open("ab")) for name in manifest.arrays]
         for output, (kind, count) in zip(outputs, manifest.arrays.values(), strict=True):
             output.truncate(count * kind.itemsize)
+        blocks = _table_blocks if manifest.schema else _criteo_blocks
         for path in files[manifest.files_done :]:
-            for arrays, position in _blocks(path, manifest):
+            for arrays in blocks(path, manifest, reading):
                 for output, array in zip(outputs, arrays, strict=True):
                     output.write(array.view(np.uint8).data)
                     output.flush()
                     os.fsync(output.fileno())
-                manifest.rows, manifest.position = manifest.rows + len(arrays[0]), position
+                manifest.rows += len(arrays[0])
+                manifest.position += len(arrays[0])
                 manifest.write(folder)
                 on_progress(manifest.rows)
-            manifest.files_done, manifest.position = manifest.files_done + 1, 0
-    manifest.finished = True
-    manifest.write(folder)
+            manifest.files_done += 1
+            manifest.position = 0
+    manifest.finish(folder)
 
 
-def _blocks(path: Path, manifest: _Manifest) -> Iterator[tuple[list[np.ndarray], int]]:
-    """What to append to each file, and the position after it. A table's ids are counted into `manifest`."""
-    if (schema := manifest.schema) is None:
-        yield from (([block.rows], block.position) for block in read_blocks(path, manifest.position))
-        return
-    for block in read_table(path, schema, manifest.position):
+def _criteo_blocks(path: Path, manifest: Manifest, reading: Reading) -> Iterator[list[np.ndarray]]:
+    """What to append to each file. The first rows decide the sizes of the bags in `manifest`."""
+    for block in read_criteo(path, manifest.position, reading=reading):
+        sizes = stored_bag_sizes(block.rows)
+        bag_sizes = list(sizes) if sizes else None
+        if manifest.rows and bag_sizes != manifest.bag_sizes:
+            raise InputError(f"{path}: its bags have other sizes than those of the files before it")
+        manifest.bag_sizes = bag_sizes
+        manifest.is_plain &= block.is_plain
+        yield [block.rows]
+
+
+def _table_blocks(path: Path, manifest: Manifest, reading: Reading) -> Iterator[list[np.ndarray]]:
+    """What to append to each file. The ids are counted into `manifest`."""
+    assert manifest.schema is not None
+    for block in read_table(path, manifest.schema, manifest.position, reading=reading):
         block.rows["start"] += sum(manifest.ids)
-        for place, (count, hashes) in enumerate(zip(block.rows["lengths"].sum(axis=0), block.distinct, strict=True)):
+        for place, count in enumerate(block.rows["lengths"].sum(axis=0)):
             census = Census(manifest.censuses[place])
-            census.add(hashes)
-            manifest.ids[place], manifest.censuses[place] = manifest.ids[place] + int(count), str(census)
-        yield [block.rows, block.hashes], block.position
+            census.add(block.distinct[place])
+            manifest.censuses[place] = str(census)
+            manifest.ids[place] += int(count)
+        manifest.is_plain &= block.is_plain
+        yield [block.rows, block.hashes]

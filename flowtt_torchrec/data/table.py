@@ -1,9 +1,6 @@
 """Turns any table of clicks, whose columns the user names, into rows of numbers and hashed ids."""
 
 import hashlib
-import math
-import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,17 +11,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flowtt_torchrec.data import columns
-from flowtt_torchrec.data.columns import Fields, as_names, as_text, converted, find_column
-from flowtt_torchrec.data.lines import DELIMITERS, first_lines
+from flowtt_torchrec.data import ids, version_1
+from flowtt_torchrec.data.fields import converted
+from flowtt_torchrec.data.parquet import decoded
+from flowtt_torchrec.data.tabular import DEFAULT_READING, Reading, TabularFile, after, open_file
+from flowtt_torchrec.data.values import Clicks, as_numbers, read_labels, read_row_ids
 from flowtt_torchrec.errors import InputError
 
 MAX_LIST = 2**16 - 1
-_MISSING = pa.array(["na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
-_TRUTHS = pa.array(["false", "true"])
-# An element of a list as Python, NumPy, JSON or Spark prints it.
-_ELEMENT = re.compile(r""""([^"]*)"|'([^']*)'|([^,\s]+)""")
-_ID_DEMAND = f"must be one line of text, a whole number with all its digits, or a list of up to {MAX_LIST:,} of those"
+_NUMBER_DEMAND = "must be empty or a finite number, written like -1234.5"
+_BAG_DEMAND = f"must be {ids.ID_DEMAND}, or a list of up to {MAX_LIST:,} of those"
 
 
 @dataclass(frozen=True)
@@ -50,132 +46,115 @@ class TableBlock(NamedTuple):
     """Consecutive rows of a file, whose `start` counts from the block's first hash."""
 
     rows: np.ndarray
-    # The `skip` that would continue after these rows.
-    position: int
     has_labels: bool
     # The `id` column, if there is one and the rows are read for scoring.
     ids: pa.Array | None
     hashes: np.ndarray
     # Each sparse column's different hashes.
     distinct: Sequence[np.ndarray] = ()
+    # Whether every version of the reader is sure to give these rows.
+    is_plain: bool = False
 
 
-def read_table(path: Path, schema: Schema, skip: int = 0, scoring: bool = False) -> Iterator[TableBlock]:
+def read_table(
+    path: Path, schema: Schema, skip: int = 0, scoring: bool = False, reading: Reading = DEFAULT_READING
+) -> Iterator[TableBlock]:
     """Yield the blocks after the first `skip` rows. For `scoring`, labels may be empty or absent."""
-    blocks, has_labels, has_ids = _open(path, schema, scoring)
-    for fields in blocks:
-        count = len(fields.columns[0])
-        if (position := fields.rows_before + count) <= skip:
-            continue
-        values, rows = iter(fields.columns), np.zeros(count, schema.row)
+    file = open_file(path, reading)
+    places = _places(file, schema, scoring)
+    row_id = file.find("id") if scoring else None
+    wanted = list(places.values())
+    if row_id is not None:
+        wanted.append(row_id)
+    clicks = Clicks(f"column {schema.label!r}")
+    to_bags = partial(_bags, separator=schema.separator, version=reading.version)
+    for fields in after(file.blocks(wanted, scoring and reading.scores_empty_rows), skip):
+        columns = fields.columns()
+        named = dict(zip(places, columns, strict=False))
+        rows = np.zeros(len(fields), schema.row)
         rows["label"] = np.nan
-        if has_labels:
-            demand = f"column {schema.label!r} must be " + ("0, 1 or empty" if scoring else "0 or 1")
-            rows["label"] = converted(next(values), partial(_labels, scoring=scoring), fields.locate, demand)
+        if schema.label in named:
+            labels = read_labels(named[schema.label], fields.locate, clicks.name, scoring)
+            rows["label"] = clicks.binary(labels, fields.locate)
         for place, name in enumerate(schema.dense):
-            demand = f"column {name!r} must be empty or a finite number, written like -1234.5"
-            rows["dense"][:, place] = converted(next(values), _numbers, fields.locate, demand)
+            demand = f"column {name!r} {_NUMBER_DEMAND}"
+            rows["dense"][:, place] = converted(named[name], as_numbers, fields.locate, demand)
         bags = [
-            converted(
-                next(values), partial(_bags, separator=schema.separator), fields.locate, f"column {name!r} {_ID_DEMAND}"
-            )
-            for name in schema.sparse
+            converted(named[name], to_bags, fields.locate, f"column {name!r} {_BAG_DEMAND}") for name in schema.sparse
         ]
-        ids = converted(next(values), _row_ids, fields.locate, "column 'id' must be text") if has_ids else None
+        row_ids = None
+        if row_id is not None:
+            row_ids = read_row_ids(columns[-1], fields.locate)
         hashes = _interleaved(bags, rows)
-        first = max(skip - fields.rows_before, 0)
-        rows, hashes = rows[first:], hashes[rows["start"][first] :]
-        rows["start"] -= rows["start"][0]
-        yield TableBlock(rows, position, has_labels, ids and ids[first:], hashes, [bag.distinct for bag in bags])
+        distinct = [bag.distinct for bag in bags]
+        yield TableBlock(rows, schema.label in named, row_ids, hashes, distinct, all(bag.is_plain for bag in bags))
 
 
-def _open(path: Path, schema: Schema, scoring: bool) -> tuple[Iterator[Fields], bool, bool]:
-    """The label, dense, sparse and id columns in that order, and whether the first and the last are there."""
-    if parquet := columns.is_parquet(path):
-        names, where = columns.parquet_names(path), str(path)
-    else:
-        (header,) = first_lines(path, 1)
-        delimiter = max(DELIMITERS, key=lambda mark: len(columns.split_line(header[1], mark)))
-        names, where = columns.split_line(header[1], delimiter), f"{path}, line {header[0]}"
-    label, *places = (find_column(names, name, where) for name in (schema.label, *schema.dense, *schema.sparse))
-    missing = [schema.label] * (label is None and not scoring)
-    missing += [name for name, place in zip(schema.dense + schema.sparse, places, strict=True) if place is None]
-    if missing:
-        advice = "" if parquet else ". The first line must name the columns, with commas, tabs, semicolons or bars"
-        raise InputError(f"{where}: there is no column {missing[0]!r} among {names!r:.400}{advice}")
-    if label is not None and label in places:
-        raise InputError(f"{where}: column {schema.label!r} is the label, so it cannot also be a feature")
-    ids = find_column(names, "id", where) if scoring else None
-    found = [place for place in (label, *places, ids) if place is not None]
-    if parquet:
-        blocks = columns.parquet_fields(path, [names[place] for place in found])
-    else:
-        blocks = columns.text_fields(path, delimiter, len(names), found, header)
-    return blocks, label is not None, ids is not None
-
-
-def _numbers(column: pa.Array) -> np.ndarray:
-    """NaN stands for a missing one."""
-    if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
-        text = pc.ascii_lower(as_text(column))
-        text = pc.if_else(pc.is_in(text, _MISSING), None, text)
-        column = pc.coalesce(pc.index_in(text, _TRUTHS).cast(pa.string()), text)
-    values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    if np.isinf(values).any():
-        raise ValueError("not finite")
-    return values  # type: ignore[no-any-return]
-
-
-def _labels(column: pa.Array, scoring: bool) -> np.ndarray:
-    values = _numbers(column)
-    if not ((values == 0) | (values == 1) | (np.isnan(values) & scoring)).all():
-        raise ValueError("not a label")
-    return values
-
-
-def _row_ids(column: pa.Array) -> pa.Array:
-    return column if pa.types.is_integer(column.type) else column.cast(pa.string())
+def _places(file: TabularFile, schema: Schema, scoring: bool) -> dict[str, int]:
+    """The place of each of the schema's columns in `file`. For `scoring`, a label that is not there is left out."""
+    features = (*schema.dense, *schema.sparse)
+    file.check_assigned([schema.label, *features, "id"])
+    places = {}
+    for name in schema.label, *features:
+        place = file.find(name)
+        if place is not None:
+            places[name] = place
+        elif name in features or not scoring:
+            raise file.lacks(f"column {name!r}")
+    if places.get(schema.label) in [places[name] for name in features]:
+        raise InputError(f"{file.where}: column {schema.label!r} is the label, so it cannot also be a feature")
+    return places
 
 
 class _Bags(NamedTuple):
     lengths: np.ndarray
     hashes: np.ndarray
     distinct: np.ndarray
+    is_plain: bool
 
 
-def _bags(column: pa.Array, separator: str) -> _Bags:
+def _bags(column: pa.Array, separator: str, version: int) -> _Bags:
     """The work is done once for each different value."""
-    count, owners = len(column), np.arange(len(column))
+    count = len(column)
+    owners = np.arange(count)
+    is_plain = True
     if not pa.types.is_nested(column.type):
         column = column.dictionary_encode()
-        names = as_names(column.dictionary)
-        marked = pc.or_(pc.match_substring(names, separator), pc.starts_with(names, "[")) if separator else None
-        if marked is not None and pc.any(marked).as_py():
-            lists = [_split(name or "", separator) for name in names.to_pylist()]
-            column = pa.array(lists, pa.list_(pa.string())).take(column.indices)
+        names = ids.written(column.dictionary)
+        is_printed = bool(separator) and bool(pc.any(pc.starts_with(names, "[")).as_py())
+        if is_printed or (separator and pc.any(pc.match_substring(names, separator)).as_py()):
+            column = _lists(names, separator, is_printed, version).take(column.indices)
+            is_plain = not is_printed
     if pa.types.is_nested(column.type):
         owners = np.repeat(owners, pc.list_value_length(column).fill_null(0))
-        column = pc.list_flatten(column).dictionary_encode()
-        names = as_names(column.dictionary)
-    # A spreadsheet saves a long id as 1.23457E+11, after which different ids are one.
-    if pc.any(pc.match_substring_regex(names, r"^\d([.,]\d+)?[eE]\+\d+$|\n")).as_py():
-        raise ValueError("not an id")
-    places = column.indices.fill_null(len(names)).to_numpy()
-    present = np.append(names.is_valid().to_numpy(zero_copy_only=False), False)
-    texts = (unicodedata.normalize("NFC", name).encode() for name in names.fill_null("").to_pylist())
+        column = decoded(pc.list_flatten(column)).dictionary_encode()
+        names = ids.written(column.dictionary)
+    names = ids.checked(names)
+    respelled = names
+    if version > 1:
+        respelled = ids.respelled(names)
+    is_plain = is_plain and version > 1 and respelled.equals(names)
+
+    texts = respelled.fill_null("").view(pa.binary()).to_pylist()
     hashes = np.frombuffer(b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts]), "<u8")
-    lengths = np.bincount(owners[present[places]], minlength=count)
+    # A null has the place after the last name.
+    places = column.indices.fill_null(len(names)).to_numpy()
+    is_id = np.append(respelled.is_valid().to_numpy(zero_copy_only=False), False)
+    is_present = is_id[places]
+    lengths = np.bincount(owners[is_present], minlength=count)
     if lengths.max(initial=0) > MAX_LIST:
         raise ValueError("too long a list")
-    return _Bags(lengths, hashes[places[present[places]]], hashes[present[:-1]])
+    return _Bags(lengths, hashes[places[is_present]], hashes[is_id[:-1]], is_plain)
 
 
-def _split(text: str, separator: str) -> list[str]:
-    if not (text.startswith("[") and text.endswith("]")):
-        return text.split(separator)
-    if "," in text and "'" not in text and '"' not in text:
-        return text[1:-1].split(",")
-    return ["".join(groups) for groups in _ELEMENT.findall(text[1:-1])]
+def _lists(names: pa.Array, separator: str, is_printed: bool, version: int) -> pa.Array:
+    """`is_printed` says that some of them may stand in brackets."""
+    if not is_printed:
+        return pc.split_pattern(names, separator)
+    split = ids.split_list
+    if version == 1:
+        split = version_1.split_list
+    return pa.array([split(name or "", separator) for name in names.to_pylist()], pa.list_(pa.string()))
 
 
 def _interleaved(bags: Sequence[_Bags], rows: np.ndarray) -> np.ndarray:
@@ -194,24 +173,3 @@ def _interleaved(bags: Sequence[_Bags], rows: np.ndarray) -> np.ndarray:
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The positions from each start on, for its length, one span after another."""
     return np.repeat(starts - lengths.cumsum() + lengths, lengths) + np.arange(lengths.sum())  # type: ignore[no-any-return]
-
-
-class Census:
-    """Estimates how many different ids a column has, to about 3%, in a kilobyte. This is HyperLogLog."""
-
-    BUCKETS, BITS = 1024, 50
-
-    def __init__(self, saved: str = "") -> None:
-        self._zeros = np.frombuffer(bytes.fromhex(saved) or bytes(self.BUCKETS), np.uint8).copy()
-
-    def add(self, hashes: np.ndarray) -> None:
-        lengths = np.frexp((hashes >> np.uint64(64 - self.BITS)).astype(np.float64))[1]
-        np.maximum.at(self._zeros, hashes.view("<i8") % self.BUCKETS, (self.BITS + 1 - lengths).astype(np.uint8))
-
-    def __str__(self) -> str:
-        return self._zeros.tobytes().hex()
-
-    def estimate(self) -> int:
-        many = 0.7205 * self.BUCKETS**2 / np.exp2(-self._zeros.astype(np.float64)).sum()
-        empty = int((self._zeros == 0).sum())
-        return round(self.BUCKETS * math.log(self.BUCKETS / empty) if many < 2.5 * self.BUCKETS and empty else many)

@@ -1,6 +1,5 @@
 """The tables and the data of a run on Amazon reviews or MovieLens."""
 
-import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -11,14 +10,13 @@ from torchrec.models.dlrm import DLRM, InteractionArch
 from torchrec.modules.embedding_configs import EmbeddingBagConfig, PoolingType
 
 from flowtt_torchrec.data.interactions.examples import ExampleLoader, Examples
-from flowtt_torchrec.data.interactions.prepare import MANIFEST, Prepared, prepare
+from flowtt_torchrec.data.interactions.prepare import Prepared, prepare
 from flowtt_torchrec.data.interactions.reader import Interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
-from flowtt_torchrec.dlrm.checkpoints import LOG_FOLDER
-from flowtt_torchrec.dlrm.fingerprint import Fingerprint
 from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Options
 from flowtt_torchrec.dlrm.run_folder import CHECKPOINTS, resumed_record
 from flowtt_torchrec.dlrm.splits import Splits
+from flowtt_torchrec.dlrm.trained_log import find_trained_log, has_names, resumed_log
 from flowtt_torchrec.dlrm.world import World
 from flowtt_torchrec.errors import DoesNotFit, InputError
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, stock_fields
@@ -40,46 +38,14 @@ def load_log(options: Options) -> tuple[Prepared, Path]:
         raise InputError(f"--dataset {Dataset(options.dataset).value} needs --data")
     cache = options.cache or options.output / "prepared"
     resumed = resumed_record(options)
-    trained = None
     if resumed is not None:
         step = options.output / CHECKPOINTS / resumed["folder"]
-        trained = find_trained_log(step, cache, resumed["settings"].get("data", ""))
-    if trained is None:
-        settings = {name: getattr(options, name) for name in _PREPARED_BY}
-        return prepare(options.data, options.columns, cache, settings, lambda log: to_sequences(log, options))
-
-    # A resumed run learns no order, since other defaults or another CPU would give its ids other rows.
-    settings = {"validate": options.validate}
-    given = prepare(options.data, options.columns, cache, settings, lambda log: Sequences.of(log, options.validate))
-    if _have_same_interactions(trained[0], given[0]):
-        return trained
-    # Its fingerprint is not the checkpoint's, so the run is refused.
-    return given
-
-
-def find_trained_log(step: Path, cache: Path, fingerprint: str) -> tuple[Prepared, Path] | None:
-    """The log that the checkpoint `step` was trained on and its folder, which is inside `step` or else in `cache`."""
-    own = step / LOG_FOLDER
-    if (own / MANIFEST).exists():
-        log = Prepared.read(own)
-        if Fingerprint.of(log.sequences.rows()) != fingerprint:
-            raise InputError(f"{own} belongs to another run than the weights beside it")
-        return log, own
-    for folder in (cache, *sorted(cache.glob("interactions-*"))):
-        with contextlib.suppress(InputError):
-            log = Prepared.read(folder)
-            if Fingerprint.of(log.sequences.rows()) == fingerprint:
-                return log, folder
-    return None
-
-
-def _have_same_interactions(first: Prepared, second: Prepared) -> bool:
-    return (
-        np.array_equal(first.sequences.users, second.sequences.users)
-        and np.array_equal(first.sequences.items, second.sequences.items)
-        and first.user_names == second.user_names
-        and first.item_names == second.item_names
-    )
+        fingerprint = resumed["settings"].get("data", "")
+        trained = find_trained_log(step, cache, fingerprint)
+        if trained is not None or has_names(step):
+            return resumed_log(options, options.data, cache, trained, step, fingerprint)
+    settings = {name: getattr(options, name) for name in _PREPARED_BY}
+    return prepare(options.data, options.reading, cache, settings, lambda log: to_sequences(log, options))
 
 
 def to_sequences(log: Interactions, options: Options) -> Sequences:

@@ -15,13 +15,14 @@ from flowtt_torchrec.tt.shape import ORDERED_GROUP_SIZE
 # The readers are imported where they are used, since `--help` would wait for them.
 if TYPE_CHECKING:
     from flowtt_torchrec.data.table import Schema
+    from flowtt_torchrec.data.tabular import Reading
 
 Dataset = Enum(
     "Dataset", {"criteo": "criteo", "table": "table", "amazon": "amazon", "movielens": "movielens"}, type=str
 )
 Embedding = Enum("Embedding", {"tt": "tt", "dense": "dense", "none": "none"}, type=str)
 Interaction = Enum("Interaction", {"original": "original", "dcn": "dcn", "projection": "projection"}, type=str)
-Distribution = Enum("Distribution", {"uniform": "uniform", "pareto": "pareto"}, type=str)
+Distribution = Enum("Distribution", {"uniform": "uniform", "pareto": "pareto", "stored": "stored"}, type=str)
 
 DEFAULT_GLOBAL_BATCH_SIZE = 256
 AUTO = "auto"
@@ -43,7 +44,7 @@ _KINDS = {
     ("multi_hot_sizes", "multi_hot_distribution_type"): (Dataset.criteo,),
     TABLE_ONLY: (Dataset.table,),
     ("test_fraction", "validation_fraction", "num_embeddings", "num_embeddings_per_feature"): _CLICKS,
-    ("columns", "history", "order", "validate", "user_rate_factor"): _INTERACTIONS,
+    ("history", "order", "validate", "user_rate_factor"): _INTERACTIONS,
 }
 
 
@@ -71,7 +72,11 @@ class Options:
     seed: Annotated[int, Option(min=0, max=2**32, help="Seeds the weights and the shuffling.")] = 0
 
     dataset: Annotated[Dataset, _DATASET] = Dataset.criteo
-    data: Annotated[Path | None, Option(help="TSV, CSV or Parquet file, or a folder. Default: synthetic.")] = None
+    data: Annotated[Path | None, Option(help="Text or Parquet file, or a folder. Default: synthetic.")] = None
+    columns: Annotated[str | None, Option(help="The columns in order, or some by header, as in user=uid.")] = None
+    reader_version: Annotated[int | None, Option(min=1, max=2, help="Of the rules for ids. Default: the latest.")] = (
+        None
+    )
     cache: Annotated[Path | None, Option(help="For the converted rows. Default: OUTPUT/prepared.")] = None
     test_fraction: Annotated[float, Option(min=0, max=1, help="Share of rows, at the end, to test on.")] = 0.1
     validation_fraction: Annotated[float | None, Option(min=0, max=1, help="Share of rows to validate on.")] = None
@@ -84,7 +89,6 @@ class Options:
     sparse: Annotated[str | None, Option(help="Table: the columns of ids or lists of ids, with commas.")] = None
     list_separator: Annotated[str, Option(help="Table: between the ids of a list; '' if there are none.")] = "|"
 
-    columns: Annotated[str | None, Option(help="Amazon, MovieLens: the columns, as in item,user,rating,time.")] = None
     history: Annotated[int, Option(min=1, max=2**20, help="Amazon, MovieLens: most items in a history.")] = 20
     order: Annotated[bool, Option(help="Amazon, MovieLens: give related ids the same prefix.")] = True
     validate: Annotated[bool, Option("--validate", help="Amazon, MovieLens: score second-to-last items.")] = False
@@ -180,6 +184,12 @@ class Options:
         return self.dataset in _INTERACTIONS
 
     @property
+    def reading(self) -> "Reading":
+        from flowtt_torchrec.data.tabular import READER_VERSION, Reading
+
+        return Reading(self.columns, self.reader_version or READER_VERSION)
+
+    @property
     def schema(self) -> "Schema":
         from flowtt_torchrec.data.table import Schema
 
@@ -227,6 +237,11 @@ class Options:
         own = self.tt_learning_rate if compressed else self.table_learning_rate
         rate = self.learning_rate if own is None else own
         return rate * self.user_rate_factor if name == "user" and self.has_interactions else rate
+
+
+def stored_reader_version(settings: Mapping[str, Any]) -> int:
+    """That of the run or the comparison that saved `settings`. The first version was not recorded."""
+    return int(settings.get("reader_version") or 1)
 
 
 def idle_flags(settings: Mapping[str, Any]) -> set[str]:

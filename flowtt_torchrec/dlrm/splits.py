@@ -1,5 +1,6 @@
 """The training, validation and test rows, which follow one another in the log."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from flowtt_torchrec.data.criteo import MLPERF_ROWS
 from flowtt_torchrec.data.features import SparseFeatures, dense_features
 from flowtt_torchrec.data.interactions.examples import ExampleLoader
 from flowtt_torchrec.data.loader import Loader
@@ -29,8 +31,29 @@ def first_test_row(rows: int, options: Options) -> int:
 
 
 def click_features(options: Options) -> SparseFeatures:
-    pareto = options.multi_hot_distribution_type == Distribution.pareto
-    return SparseFeatures(options.table_rows, options.bag_sizes, pareto)
+    distribution = options.multi_hot_distribution_type
+    return SparseFeatures(
+        options.table_rows,
+        options.bag_sizes,
+        pareto=distribution == Distribution.pareto,
+        stored=distribution == Distribution.stored,
+    )
+
+
+def with_stored_bags(options: Options, bag_sizes: tuple[int, ...] | None) -> Options:
+    """`options` for Criteo rows that hold bags of these sizes, if they hold any. Their tables default to MLPerf's."""
+    if bag_sizes is None:
+        if options.multi_hot_distribution_type == Distribution.stored:
+            raise InputError("--multi-hot-distribution-type stored needs MLPerf's *_sparse_multi_hot.npz as --data")
+        return options
+    sizes = ",".join(map(str, bag_sizes))
+    if options.multi_hot_sizes is not None and options.bag_sizes != bag_sizes:
+        raise InputError(f"{options.data} has its own bags, of {sizes} ids; leave --multi-hot-sizes out")
+    if options.multi_hot_distribution_type == Distribution.pareto:
+        raise InputError(f"{options.data} has its own bags; leave --multi-hot-distribution-type out")
+    if options.num_embeddings is None and options.num_embeddings_per_feature is None:
+        options = dataclasses.replace(options, num_embeddings_per_feature=",".join(map(str, MLPERF_ROWS)))
+    return dataclasses.replace(options, multi_hot_sizes=sizes, multi_hot_distribution_type=Distribution.stored)
 
 
 def training_rows(rows: np.ndarray, options: Options) -> np.ndarray:

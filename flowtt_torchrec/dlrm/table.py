@@ -30,7 +30,8 @@ def load_table(options: Options, on_progress: Progress) -> tuple[PreparedTable, 
         options = dataclasses.replace(options, **named, list_separator=stored.separator)  # type: ignore[arg-type]
     if options.num_embeddings_per_feature is not None:
         options.sizes("num_embeddings_per_feature", (len(options.schema.sparse),))
-    table = prepare_table(data, options.schema, options.cache or options.output / "prepared", on_progress)
+    cache = options.cache or options.output / "prepared"
+    table = prepare_table(data, options.schema, cache, on_progress, reading=options.reading)
     if options.num_embeddings is None and options.num_embeddings_per_feature is None:
         sizes = ",".join(str(rows_for(count)) for count in table.distinct)
         options = dataclasses.replace(options, num_embeddings_per_feature=sizes)
@@ -74,7 +75,10 @@ class HashedIds:
     def __call__(self, rows: np.ndarray) -> KeyedJaggedTensor:
         lengths = rows["lengths"].T.astype(np.int64)
         starts, per_key = rows["start"] + lengths.cumsum(axis=0) - lengths, lengths.sum(axis=1)
-        hashes = self.hashes[spans(starts.ravel(), lengths.ravel())]
+        places = spans(starts.ravel(), lengths.ravel())
+        hashes = self.hashes.take(places, mode="clip")
+        if hashes.sum(dtype=np.uint32) != rows["check"].sum(dtype=np.uint32):
+            raise InputError("the prepared rows are damaged: their ids do not match their sums. Prepare the data again")
         ids = hashes % np.repeat(np.array(self.table_rows, np.uint64), per_key)
         return KeyedJaggedTensor(
             keys=self.names,

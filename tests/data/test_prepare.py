@@ -6,9 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flowtt_torchrec.data import columns as column_reader
 from flowtt_torchrec.data import lines, parquet
-from flowtt_torchrec.data import text as text_reader
+from flowtt_torchrec.data.criteo_reader import read_criteo
 from flowtt_torchrec.data.prepare import prepare
 from flowtt_torchrec.errors import InputError
 from tests.data.logs import HEADER, assert_rows_are_those_of_fields, fields, text
@@ -26,8 +25,8 @@ def log(tmp_path):
 
 @pytest.mark.parametrize("stop", [4, 10, 14, 20])
 def test_an_interrupted_preparation_resumes_where_it_stopped(log, tmp_path, monkeypatch, stop):
-    monkeypatch.setattr(text_reader, "BLOCK_LINES", 4)
-    monkeypatch.setattr(column_reader, "PARQUET_BLOCK_ROWS", 4)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 1200)
+    monkeypatch.setattr(parquet, "BLOCK_ROWS", 4)
 
     def interrupt(rows):
         if rows == stop:
@@ -51,7 +50,7 @@ def test_a_changed_file_is_read_again_and_the_old_rows_stay_valid(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "BLOCK_CHARACTERS", 250_000)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 250_000)
 
     def peak(blocks):
         (tmp_path / "a.tsv").write_text(text(fields(1000)) * blocks)
@@ -66,15 +65,16 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
 
 
 def test_memory_does_not_grow_with_a_parquet_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(column_reader, "PARQUET_BLOCK_ROWS", 1000)
+    monkeypatch.setattr(parquet, "BLOCK_ROWS", 1000)
     group = pa.table(dict(zip(HEADER, zip(*fields(1000), strict=True), strict=True)))
 
     def peak(groups):
         path, before = tmp_path / "a.parquet", pa.total_allocated_bytes()
         pq.write_table(pa.concat_tables([group] * groups), path, 1000, use_dictionary=False, compression="none")
-        return max(pa.total_allocated_bytes() for _ in parquet.read_parquet(path)) - before
+        return max(pa.total_allocated_bytes() for _ in read_criteo(path)) - before
 
-    assert peak(3) * 1.5 > peak(30)
+    # Even the smaller file has more blocks than the threads hold at once.
+    assert peak(8) * 1.5 > peak(80)
 
 
 def test_a_prepared_folder_of_another_version_is_refused(log, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from flowtt_torchrec.cli import app
-from flowtt_torchrec.data import text as text_reader
+from flowtt_torchrec.data import lines
 from flowtt_torchrec.data.prepare import prepare
 from flowtt_torchrec.errors import InputError
 from tests.data.logs import assert_rows_are_those_of_fields, fields, text
@@ -39,7 +39,7 @@ def test_the_rows_of_another_file_are_kept_unless_overwrite_is_given(run, tmp_pa
 
 
 def test_an_unfinished_or_shortened_output_is_not_trained_on(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_reader, "BLOCK_LINES", 4)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 1100)
     with pytest.raises(InputError, match="line 11"):
         run("a.tsv", text(fields(10)) + "oops\n")
     with pytest.raises(InputError, match="stopped after 8 rows"):

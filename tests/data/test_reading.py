@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flowtt_torchrec.data import columns as column_reader
-from flowtt_torchrec.data import text as text_reader
+from flowtt_torchrec.data import lines, parquet
 from flowtt_torchrec.data.interactions.reader import read_interactions
 from flowtt_torchrec.data.prepare import prepare
 from flowtt_torchrec.data.table import Schema, read_table
@@ -21,8 +20,8 @@ ROWS = fields(10)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(text_reader, "BLOCK_LINES", 4)
-    monkeypatch.setattr(column_reader, "PARQUET_BLOCK_ROWS", 4)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 1100)
+    monkeypatch.setattr(parquet, "BLOCK_ROWS", 4)
 
 
 @pytest.fixture
@@ -107,7 +106,7 @@ def test_a_folder_is_read_in_numeric_order_without_its_markers(tmp_path):
     ],
 )
 def test_a_bad_value_is_reported_with_its_file_position_and_column(read, column, value):
-    with pytest.raises(InputError, match=f"train.txt, line 8: {column} must be") as error:
+    with pytest.raises(InputError, match=f"train.txt, row 7, line 8: {column} must be") as error:
         read("\n" + text(changed(6, column, value)))
     assert repr(value) in str(error.value)
     with pytest.raises(InputError, match=f"part.parquet, row 7: {column} must be"):
@@ -120,7 +119,8 @@ def test_a_bad_value_is_reported_with_its_file_position_and_column(read, column,
         (text([*ROWS[:6], ROWS[6][:20], *ROWS[7:]]), "a.tsv", "line 7: expected 40 fields, found 20"),
         (text(ROWS)[:-50], "a.tsv", "line 10: expected 40 fields"),
         (text(changed(9, "C26", "0e123456"))[:-4], "a.tsv", "line 10: the file is cut short"),
-        (text(changed(6, "C2", '"ab')), "a.tsv", "line 7: a quotation mark is not closed"),
+        (text(changed(6, "C2", '"ab'), ","), "a.csv", "line 7: a quotation mark is not closed"),
+        (text(changed(6, "C2", '"ab')), "a.tsv", "line 7: C2 must be"),
         (text(row[1:] for row in ROWS), "a.tsv", "without labels"),
         (text(row[1:] for row in [HEADER, *ROWS]), "a.tsv", "no label column"),
         (text(row[:-1] for row in [HEADER, *ROWS]), "a.tsv", "missing: .'C26'"),
@@ -155,7 +155,7 @@ def test_categories_that_would_wrap_or_have_been_rounded_are_refused(read, value
         read(pa.table(dict.fromkeys(HEADER, (0, 1)) | {"C1": values}), "a.parquet")
 
 
-@pytest.mark.parametrize("copy", ["day_0.gz", "day_0.parquet", "day_0 (1).tsv", "day_0~", "link"])
+@pytest.mark.parametrize("copy", ["day_0.gz", "day_0.parquet", "day_0.tsv.gz", "link"])
 def test_a_day_and_its_copy_are_not_both_read(tmp_path, copy):
     (tmp_path / "day_0").write_text(text(ROWS))
     (tmp_path / copy).symlink_to("day_0") if copy == "link" else (tmp_path / copy).write_text(text(ROWS))
@@ -163,15 +163,19 @@ def test_a_day_and_its_copy_are_not_both_read(tmp_path, copy):
         prepare(tmp_path, tmp_path / "prepared")
 
 
-def test_an_endless_line_is_refused_at_once_by_every_reader(tmp_path):
-    (path := tmp_path / "a.gz").write_bytes(gzip.compress(b"a,b\n") + gzip.compress(b"a" * 2**24) * 200)
+def test_an_endless_line_is_refused_at_once_by_every_reader(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    path = tmp_path / "a.gz"
+    path.write_bytes(
+        gzip.compress(text([[*HEADER, "user", "item", "a", "b"]]).encode()) + gzip.compress(b"a" * 2**24) * 200
+    )
     for reader in (
         partial(prepare, folder=tmp_path / "rows"),
         read_interactions,
         lambda path: list(read_table(path, Schema("a", (), ("b",), ""))),
     ):
         tracemalloc.start()
-        with pytest.raises(InputError, match="line 2: longer than the limit of 1,048,576 characters"):
+        with pytest.raises(InputError, match="line 2: longer than the limit of 4,194,304 bytes"):
             reader(path)
         assert tracemalloc.get_traced_memory()[1] < 60e6
         tracemalloc.stop()

@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from flowtt_torchrec.data import columns, lines
+from flowtt_torchrec.data import lines, parquet
+from flowtt_torchrec.data.census import Census
 from flowtt_torchrec.data.prepare import prepare, prepare_table
-from flowtt_torchrec.data.table import Census, Schema
+from flowtt_torchrec.data.table import Schema
 from flowtt_torchrec.errors import InputError
 
 SCHEMA = Schema("click", ("age", "price"), ("user", "tags"), "|")
@@ -27,8 +28,8 @@ BAGS = [[["18446744073709551615"], ["x", "y z"]], [["007"], []], [[], ["é"]], [
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(lines, "BLOCK_CHARACTERS", 70)
-    monkeypatch.setattr(columns, "PARQUET_BLOCK_ROWS", 5)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 70)
+    monkeypatch.setattr(parquet, "BLOCK_ROWS", 5)
 
 
 @pytest.fixture
@@ -182,7 +183,7 @@ def test_an_interrupted_preparation_resumes_even_in_other_blocks(read, tmp_path,
         read(text(), on_progress=interrupt)
     with (tmp_path / "prepared" / "hashes.bin").open("ab") as file:
         file.write(b"half of the next block")
-    monkeypatch.setattr(lines, "BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 1000)
     assert_holds_the_rows(read(None))
 
 
@@ -206,7 +207,7 @@ def test_different_ids_are_counted_closely(count):
 
 
 def test_memory_does_not_grow_with_the_file(read, monkeypatch, tmp_path):
-    monkeypatch.setattr(lines, "BLOCK_CHARACTERS", 30_000)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 30_000)
 
     def peak(rows):
         (tmp_path / "a.csv").write_text(text([["1", "", "2", "3", f"{row:06}", "a|b"] for row in range(rows)]))

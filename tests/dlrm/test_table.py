@@ -49,7 +49,7 @@ def test_numbers_ids_and_lists_are_all_learned_within_the_ratio(run):
 
 
 def test_predict_reproduces_the_test_from_the_file_and_from_prepared_rows(run, clicks, tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "BLOCK_CHARACTERS", 20_000)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 20_000)
     output, metrics = run
     assert_reproduces(metrics, output, tmp_path, data=output / "prepared")
     tested = assert_reproduces(metrics, output, tmp_path, data=clicks)

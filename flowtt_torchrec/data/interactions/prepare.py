@@ -4,6 +4,7 @@ A prepared folder holds `sequences.npz`, the row of each name in `users.parquet`
 `manifest.json`, which is written last.
 """
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -16,19 +17,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
-from filelock import FileLock
 
-from flowtt_torchrec.data.interactions.reader import Interactions, check_file, read_interactions
+from flowtt_torchrec.data.interactions.reader import Interactions, read_interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
 from flowtt_torchrec.data.prepare import LOCK
+from flowtt_torchrec.data.sources import list_files, stamps
+from flowtt_torchrec.data.tabular import Reading
 from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.locks import locked
 from flowtt_torchrec.records import read_record, write_record
 
 FORMAT_VERSION = 1
-# Part of a folder's name, so that what an earlier reader made of a file is not used.
-_READER_VERSION = 2
 MANIFEST = "manifest.json"
-FILES = (MANIFEST, "sequences.npz", "users.parquet", "items.parquet")
+NAME_FILES = ("users.parquet", "items.parquet")
+FILES = (MANIFEST, "sequences.npz", *NAME_FILES)
+# The folder in a run's `--output` that holds its prepared log.
+HISTORIES = "histories"
+# What reading a damaged folder raises.
+_DAMAGE = (OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError, zipfile.BadZipFile)
 
 
 class Prepared(NamedTuple):
@@ -51,27 +57,49 @@ class Prepared(NamedTuple):
             )
         except InputError:
             raise
-        except (OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError, zipfile.BadZipFile) as error:
+        except _DAMAGE as error:
             raise InputError(f"{folder} is damaged: {error}") from error
 
     def write(self, folder: Path, **manifest: Any) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        self.write_names(folder)
         np.savez(folder / "sequences.npz", **vars(self.sequences))
-        for kind, names, rows in (
-            ("users", self.user_names, self.sequences.user_rows),
-            ("items", self.item_names, self.sequences.item_rows),
-        ):
-            table = pa.table({"name": names, "row": rows})
-            pyarrow.parquet.write_table(table, folder / f"{kind}.parquet", write_page_checksum=True)
-        for name in FILES[1:]:
-            with (folder / name).open("rb") as file:
-                os.fsync(file.fileno())
+        _sync(folder / "sequences.npz")
         write_record(folder / MANIFEST, FORMAT_VERSION, manifest)
+
+    def write_names(self, folder: Path) -> None:
+        """Write the table row of each name, which says nothing of who took what."""
+        folder.mkdir(parents=True, exist_ok=True)
+        users = pa.table({"name": self.user_names, "row": self.sequences.user_rows})
+        items = pa.table({"name": self.item_names, "row": self.sequences.item_rows})
+        for name, table in zip(NAME_FILES, (users, items), strict=True):
+            pyarrow.parquet.write_table(table, folder / name, write_page_checksum=True)
+            _sync(folder / name)
+
+    def with_rows_of(self, folder: Path) -> "Prepared | None":
+        """This log with the table rows that `write_names` left in `folder`; None if the names there are others."""
+        try:
+            users, items = (_read_table(folder / name) for name in NAME_FILES)
+            names = [users["name"].combine_chunks(), items["name"].combine_chunks()]
+            rows = {"user_rows": users["row"].to_numpy(), "item_rows": items["row"].to_numpy()}
+        except _DAMAGE as error:
+            raise InputError(f"{folder} is damaged: {error}") from error
+        if not (names[0].equals(self.user_names) and names[1].equals(self.item_names)):
+            return None
+        return self._replace(sequences=dataclasses.replace(self.sequences, **rows))
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _read_table(path: Path) -> pa.Table:
+    with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
+        return file.read()
 
 
 def _read_names(path: Path, rows: np.ndarray) -> pa.Array:
-    with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
-        table = file.read()
+    table = _read_table(path)
     if not np.array_equal(table["row"], rows):
         raise ValueError(f"{path.name} does not list the rows of sequences.npz")
     names = table["name"].combine_chunks()
@@ -83,16 +111,15 @@ def _read_names(path: Path, rows: np.ndarray) -> pa.Array:
 
 
 def prepare(
-    data: Path, columns: str | None, cache: Path, settings: Any, convert: Callable[[Interactions], Sequences]
+    data: Path, reading: Reading, cache: Path, settings: Any, convert: Callable[[Interactions], Sequences]
 ) -> tuple[Prepared, Path]:
     """The prepared log of `data`, and its folder under `cache`. `settings` is all that `convert` depends on."""
-    check_file(data)
-    source = [str(data.resolve()), data.stat().st_size, data.stat().st_mtime_ns, columns, _READER_VERSION]
+    source = [stamps(list_files(data)), reading.columns, reading.version]
     folder = cache / f"interactions-{hashlib.sha256(json.dumps([source, settings]).encode()).hexdigest()[:12]}"
     cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache / LOCK):
+    with locked(cache / LOCK):
         if not (folder / MANIFEST).exists():
-            log = read_interactions(data, columns)
+            log = read_interactions(data, reading.columns, version=reading.version)
             Prepared(convert(log), log.user_names, log.item_names).write(folder, source=source, settings=settings)
     try:
         return Prepared.read(folder), folder

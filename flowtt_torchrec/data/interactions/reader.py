@@ -1,6 +1,7 @@
 """Reads who interacted with what, and when."""
 
-from datetime import datetime, timezone
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,17 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flowtt_torchrec.data.columns import Fields, as_names, as_text, converted
-from flowtt_torchrec.data.interactions.columns import NO, warn_of_unused
-from flowtt_torchrec.data.interactions.forms import open_log
+from flowtt_torchrec.data import ids, parquet, version_1
+from flowtt_torchrec.data.fields import Fields, converted
+from flowtt_torchrec.data.interactions.columns import LISTS, USUAL_NAMES, find_roles, warn_of_unused
+from flowtt_torchrec.data.interactions.lists import open_lists
+from flowtt_torchrec.data.interactions.times import TIME_DEMAND, as_times
+from flowtt_torchrec.data.sources import list_files
+from flowtt_torchrec.data.tabular import READER_VERSION, Reading, TabularFile, open_file
+from flowtt_torchrec.data.values import Clicks, read_labels
 from flowtt_torchrec.errors import InputError, warn
-
-# No exponent: a spreadsheet that writes 1.36581E+09 has dropped the digits that order the rows.
-_NUMBER = r"^-?\d+(\.\d+)?$"
 
 
 class Interactions(NamedTuple):
-    """The rows of a file. Users and items are numbered by the sorted order of their names."""
+    """The rows of a log. Users and items are numbered by the sorted order of their names."""
 
     users: np.ndarray
     items: np.ndarray
@@ -28,91 +31,127 @@ class Interactions(NamedTuple):
     item_names: pa.Array
 
 
-def read_interactions(path: Path, columns: str | None = None, scoring: bool = False) -> Interactions:
-    """`columns` is the flag of that name. For `scoring`, every row is kept, and only its user and item are read."""
-    check_file(path)
-    form = open_log(path, columns)
-    roles = {role: place for role, place in form.columns._asdict().items() if place is not None}
-    if scoring:
-        roles = {role: roles[role] for role in ("user", "item")}
-    else:
-        warn_of_unused(form.names, form.sample, form.columns, columns, str(path))
-    blocks = []
-    for fields in form.read(list(roles.values())):
-        given = dict(zip(roles, fields.columns, strict=True))
-        if roles.get("time") == len(form.names) - 1:
-            _check_last_time(given["time"], fields)
-        blocks.append(pa.table({role: _convert(role, column, fields) for role, column in given.items()}))
+class _Names(NamedTuple):
+    """A block's column of ids: the names that occur in it, and the place of each row's among them."""
+
+    names: pa.Array
+    places: np.ndarray
+
+
+class _Block(NamedTuple):
+    users: _Names
+    items: _Names
+    times: np.ndarray | None
+    is_click: np.ndarray
+
+
+def read_interactions(
+    data: Path, columns: str | None = None, scoring: bool = False, version: int = READER_VERSION
+) -> Interactions:
+    """The log in the file or folder `data`. `columns` is the flag of that name, and `version` is the reader's.
+
+    For `scoring`, every row is kept, and only its user and item are read.
+    """
+    reading = Reading(columns, version, root=data)
+    blocks: list[_Block] = []
+    first_roles: dict[str, int] = {}
+    click_name = None
+    paths = list_files(data)
+    for path in paths:
+        file = _open(path, reading)
+        roles = find_roles(file)
+        if scoring:
+            roles = {role: roles[role] for role in ("user", "item")}
+        elif not first_roles:
+            warn_of_unused(file, roles, bool(reading.listed))
+        first_roles = first_roles or roles
+        if roles.keys() != first_roles.keys():
+            raise InputError(f"only one of {paths[0]} and {path} has a {min(roles.keys() ^ first_roles.keys())} column")
+        if "click" in roles:
+            click_name = file.names[roles["click"]]
+        blocks += _blocks(file, roles, version)
     if not blocks:
-        raise InputError(f"{path}: there are no rows")
-    table = pa.concat_tables(blocks)
-    if "click" in roles:
-        rows, table, name = len(table), table.filter(table["click"]), form.names[roles["click"]]
-        if not len(table):
-            raise InputError(f"{path}: column {name!r} says that none of its rows is a click")
-        if left_out := rows - len(table):
-            message = f"{path}: {left_out:,} of {rows:,} rows are left out, since {name!r} says that they are no clicks"
-            warn(message)
-    (users, user_names), (items, item_names) = _numbered(table["user"]), _numbered(table["item"])
-    return Interactions(users, items, table["time"].to_numpy() if "time" in roles else None, user_names, item_names)
+        raise InputError(f"{data}: there are no rows")
+
+    is_click = np.concatenate([block.is_click for block in blocks])
+    left_out = int((~is_click).sum())
+    if left_out == len(is_click):
+        raise InputError(f"{data}: column {click_name!r} says that none of its rows is a click")
+    if left_out:
+        share = f"{left_out:,} of {len(is_click):,} rows"
+        warn(f"{data}: {share} are left out, since {click_name!r} says that they are no clicks")
+    users, user_names = _numbered([block.users for block in blocks], is_click)
+    items, item_names = _numbered([block.items for block in blocks], is_click)
+    times = None
+    if "time" in first_roles:
+        times = np.concatenate([block.times for block in blocks if block.times is not None])[is_click]
+    return Interactions(users, items, times, user_names, item_names)
 
 
-def check_file(path: Path) -> None:
-    if not path.is_file():
-        raise InputError(f"{path}: " + ("give one regular file" if path.exists() else "no such file"))
+def _open(path: Path, reading: Reading) -> TabularFile:
+    if reading.listed == LISTS.split(",") and path.suffix.lower() not in parquet.SUFFIXES:
+        return open_lists(path)
+    return open_file(path, reading, USUAL_NAMES)
 
 
-def _convert(role: str, column: pa.Array, fields: Fields) -> pa.Array:
-    if role == "time":
-        return converted(column, _times, fields.locate, "the time must be a plain number or a date like 2014-01-31")
-    if role == "click":
-        return converted(column, _clicks, fields.locate, "the click must be 0 or 1")
-    names = converted(column, _names, fields.locate, f"the {role} must be one line of text, or a whole number")
-    if names.null_count:
-        raise InputError(f"{fields.locate(pc.index(names.is_null(), True).as_py())}: the {role} is empty")
-    return names
+def _blocks(file: TabularFile, roles: dict[str, int], version: int) -> Iterator[_Block]:
+    clicks = Clicks("the click")
+    to_names = partial(_names, version=version)
+    ends_with_time = roles.get("time") == len(file.own_names) - 1
+    shortest_time = None
+    for fields in file.blocks(list(roles.values())):
+        columns = dict(zip(roles, fields.columns(), strict=True))
+        demand = f"must be {ids.ID_DEMAND}, and cannot be missing"
+        users = converted(columns["user"], to_names, fields.locate, f"the user {demand}")
+        items = converted(columns["item"], to_names, fields.locate, f"the item {demand}")
+        times = None
+        if "time" in roles:
+            if ends_with_time and fields.lines is not None:
+                shortest_time = _check_last_time(columns["time"], fields, shortest_time)
+            times = converted(columns["time"], as_times, fields.locate, TIME_DEMAND)
+        values = np.ones(len(fields), np.int8)
+        if "click" in roles and version == 1:
+            values = converted(columns["click"], version_1.as_clicks, fields.locate, "the click must be 0 or 1")
+        elif "click" in roles:
+            values = read_labels(columns["click"], fields.locate, clicks.name, may_be_missing=True)
+            values = clicks.binary(values, fields.locate)
+        yield _Block(users, items, times, values == 1)
 
 
-def _names(column: pa.Array) -> pa.Array:
-    names = as_names(column)
-    if pc.any(pc.match_substring(names, "\n")).as_py():
-        raise ValueError("a line break")
-    return names.cast(pa.large_string())
+def _names(column: pa.Array, version: int) -> _Names:
+    column = column.dictionary_encode()
+    if version == 1:
+        names = ids.written(column.dictionary)
+    else:
+        names = ids.as_ids(column.dictionary)
+    if column.null_count or names.null_count:
+        raise ValueError("missing")
+    return _Names(names.cast(pa.large_string()), column.indices.to_numpy())
 
 
-def _clicks(column: pa.Array) -> pa.Array:
-    """An empty value is no click, and a count above 1 is one."""
-    return pc.invert(pc.is_in(pc.ascii_lower(as_text(column)).fill_null("0"), pa.array([*NO, "nan"])))
+def _check_last_time(times: pa.Array, fields: Fields, shortest: int | None) -> int | None:
+    """A file that stops inside its last time would make that row the oldest. Returns the new `shortest` length.
 
-
-def _times(column: pa.Array) -> pa.Array:
-    if pa.types.is_date(column.type):
-        column = column.cast(pa.timestamp("ms"))
-    if pa.types.is_timestamp(column.type):
-        column = column.cast(pa.int64())
-    if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
-        column = as_text(column).fill_null("")
-        if not pc.all(is_number := pc.match_substring_regex(column, _NUMBER)).as_py():
-            pairs = zip(column.to_pylist(), is_number.to_pylist(), strict=True)
-            column = pa.array([float(text) if plain else _seconds(text) for text, plain in pairs])
-    times = column.cast(pa.float64(), safe=False)
-    if not np.isfinite(times.to_numpy(zero_copy_only=False)).all():
-        raise ValueError("no time")
-    return times
-
-
-def _seconds(date: str) -> float:
-    moment = datetime.fromisoformat(date.replace("Z", "+00:00"))
-    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
-
-
-def _check_last_time(times: pa.Array, fields: Fields) -> None:
-    """A file that stops inside its last time would make that row the oldest."""
-    lengths = pc.binary_length(times).to_numpy() if fields.open_ended else []
-    if len(lengths) > 1 and lengths[-1] < min(lengths[:-1]):
+    A last line without its line break is a block of its own.
+    """
+    length = pc.min(pc.binary_length(times)).as_py() or 0
+    if shortest is None:
+        return length
+    if fields.open_ended and length < shortest:
         raise InputError(f"{fields.locate(len(times) - 1)}: cut short in the middle of the time")
+    return min(length, shortest)
 
 
-def _numbered(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
-    names = column.unique().sort()
-    return pc.index_in(column, names).to_numpy().astype(np.int64), names
+def _numbered(blocks: list[_Names], is_kept: np.ndarray) -> tuple[np.ndarray, pa.Array]:
+    """The number of each kept row's name, and the sorted names of those rows."""
+    merged = pa.concat_arrays([block.names for block in blocks]).dictionary_encode()
+    ends = np.cumsum([len(block.names) for block in blocks])
+    codes_by_block = np.split(merged.indices.to_numpy(), ends[:-1])
+    codes = np.concatenate([own[block.places] for own, block in zip(codes_by_block, blocks, strict=True)])[is_kept]
+    is_used = np.zeros(len(merged.dictionary), bool)
+    is_used[codes] = True
+    order = pc.sort_indices(merged.dictionary).to_numpy()
+    order = order[is_used[order]]
+    numbers = np.empty(len(is_used), np.int64)
+    numbers[order] = np.arange(len(order))
+    return numbers[codes], merged.dictionary.take(order)

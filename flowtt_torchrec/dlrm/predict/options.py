@@ -15,8 +15,9 @@ class PredictOptions:
     output: Annotated[Path, Option(help="File for the scores: CSV, or by its name .tsv, .gz or .parquet.")]
     data: Annotated[Path | None, Option(help="The rows to score, in any form that flowtt train reads.")] = None
     test_rows: Annotated[bool, Option("--test-rows", help="Score only the rows that the run tested on.")] = False
-    columns: Annotated[str | None, Option(help="Amazon, MovieLens: the columns, as in user,item.")] = None
-    cache: Annotated[Path | None, Option(help="The run's --cache, if its checkpoint lacks the names.")] = None
+    columns: Annotated[str | None, Option(help="The columns in order, or some by header, as in user=uid.")] = None
+    cache: Annotated[Path | None, Option(help="Amazon, MovieLens: the run's histories folder, if moved.")] = None
+    log: Annotated[Path | None, Option(help="Amazon, MovieLens: the training log, in place of that folder.")] = None
     batch_size: Annotated[int, Option(min=1, help="Most rows scored at once.")] = 4096
     cpu: Annotated[bool, Option("--cpu", help="Score on the CPU even if there is a GPU.")] = False
     gpu_bytes: Annotated[

@@ -12,11 +12,11 @@ from flowtt_torchrec.data.interactions.examples import Examples
 from flowtt_torchrec.data.interactions.pairs import Pairs
 from flowtt_torchrec.data.interactions.prepare import Prepared
 from flowtt_torchrec.data.interactions.reader import read_interactions
-from flowtt_torchrec.data.interactions.sequences import Sequences
 from flowtt_torchrec.data.loader import ClickBatch
+from flowtt_torchrec.data.tabular import Reading
 from flowtt_torchrec.dlrm.predict.trained import Trained
 from flowtt_torchrec.dlrm.predict.work import ScoringBatch
-from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.dlrm.trained_log import check_training_log
 
 _UNKNOWN = pa.array([None, "user", "item", "both"])
 
@@ -25,7 +25,7 @@ def file_work(
     trained: Trained, log: Prepared, data: Path, columns: str | None, batch_size: int
 ) -> Iterator[ScoringBatch]:
     """A row with a name that `log` lacks has no table row, and is not scored."""
-    file = read_interactions(data, columns, scoring=True)
+    file = read_interactions(data, columns, scoring=True, version=trained.options.reading.version)
     users = _numbers(file.user_names, log.user_names)[file.users]
     items = _numbers(file.item_names, log.item_names)[file.items]
     unknown = (users < 0) + 2 * (items < 0)
@@ -43,12 +43,8 @@ def held_out_work(
 ) -> Iterator[ScoringBatch]:
     """Each user's held-out item, then its negative. `data` is only checked, since `log` has all that it takes."""
     if data is not None:
-        file = read_interactions(data, columns or trained.options.columns)
-        sequences = Sequences.of(file, trained.options.validate)
-        same_names = file.user_names.equals(log.user_names) and file.item_names.equals(log.item_names)
-        same_users = np.array_equal(sequences.users, log.sequences.users)
-        if not (same_names and same_users and np.array_equal(sequences.items, log.sequences.items)):
-            raise InputError(f"{data} is not the run's training log. Leave --data out: --test-rows does not need it")
+        reading = Reading(columns or trained.options.columns, trained.options.reading.version)
+        check_training_log(data, reading, trained.options.validate, log)
     examples = Examples(log.sequences, trained.options.history, held_out=True)
     count = trained.test_rows or len(examples)
     for start in range(0, count, batch_size):

@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 from torch import nn
 
+from flowtt_torchrec.data.interactions.prepare import MANIFEST
 from flowtt_torchrec.data.prepare import is_prepared
 from flowtt_torchrec.data.sources import list_files, parts_of
 from flowtt_torchrec.dlrm.checkpoints import find_step
@@ -24,6 +25,7 @@ from flowtt_torchrec.dlrm.predict.work import ScoringBatch
 from flowtt_torchrec.dlrm.run_folder import LATEST, METRICS
 from flowtt_torchrec.dlrm.scores import Scores
 from flowtt_torchrec.dlrm.stopping import handling_signals, leave
+from flowtt_torchrec.dlrm.trained_log import histories_of
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.serving.model import prepare_for_inference
 
@@ -40,8 +42,11 @@ def run(request: PredictOptions) -> Scores | None:
     device = torch.device("cuda:0" if torch.cuda.is_available() and not request.cpu else "cpu")
     step = find_step(request.checkpoint)
     cache = request.cache or step.resolve().parent.parent / "prepared"
-    check_output(request.output, _inputs(step, cache, request.data))
-    trained = load_trained(step, cache)
+    check_output(request.output, _inputs(step, cache, request))
+    if request.test_rows and request.log is None:
+        trained = load_trained(step, cache, request.data, request.columns)
+    else:
+        trained = load_trained(step, cache, request.log)
     console.print(f"Scoring on {device.type} with {step}, a model of {Dataset(trained.options.dataset).value} data")
     # A frozen model moves its inputs itself, within its budget.
     inputs_on = device if request.gpu_bytes is None else _CPU
@@ -78,24 +83,25 @@ def run(request: PredictOptions) -> Scores | None:
     return scores
 
 
-def _inputs(step: Path, cache: Path, data: Path | None) -> list[Path]:
+def _inputs(step: Path, cache: Path, request: PredictOptions) -> list[Path]:
     """The files and folders that the output must leave alone."""
+    paths = [step, *cache.glob("interactions-*")]
+    paths += [folder for folder in (cache, histories_of(step)) if (folder / MANIFEST).exists()]
     parent = step.resolve().parent
-    paths = [
-        step,
-        *cache.glob("interactions-*"),
-        *([parent, parent.parent / METRICS] if (parent / LATEST).exists() else []),
-    ]
-    if data is None or is_prepared(data):
-        return [*paths, *filter(None, [data])]
-    return [*paths, data, *(part for file in list_files(data) for part in parts_of(file))]
+    if (parent / LATEST).exists():
+        paths += [parent, parent.parent / METRICS]
+    for data in filter(None, [request.data, request.log]):
+        paths.append(data)
+        if not is_prepared(data):
+            paths += [part for file in list_files(data) for part in parts_of(file)]
+    return paths
 
 
 def _works(trained: Trained, request: PredictOptions, device: torch.device) -> Iterator[ScoringBatch]:
     if trained.log is None:
-        if request.columns is not None:
-            raise InputError("--columns does not apply to a model of clicks")
-        return click_work(trained, request.data, request.test_rows, request.batch_size, device)
+        if request.log is not None:
+            raise InputError("--log does not apply to a model of clicks")
+        return click_work(trained, request, device)
     if request.test_rows or request.data is None:
         return held_out_work(trained, trained.log, request.data, request.columns, request.batch_size)
     return file_work(trained, trained.log, request.data, request.columns, request.batch_size)

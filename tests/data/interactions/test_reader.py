@@ -11,6 +11,13 @@ from flowtt_torchrec.errors import InputError, InputWarning
 REAL = Path(__file__).parents[4] / "shared" / "data"
 ROWS = [("AKM1MP6P0OYPR", "0132793040", 1365811200), ("A2CX7LUOHB2NDG", "B00005N7P0", 1341100800)]
 CSV = "".join(f"{user},{item},5.0,{time}\n" for user, item, time in ROWS)
+HEADERLESS = {
+    "amazon/CDs_and_Vinyl_HGN_sequences.txt.gz": "user,item",
+    "amazon/Video_Games_SASRec_Video.txt.gz": "user,item",
+    "amazon/Toys_and_Games_5core_2014.csv.gz": "user,item,rating,timestamp",
+    "amazon/forms/2014_ratings_Electronics.csv": "user,item,rating,timestamp",
+    "amazon/forms/2018_Magazine_Subscriptions.csv": "item,user,rating,timestamp",
+}
 HEADER = "user_id,parent_asin,rating,timestamp\n"
 
 
@@ -31,31 +38,45 @@ def lines(template):
 @pytest.mark.parametrize(
     "text",
     [
-        CSV,
-        CSV.rstrip(),
+        HEADER + CSV.rstrip(),
         "\ufeff" + (HEADER.upper() + CSV).replace("\n", "\r\n"),
-        "\n" + CSV.replace("\n", "\n,,,\n\n"),
-        lines("{user};{item};4,5;{time}"),
-        lines('"{user}", "{item}", "5", "{time}"'),
-        lines("{item},{user},5.0,{time}"),
-        lines("{user}::{item}::5::{time}"),
         "Timestamp,movieId,userId\n" + lines("{time},{item},{user}"),
         "user_id:token\titem_id:token\ttimestamp:float\n" + lines("{user}\t{item}\t{time}"),
         lines('{{"asin": "{item}", "reviewerID": "{user}", "reviewTime": "1 2, 2003", "unixReviewTime": {time}}}'),
         lines('{{"asin": "variant", "parent_asin": "{item}", "user_id": "{user}", "timestamp": {time}}}'),
-        CSV.replace("1365811200", "2013-04-13").replace("1341100800", "2012-07-01T00:00:00Z"),
+        HEADER + CSV.replace("1365811200", "2013-04-13").replace("1341100800", "2012-07-01T00:00:00Z"),
     ],
 )
 def test_every_form_gives_the_same_rows(tmp_path, text):
     assert read(tmp_path, text) == ROWS
 
 
-def test_sequences_without_times_are_read_user_first(tmp_path):
-    assert read(tmp_path, "1 7\n1 8.0\n2 7\n") == [("1", "7"), ("1", "8"), ("2", "7")]
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV,
+        HEADER + CSV,
+        "\n" + CSV.replace("\n", "\n,,,\n\n"),
+        CSV.replace("\n", ",\n"),
+        lines("{user};{item};4,5;{time}"),
+        lines('"{user}", "{item}", "5", "{time}"'),
+        lines("{user}::{item}::5::{time}"),
+        lines(" {user}   {item} 5  {time} "),
+        lines("{user}\t{item}\ta|b|c|d|e\t{time}"),
+    ],
+)
+def test_every_form_gives_the_same_rows_with_the_flag(tmp_path, text):
+    assert read(tmp_path, text, "user,item,rating,timestamp") == ROWS
 
 
-@pytest.mark.parametrize("text", ["7 1\n8 1\n7 2\n", "7,1,5,1000\n7,2,5,1000\n8,1,5,1000\n", "a,b,c\n1,2,3\n"])
-def test_columns_that_could_go_either_way_need_the_flag(tmp_path, text):
+def test_sequences_without_times_are_read(tmp_path):
+    assert read(tmp_path, "1 7\n1 8.0\n2 7\n", "user,item") == [("1", "7"), ("1", "8"), ("2", "7")]
+
+
+@pytest.mark.parametrize(
+    "text", [CSV, "1 7\n1 8\n2 7\n", "1 7 8 9\n2 8\n", "7,1,5,1000\n7,2,5,1000\n8,1,5,1000\n", "a,b,c\n1,2,3\n"]
+)
+def test_a_log_without_a_known_header_needs_the_flag(tmp_path, text):
     with pytest.raises(InputError, match="--columns"):
         read(tmp_path, text)
 
@@ -64,19 +85,26 @@ def test_the_flag_names_the_columns(tmp_path):
     assert read(tmp_path, "7,1,5,1000\n", "item,user,rating,timestamp") == [("1", "7", 1000)]
     with pytest.raises(InputError, match="names 2 columns, but there are 4"):
         read(tmp_path, "7,1,5,1000\n", "item,user")
+    with pytest.raises(InputError, match="has 'item' in another place"):
+        read(tmp_path, "user,item\n7,1\n", "item,user")
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CSV[:-5], "line 2: cut short"),
-        (CSV[:-16], "line 2: expected 4 fields"),
+        (HEADER + CSV[:-5], "line 3: cut short"),
+        (HEADER + CSV[:-16], "line 3: expected 4 fields"),
         (lines('{{"asin": "{item}", "reviewerID": "{user}"}}')[:-9], "line 2: cut short"),
-        (CSV.replace("1341100800", "1.3411E+09"), "line 2: the time must be"),
-        (HEADER + CSV.replace("B00005N7P0", ""), "line 3: the item is empty"),
+        (HEADER + CSV.replace("1341100800", "1.3411E+09"), "line 3: the time must be"),
+        (HEADER + CSV.replace("B00005N7P0", ""), "line 3: the item must be .* cannot be missing, not ''"),
+        (HEADER + CSV.replace("A2CX7LUOHB2NDG", "NA"), "line 3: the user must be .* cannot be missing, not 'NA'"),
+        (HEADER + CSV.replace("B00005N7P0", "9.78014E+12"), "line 3: the item must be .* all its digits"),
+        ('{"user": 1, "item": 2}\n{"user": 1, "item": [3]}\n', "line 2: the item must be"),
+        ('{"user": 1, "item": 2}\n{"user": 1}\n', "line 2: the item must be"),
+        ('[{"user": 1, "item": 2}]', "line 1: expected one JSON object a line"),
         ("user_id,rating\n1,5\n", "no item column"),
         (HEADER, "no rows"),
-        ("Exported ratings\n" + HEADER + CSV, "the header is on line 2"),
+        ("Exported ratings\n" + HEADER + CSV, "The first line must name the columns"),
         (CSV.encode("utf-16"), "not UTF-8"),
     ],
 )
@@ -91,15 +119,10 @@ def test_a_quotation_mark_in_a_tsv_is_text(tmp_path, title):
 
 
 @pytest.mark.parametrize(
-    ("text", "columns"), [("1 7 8 9\n2 8\n3\n4 9 7 \n", None), ("1,7,8,9\n2,8,,\n4,9,7,\n", "user,items")]
+    "text", ["1 7 8 9\n2 8\n3\n4 9 7 \n", "1,7,8,9\n2,8,,\n4,9,7,\n", 'user,items\n\n1,"7",8,9\n2,8\n4,9,7']
 )
-def test_one_line_for_each_user_is_read(tmp_path, text, columns):
-    assert ["".join(pair) for pair in read(tmp_path, text, columns)] == ["17", "18", "19", "28", "49", "47"]
-
-
-def test_a_table_with_a_short_line_is_not_taken_for_lists(tmp_path):
-    with pytest.raises(InputError, match="user,items"):
-        read(tmp_path, "".join(f"{user} 7 5 1000\n" for user in range(9)) + "9 7\n")
+def test_one_line_for_each_user_is_read(tmp_path, text):
+    assert ["".join(pair) for pair in read(tmp_path, text, "user,items")] == ["17", "18", "19", "28", "49", "47"]
 
 
 @pytest.mark.parametrize("kind", [pa.int64(), pa.float64(), pa.timestamp("ns", "UTC"), pa.date32()])
@@ -131,8 +154,11 @@ def test_rows_that_are_no_clicks_are_left_out_of_training_but_are_scored(tmp_pat
     ("text", "message"),
     [
         ("user,item,bought\n1,a,1\n1,b,0\n", "counts as a positive, even where 'bought' is 0"),
-        ("user,item,event_time\n1,a,9\n1,b,8\n", "--columns time=event_time"),
-        ({"user": [1, 1], "item": ["a", "b"], "ts": [9, 8]}, "--columns time=ts"),
+        (
+            "user,item,event_time\n1,a,9\n1,b,8\n",
+            r"one of \['event_time'\] is the time, say so with --columns time=NAME",
+        ),
+        ({"user": [1, 1], "item": ["a", "b"], "ts": [9, 8]}, r"one of \['ts'\] is the time"),
     ],
 )
 def test_a_click_or_a_time_under_another_name_is_not_quietly_ignored(tmp_path, text, message):
@@ -154,9 +180,9 @@ def test_times_play_no_part_in_scoring(tmp_path):
 
 
 def test_a_truncated_gzip_file_is_an_error(tmp_path):
-    assert read(tmp_path, gzip.compress(CSV.encode()), name="log.gz") == ROWS
+    assert read(tmp_path, gzip.compress((HEADER + CSV).encode()), name="log.gz") == ROWS
     with pytest.raises(InputError, match="cut short"):
-        read(tmp_path, gzip.compress(CSV.encode())[:-5], name="log.gz")
+        read(tmp_path, gzip.compress((HEADER + CSV).encode())[:-5], name="log.gz")
 
 
 @pytest.mark.skipif(not REAL.is_dir(), reason="needs the real data")
@@ -177,5 +203,5 @@ def test_a_truncated_gzip_file_is_an_error(tmp_path):
     ],
 )
 def test_published_files_have_their_known_counts(name, counts):
-    log = read_interactions(REAL / name)
+    log = read_interactions(REAL / name, HEADERLESS.get(name))
     assert (len(log.users), len(log.user_names), len(log.item_names))[: len(counts)] == counts

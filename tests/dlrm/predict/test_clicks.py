@@ -13,8 +13,7 @@ import pytest
 import torch
 
 from flowtt_torchrec import save_checkpoint
-from flowtt_torchrec.data import columns as column_reader
-from flowtt_torchrec.data import text as text_reader
+from flowtt_torchrec.data import lines, parquet
 from flowtt_torchrec.data.synthetic import synthetic_clicks
 from flowtt_torchrec.dlrm.fingerprint import Fingerprint
 from flowtt_torchrec.dlrm.predict import run as scorer
@@ -55,7 +54,7 @@ def expected(run, data, tmp_path_factory):
 def test_the_trainers_figures_are_reproduced_from_the_file_and_from_prepared_rows(
     run, data, tmp_path, cpu, monkeypatch
 ):
-    monkeypatch.setattr(text_reader, "BLOCK_LINES", 599)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 160_000)
     assert_reproduces(metrics(run), run, tmp_path, data=data, cpu=cpu, batch_size=64)
     assert_reproduces(metrics(run), run / "checkpoints", tmp_path, data=run / "prepared", cpu=cpu)
 
@@ -120,7 +119,6 @@ UNLABELLED = [row[1:] for row in FEW]
 FORMS = {
     "Kaggle's test.txt": (text(UNLABELLED), ""),
     "blank lines": (text(UNLABELLED, newline="\n" * 20), ""),
-    "a line of delimiters": (text([*UNLABELLED[:3], [""] * 39, *UNLABELLED[3:]]), ""),
     "a header": (text([HEADER[1:], *UNLABELLED], ","), ""),
     "Kaggle's test.csv": (text([["Id", *HEADER[1:]], *with_ids(UNLABELLED)], ","), "Id"),
     "ids and labels": (text([["Id", *HEADER], *with_ids(FEW)]), "Id label"),
@@ -131,8 +129,8 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_probabilities(run, expected, tmp_path, monkeypatch, form):
-    monkeypatch.setattr(text_reader, "BLOCK_LINES", 16)
-    monkeypatch.setattr(column_reader, "PARQUET_BLOCK_ROWS", 16)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 4000)
+    monkeypatch.setattr(parquet, "BLOCK_ROWS", 16)
     content, kept = FORMS[form]
     if isinstance(content, str):
         (path := tmp_path / "test.gz").write_bytes(gzip.compress(content.encode()))
@@ -166,7 +164,7 @@ def test_torchrecs_arrays_without_labels_are_scored(run, expected, tmp_path):
         ([FEW, UNLABELLED], {}, "differ in their label or Id columns"),
         ([[HEADER]], {}, "there are no rows"),
         ([ROWS[::-1]], {"test_rows": True}, "needs the run's training data, 2500 rows"),
-        ([FEW], {"columns": "user,item"}, "--columns does not apply"),
+        ([FEW], {"columns": "user,item"}, "--columns names 2 columns, but there are 40"),
     ],
 )
 def test_unusable_data_is_named_and_leaves_the_earlier_output(run, tmp_path, files, flags, message):

@@ -97,3 +97,21 @@ def test_a_checkpoint_of_the_first_release_needs_its_prepared_folder_until_it_is
         predict(run, tmp_path, data=log)
     train(run, *flags, "--cache", cache, "--resume")
     assert_reproduces(metrics, run, tmp_path)
+
+
+def test_a_step_that_holds_only_names_takes_its_histories_from_a_folder_or_from_the_log(log, tmp_path):
+    run = tmp_path / "run"
+    metrics = train(run, *FLAGS, "--data", log)
+    expected = predict(run, tmp_path, data=log)[0]
+    histories = shutil.move(next(run.glob("prepared/interactions-*")), tmp_path / "elsewhere")
+    for path in [*run.glob("checkpoints/*/interactions/*"), *run.glob("histories/*")]:
+        if path.suffix != ".parquet":
+            path.unlink()
+    with pytest.raises(InputError, match="histories folder as --cache, or its training log as --log"):
+        predict(run, tmp_path, data=log)
+    assert predict(run, tmp_path, data=log, cache=histories)[0] == expected
+    assert predict(run, tmp_path, data=log, log=log)[0] == expected
+    assert_reproduces(metrics, run, tmp_path, data=log)
+    with pytest.raises(InputError, match="is not the run's training log"):
+        predict(run, tmp_path, data=log, log=write_log(tmp_path / "other.csv", *communities(seed=1)[:2]))
+    assert train(run, "--resume", "--epochs", 2)["steps"] == 2 * metrics["steps"]
