@@ -52,6 +52,9 @@ class ReducedBackend:
     def check_ids(self) -> None:
         self._inner.check_ids()
 
+    def poll_reports(self) -> None:
+        self._inner.poll_reports()
+
     def _reduce(self, tables: Tables) -> Tables:
         """`tables` with three cores each. Those that are derived get their present values."""
         with torch.inference_mode(False), torch.no_grad():

@@ -105,6 +105,16 @@ class Stepper:
                 has_counted = True
         if has_counted:
             update.restart_state()
+        self.count_step()
+
+    def prepare_replay(self, tables: Tables, trained: frozenset[int]) -> Update:
+        """Do what a captured step leaves out: follow the optimizers' options, and what was loaded since the last."""
+        update = self._begin(tables, trained)
+        if update.kernels:
+            update.kernels.prepare()
+        return update
+
+    def count_step(self) -> None:
         if self.stepped:
             torch.autograd.graph.increment_version(self._clock)
         self._version_after_step = internals.version_of(self._clock)

@@ -11,7 +11,7 @@ A step looks at no table. Instead everything that a step relies on reports its c
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from operator import is_
 from typing import Any
 
@@ -187,7 +187,7 @@ class Store:
         if self._hooked and not all(map(self._has_other_hooks, self._hooked)):
             self.outdate()
         tables = self.tables
-        if self._stepper.delivered_on is not None:
+        if self._stepper.delivered_on is not None and not torch.cuda.is_current_stream_capturing():
             # The job's own optimizer may be stepping the cores there.
             current = torch.cuda.current_stream(tables.device)
             if current != self._stepper.delivered_on:
@@ -206,6 +206,33 @@ class Store:
             placeholder = self._device_leaf
         linked = [self.parameters[index] for index in self._linked]
         return _StoredLookup.apply([out], self, call, batch, batch.weights, placeholder, *linked)
+
+    # Around the replay of a CUDA graph that holds a lookup, and perhaps its step.
+
+    def before_replay(self, steps: bool) -> Hashable:
+        """Do the host's part of a call. The graph is valid while the result equals that from before its capture."""
+        tables = self.tables
+        backend: Any = self.lookup.backends.get(tables.device)
+        if backend is not None:
+            backend.poll_reports()
+        if not steps:
+            return tables
+        with torch.no_grad():
+            update = self._stepper.prepare_replay(tables, self._trained)
+        return tables, self._trained, self._counted, update
+
+    def why_not_capturable(self) -> str | None:
+        """What needs the host in every step, if anything does."""
+        if not self._stepper.update_for(self.tables, self._trained).uses_only_kernels:
+            return "the optimizer of some TT tables has no kernel"
+        if self._hooked:
+            return "a TT core has a hook"
+        if self.unstepped_hot_tables:
+            return "hot rows have no in-backward optimizer"
+        return None
+
+    def after_replayed_step(self) -> None:
+        self._stepper.count_step()
 
     # During a backward pass.
 

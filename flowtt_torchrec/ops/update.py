@@ -48,6 +48,7 @@ class Update:
     Attributes:
         skipped: int32, with an entry for each table, which is nonzero if the table has skipped the latest step.
         suits_backward_kernel: whether the backward kernel can step the middle cores and hot rows, by `kernels.rates`.
+        uses_only_kernels: whether no optimizer takes its own `step()`, whose options a CUDA graph could not follow.
     """
 
     def __init__(self, layout: Layout, device: torch.device, members: Sequence[Member]) -> None:
@@ -67,6 +68,7 @@ class Update:
         inner = [member for member in members if member.kind != OUTER]
         is_sparse = all(member.groups[0].follows_gradient for member in inner)
         self.suits_backward_kernel = bool(inner) and is_sparse and not self._by_own_code
+        self.uses_only_kernels = not self._by_own_code
 
         hot_members = [member for member in members if member.kind == HOT]
         self._moving_hot_tables = {each.table for each in hot_members if not all(g.rests for g in each.groups)}

@@ -215,6 +215,10 @@ class CudaBackend:
 
     def check_ids(self) -> None:
         self._gpu.synchronize()
+        self.poll_reports()
+
+    def poll_reports(self) -> None:
+        """Report the bad ids and offsets that the kernels have found so far."""
         self._reports.poll()
 
     def launches(self, batch: Batch) -> int:
