@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
@@ -16,9 +18,23 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
+def pytest_collection_finish():
+    # The imports leave a million objects, which each garbage collection would otherwise visit.
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def freeze():
+    """`gc.freeze`. The test's objects are let go afterwards."""
+    yield gc.freeze
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)

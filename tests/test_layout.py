@@ -11,7 +11,8 @@ PACKAGE = Path(__file__).parents[1] / "flowtt_torchrec"
 SOURCES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 LAYERS = ["tt", "ops", "modules", "distributed", "serving", "conversion"]
 OUTSIDE_INTERNALS = [path for path in sorted(SOURCES) if not path.startswith("internals/")]
-OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields"}
+# Named tuples and ctypes document these.
+PUBLIC = {"_replace", "_asdict", "_fields", "_fields_"}
 
 
 def is_private(name):
@@ -49,7 +50,7 @@ def foreign_names(tree):
     for node in nodes_of(tree, ast.Set):
         names = [each.value for each in node.elts if isinstance(each, ast.Constant) and isinstance(each.value, str)]
         foreign.update(set(names) - own)
-    return set(filter(is_private, foreign)) - OF_NAMED_TUPLES
+    return set(filter(is_private, foreign)) - PUBLIC
 
 
 @functools.cache

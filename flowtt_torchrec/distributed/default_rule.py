@@ -3,13 +3,12 @@
 FBGEMM's default SGD does, unless the job gives them to an optimizer of its own. They then get a `.grad`.
 """
 
-import gc
 from collections.abc import Iterable
 
 from torch import Tensor
 
 from flowtt_torchrec.distributed.table import FusedCoreOptimizer
-from flowtt_torchrec.modules.upkeep import living_optimizers
+from flowtt_torchrec.ops.living import living_optimizers
 from flowtt_torchrec.ops.stored import store_of
 
 
@@ -33,14 +32,11 @@ class DefaultRule:
             return
         cores = self._unconfirmed
         self._unconfirmed = set()
-        if gc.get_freeze_count():
-            return  # The optimizer may be among the frozen objects, which cannot be listed.
-        for core in cores.difference(_held_parameters()):
+        for core in cores.difference(self._held_parameters()):
             self._optimizer.take_back(core)
             store_of(core).set_optimizers(core, [self._optimizer.holders[core]])
 
-
-def _held_parameters() -> Iterable[Tensor]:
-    for optimizer in living_optimizers():
-        for group in optimizer.param_groups:
-            yield from group["params"]
+    def _held_parameters(self) -> Iterable[Tensor]:
+        for optimizer in living_optimizers(self):
+            for group in optimizer.param_groups:
+                yield from group["params"]

@@ -3,7 +3,6 @@
 TorchRec's wrapper tells its collection nothing of evictions, so a hook on the collision modules does.
 """
 
-import gc
 from typing import Any
 
 from torch import nn
@@ -11,6 +10,7 @@ from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingC
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.ops.living import living
 
 
 def follow_evictions(model: nn.Module) -> None:
@@ -25,9 +25,8 @@ def follow_wrappers_of(collection: nn.Module) -> None:
 
     PyTorch gives a module no way to its parent, so this looks among the living objects.
     """
-    for each in gc.get_objects():
-        is_wrapper = issubclass(type(each), BaseManagedCollisionEmbeddingCollection)
-        if is_wrapper and internals.wrapped_collection(each) is collection:
+    for each in living(BaseManagedCollisionEmbeddingCollection, collection):
+        if internals.wrapped_collection(each) is collection:
             hook = _hook(each)
             if hook is not None:
                 hook(internals.remapper(each))

@@ -5,7 +5,6 @@ the class that it was given, as the dense one was.
 """
 
 import inspect
-import math
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from torch import Tensor, optim
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.fbgemm_options import check_options, gradient_bound
 from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.ops.decay import core_decay, share_decay, shrinks
 from flowtt_torchrec.ops.member import DecoupledAdagrad
 
 # TorchRec's classes that cannot step, and only name an FBGEMM rule.
@@ -40,9 +40,6 @@ _RULES: dict[type, EmbOptimType] = {
 }
 _FBGEMM_DEFAULTS: dict[str, Any] = {"lr": 0.01, "eps": 1e-8, "weight_decay": 0.0, "betas": (0.9, 0.999)}
 
-# The weight decay of these classes shrinks each weight by the same share of itself.
-_SHRINKING = (optim.SGD, optim.ASGD, optim.AdamW, optim.Adafactor, DecoupledAdagrad)
-
 
 class Choice(NamedTuple):
     """An optimizer for some of the parameters of TT tables.
@@ -60,7 +57,7 @@ class Choice(NamedTuple):
     def build(self, parameters: Iterable[Any]) -> optim.Optimizer:
         """The optimizer of `parameters`, which may be parameter groups."""
         optimizer = self.kind(parameters, **self.arguments)
-        _share_decay(optimizer, self.decay_factors)
+        share_decay(optimizer, self.decay_factors)
         return optimizer
 
     def set_hyper_parameters(self, group: dict[str, Any], values: Mapping[str, Any]) -> None:
@@ -72,14 +69,6 @@ class Choice(NamedTuple):
             group["betas"] = (values.get("beta1", first), values.get("beta2", second))
         if "weight_decay" in group and "weight_decay" in values and self.decay_factors:
             group["weight_decay"] = core_decay(values["weight_decay"], group["lr"], self.decay_factors)
-
-
-def core_decay(row_decay: float, lr: float, cores: int) -> float:
-    """The weight decay under which each of `cores` shrinks so that their product, a row, loses `lr * row_decay`."""
-    lost = float(lr) * row_decay
-    if cores == 1 or not 0 < lost < 1:
-        return row_decay / cores
-    return -math.expm1(math.log1p(-lost) / cores) / float(lr)
 
 
 def choose_optimizer(
@@ -141,7 +130,7 @@ def fitted(name: str, table: TTTable, parameter: Tensor) -> None:
             # Both hold the same group, so a scheduler that already has the given optimizer keeps working.
             optimizers[place] = choice.build(getattr(given, "param_groups", [parameter]))
         else:
-            _share_decay(given, _choice(type(given), given.defaults, factors).decay_factors)
+            share_decay(given, _choice(type(given), given.defaults, factors).decay_factors)
 
 
 def _stand_in(name: str, kind: type, arguments: dict[str, Any], factors: int) -> Choice | None:
@@ -189,24 +178,13 @@ def _like_fbgemm(
 
 
 def _choice(kind: type[optim.Optimizer], arguments: dict[str, Any], factors: int) -> Choice:
-    """A decay that an adaptive rule adds to the gradient sets no rate of shrinking, so it is not shared."""
-    if issubclass(kind, _SHRINKING) or arguments.get("decoupled_weight_decay"):
+    if shrinks(kind, arguments):
         return Choice(kind, arguments, factors)
     return Choice(kind, arguments, 1)
 
 
 def _without_decay(kind: type[optim.Optimizer], options: Mapping[str, Any]) -> Choice:
     return Choice(kind, _accepted(kind, options) | {"weight_decay": 0.0}, 0)
-
-
-def _share_decay(optimizer: optim.Optimizer, factors: int) -> None:
-    """Give a core's decay to each group that still has the row's, which stays in the optimizer's defaults."""
-    row_decay = optimizer.defaults.get("weight_decay")
-    if not row_decay or factors < 2:
-        return
-    for group in optimizer.param_groups:
-        if group["weight_decay"] == row_decay:
-            group["weight_decay"] = core_decay(row_decay, group["lr"], factors)
 
 
 def _factors(table: TTTable, parameter: Tensor) -> int:

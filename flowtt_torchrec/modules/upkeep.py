@@ -6,21 +6,20 @@ looks among the living objects for those that hold it, and puts step hooks on ju
 
 import collections
 import functools
-import gc
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torchrec.optim.keyed import KeyedOptimizer
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.addends import slots_of
 from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.living import living_optimizers
 from flowtt_torchrec.ops.lookup import Lookup
 from flowtt_torchrec.ops.member import Group
 from flowtt_torchrec.ops.table import Tables
@@ -87,7 +86,7 @@ class OwnOptimizerUpkeep:
             self._hook_optimizers(tables)
 
     def _hook_optimizers(self, tables: Tables) -> None:
-        for optimizer in living_optimizers():
+        for optimizer in living_optimizers(self, tables.cores[0]):
             if optimizer not in self._optimizers and _groups_by_table(optimizer, tables):
                 self._optimizers.add(optimizer)
                 optimizer.register_step_pre_hook(_step_hook(self._before_step))
@@ -128,14 +127,6 @@ class OwnOptimizerUpkeep:
     def _drop_counted_batches(self) -> None:
         left = [waiting for waiting in self._waiting if waiting.tables]
         self._waiting = collections.deque(left, maxlen=MAX_WAITING_BATCHES)
-
-
-def living_optimizers() -> Iterator[Optimizer]:
-    """TorchRec's keyed optimizers only pass a step on, to optimizers that are among these."""
-    for each in gc.get_objects():
-        kind = type(each)
-        if issubclass(kind, Optimizer) and not issubclass(kind, KeyedOptimizer) and internals.takes_step_hooks(each):
-            yield each
 
 
 def _groups_by_table(optimizer: Optimizer, tables: Tables) -> dict[int, Group]:

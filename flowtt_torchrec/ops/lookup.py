@@ -14,6 +14,7 @@ from flowtt_torchrec import internals
 from flowtt_torchrec.ops.batch import FORGIVING, ON_BAD_ID, Batch, ImmediateReports, Reports, check_batch, count_keys
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
+from flowtt_torchrec.ops.decay import OwnOptimizerDecay
 from flowtt_torchrec.ops.layout import Feature, Layout, split_gradient
 from flowtt_torchrec.ops.reduced import ReducedBackend
 from flowtt_torchrec.ops.table import Tables, tt_tables
@@ -90,6 +91,7 @@ class Lookup:
         self.layout = Layout(names, shapes, features, sequences, hot_rows)
         self.options = (on_bad_id, int(workspace_bytes))
         self.backends: dict[torch.device, Backend] = {}
+        self.decay = OwnOptimizerDecay()
         self._counted_keys: tuple[tuple[int, ...], int] = (), 0
         # Everything above as text, because an operator cannot take Python objects.
         listed = ([dataclasses.astuple(item) for item in items] for items in (shapes, features))
@@ -126,6 +128,8 @@ class Lookup:
             count = count_keys(batch.keys)
             self._counted_keys = batch.keys, count
         check_batch(batch, tables.device, count)
+        if torch.is_grad_enabled():
+            self.decay.follow_optimizers(tables)
         if tables.device not in self.backends:
             self.backends[tables.device] = create_backend(self.layout, tables, *self.options)
         return self.backends[tables.device]
@@ -251,7 +255,9 @@ def _lookup_backward(
 ) -> Tensor:
     """The gradient of the weights, or else the flat gradient of the parameters."""
     tables, batch = _tables(parameters, indexes, spec), Batch(ids, offsets, weights, size, tuple(keys))
-    backend = _lookup_of_model(parameters[0], spec).backend_for(tables, batch)
+    lookup = _lookup_of_model(parameters[0], spec)
+    lookup.decay.follow_optimizers(tables)
+    backend = lookup.backend_for(tables, batch)
     return (backend.weight_gradient if of_weights else backend.core_gradient)(tables, batch, grad, None)
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import faulthandler
+import gc
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -44,6 +45,7 @@ def _serve(rank, size, device, store, pipe):
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
     dist.barrier()
+    gc.freeze()
     pipe.send((True, None))
     while True:
         function, args, kwargs = pipe.recv()

@@ -63,12 +63,16 @@ def test_an_evicted_slot_loses_its_hot_row(device, copied):
     check_evictions(copied(collisions(device, hot_share=0.7)), device)
 
 
-def test_so_it_does_in_a_wrapper_that_the_job_has_built(device):
+@pytest.mark.parametrize("freezes", [False, True], ids=["at once", "after gc.freeze"])
+def test_so_it_does_in_a_wrapper_that_the_job_has_built(device, freezes, freeze):
     tables = [models.tt("item", SLOTS, hot_rows=16)]
     module = MCHManagedCollisionModule(SLOTS, torch.device(device), LFU_EvictionPolicy(), 1)
     remapper = ManagedCollisionCollection({"item": module}, tables)
     inner = TTEmbeddingBagCollection(tables, device=torch.device(device))
-    check_evictions(ManagedCollisionEmbeddingBagCollection(inner, remapper, return_remapped_features=True), device)
+    wrapper = ManagedCollisionEmbeddingBagCollection(inner, remapper, return_remapped_features=True)
+    if freezes:
+        freeze()
+    check_evictions(wrapper, device)
 
 
 def test_a_decompressed_model_keeps_nothing_of_this():

@@ -89,10 +89,7 @@ def train_by_own_optimizer(device, kind, when):
     own = KeyedOptimizerWrapper(named, lambda cores: ADAGRAD[0](cores, **ADAGRAD[1]))
     if when == "before gc.freeze":
         gc.freeze()
-    try:
-        train(sharded, [CombinedOptimizer([sharded.fused_optimizer, own])])
-    finally:
-        gc.unfreeze()
+    train(sharded, [CombinedOptimizer([sharded.fused_optimizer, own])])
     models.assert_same_weights(sharded, reference(ADAGRAD))
 
 
@@ -102,15 +99,18 @@ def test_the_jobs_own_optimizer_takes_the_cores_that_it_is_given(ranks, kind, wh
     ranks(2).run(train_by_own_optimizer, kind, when)
 
 
-def inspect_cores(device):
+def inspect_cores(device, freezes):
     sharded = shard(device, "table_wise")
     assert all(core.is_leaf for core in models.cores_of(sharded))
+    if freezes:
+        gc.freeze()
     train(sharded)
     models.assert_same_weights(sharded, reference())
 
 
-def test_looking_at_the_cores_does_not_stop_their_training(gloo_ranks):
-    gloo_ranks(2).run(inspect_cores)
+@pytest.mark.parametrize("freezes", [False, True], ids=["at once", "before gc.freeze"])
+def test_looking_at_the_cores_does_not_stop_their_training(gloo_ranks, freezes):
+    gloo_ranks(2).run(inspect_cores, freezes)
 
 
 def resume(device, folder):

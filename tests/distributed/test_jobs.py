@@ -1,14 +1,14 @@
 """Whole two-rank jobs, drawn at random, equal a reference in plain PyTorch that shares no code with the product."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 import torch.distributed as dist
 import torchrec.optim
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
@@ -164,17 +164,23 @@ def reference_loss(model, batch, hot_index):
     return nn.functional.binary_cross_entropy_with_logits(model.head(torch.cat(blocks, 1))[:, 0], batch.labels)
 
 
-def without_decay(job):
-    return RULES[job.rule][-1] | {"weight_decay": 0.0}
+def outer_options(job):
+    return RULES[job.rule][-1] | {"weight_decay": job.weight_decay}
+
+
+def core_decay(job):
+    """Under it, a row of three cores loses `lr * weight_decay` of itself in a step."""
+    lr = RULES[job.rule][-1]["lr"]
+    return (1 - (1 - lr * job.weight_decay) ** (1 / 3)) / lr
 
 
 def reference_optimizer(job, table):
-    """Of these rules, FBGEMM decays only under Adam. A row then loses `lr * weight_decay` of itself in a step."""
+    """Of these rules, FBGEMM decays only under Adam."""
     kind, *_, options = RULES[job.rule]
-    decay = job.weight_decay if job.rule == "adam" else 0.0
-    groups = [{"params": table.cores, "weight_decay": (1 - (1 - options["lr"] * decay) ** (1 / 3)) / options["lr"]}]
+    decays = job.rule == "adam"
+    groups = [{"params": table.cores, "weight_decay": core_decay(job) * decays}]
     if hasattr(table, "hot"):
-        groups.append({"params": [table.hot.weight], "weight_decay": decay})
+        groups.append({"params": [table.hot.weight], "weight_decay": job.weight_decay * decays})
     return kind(groups, **options)
 
 
@@ -183,7 +189,11 @@ def reference(job, hot_indexes):
     model, kind = Model(job.tables(), job.weighted), RULES[job.rule][0]
     tables = model.bags.embedding_bags
     clipped = [*model.head.parameters(), *(models.cores_of(model) if job.outside else [])]
-    outer = kind(clipped, **without_decay(job))
+    outer = kind(model.head.parameters(), **outer_options(job))
+    if job.outside:
+        # Adagrad adds its decay to the gradient, which sets no rate of shrinking.
+        decay = job.weight_decay if kind is optim.Adagrad else core_decay(job)
+        outer.add_param_group({"params": models.cores_of(model), "weight_decay": decay})
     in_backward = {"country": optim.SGD(tables["country"].parameters(), models.LR)}
     in_backward |= {} if job.outside else {name: reference_optimizer(job, tables[name]) for name in TT_NAMES}
     average = {name: value.detach().numpy().copy() for name, value in model.named_parameters()}
@@ -253,7 +263,7 @@ def run_job(device, job):
     model, rank = JobModel(job.tables(), job.weighted), dist.get_rank()
     sharded = shard(job, model, device)
     rest = dict(in_backward_optimizer_filter(sharded.named_parameters()))
-    outer = KeyedOptimizerWrapper(rest, lambda parameters: RULES[job.rule][0](parameters, **without_decay(job)))
+    outer = KeyedOptimizerWrapper(rest, lambda parameters: RULES[job.rule][0](parameters, **outer_options(job)))
     outer = GradientClippingOptimizer(outer, job.clipping, MAX_GRADIENT)
     average = {key: part.clone() for key, part in tt_weights(sharded).items()} if job.averages else {}
     hot_indexes = [hot_index_of(job, sharded)]
@@ -277,13 +287,36 @@ def run_job(device, job):
         assert_close(part, torch.from_numpy(wanted[key]), models.TOLERANCE)
 
 
+# Whatever else is drawn, these two have every feature between them.
+IN_BACKWARD = Job(
+    dict.fromkeys(TT_NAMES, "row_wise") | {"country": "table_wise"},
+    "adam",
+    "in backward",
+    frozenset(),
+    frozenset(),
+    GradientClipping.NONE,
+    accumulation=2,
+    sizes=(8, 7),
+    l2=0.01,
+    weighted=False,
+    wants_hot_rows=True,
+    weight_decay=0.3,
+    averages=True,
+    checkpointing="not reentrant",
+    overflows=(None, "item", "user"),
+)
+OUTSIDE = replace(IN_BACKWARD, attached="outside", checkpointing="reentrant")
+
+
 def test_a_drawn_job_equals_plain_pytorch(ranks, request):
     @settings(
         max_examples=12 if request.node.callspec.id == "emulated" else 50,
-        phases=[Phase.generate],
+        phases=[Phase.explicit, Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
     @given(JOBS)
+    @example(IN_BACKWARD)
+    @example(OUTSIDE)
     def check(job):
         ranks(2).run(run_job, job)
 

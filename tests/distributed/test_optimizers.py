@@ -13,8 +13,6 @@ from tests.distributed.models import LR, SGD, Model, dense, tt
 OWNED_AND_REPLICATED = {"item": "table_wise", "user": "data_parallel", "tags": "row_wise"}
 # A large epsilon keeps the rounding error of a near-zero gradient from becoming a full step.
 EPS = 1e-2
-# Under it each of three cores shrinks so that a row loses 0.01 * 0.1 of itself in a step.
-CORE_DECAY = (1 - (1 - 0.01 * 0.1) ** (1 / 3)) / 0.01
 
 
 def tables():
@@ -52,7 +50,7 @@ def train(device, tagged, fused_params, expected):
         (
             None,
             {"optimizer": EmbOptimType.ADAM, "eps": EPS, "beta1": 0.5, "weight_decay": 0.1},
-            (optim.AdamW, {"lr": 0.01, "eps": EPS, "betas": (0.5, 0.999), "weight_decay": CORE_DECAY}),
+            (optim.AdamW, {"lr": 0.01, "eps": EPS, "betas": (0.5, 0.999), "weight_decay": 0.1}),
         ),
         (
             None,
@@ -71,7 +69,7 @@ def train(device, tagged, fused_params, expected):
         (
             (optim.Adam, {"eps": EPS, "weight_decay": 0.1}),
             None,
-            (optim.AdamW, {"lr": 0.01, "eps": EPS, "weight_decay": CORE_DECAY}),
+            (optim.AdamW, {"lr": 0.01, "eps": EPS, "weight_decay": 0.1}),
         ),
         (None, {"optimizer": EmbOptimType.NONE}, SGD),
         (None, {}, SGD),

@@ -3,10 +3,10 @@ import copy
 import pytest
 import torch
 from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
+from torchrec import KeyedJaggedTensor
 
 from flowtt_torchrec import TTEmbeddingBagCollection
-from flowtt_torchrec.modules.optimizer_rule import core_decay
-from tests.modules.helpers import mixed_tables, random_features
+from tests.modules.helpers import mixed_tables, random_features, tt
 from tests.reference import assert_close
 
 OPTIMIZERS = [
@@ -42,11 +42,6 @@ def test_update_in_backward_equals_an_external_optimizer_under_a_schedule(device
     fused, external = pair(device)
     apply_optimizer_in_backward(kind, fused.parameters(), options)
     optimizer = kind(external.parameters(), **options)
-    if kind in (torch.optim.SGD, torch.optim.AdamW) and "weight_decay" in options:
-        dense = external.embedding_bags["country"].weight
-        cores = [parameter for parameter in external.parameters() if parameter is not dense]
-        decay = core_decay(options["weight_decay"], options["lr"], 3)
-        optimizer = kind([{"params": [dense]}, {"params": cores, "weight_decay": decay}], **options)
     for step in range(4):
         features = random_features(device)
         loss(fused, features).backward()
@@ -88,3 +83,21 @@ def test_frozen_core_stays(device):
     cores[1].requires_grad_(False)
     loss(collection, random_features(device)).backward()
     assert [torch.equal(*pair) for pair in zip(cores, old, strict=True)] == [False, True, False]
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.AdamW])
+def test_a_per_sample_weight_that_is_not_finite_skips_its_tables_step(device, kind, bad):
+    tables = [tt(name, 300, 16, [name], hot_rows=8) for name in ("user", "item")]
+    bags = TTEmbeddingBagCollection(tables, is_weighted=True, device=device)
+    apply_optimizer_in_backward(kind, bags.parameters(), {"lr": 0.01})
+    for step in range(3):
+        before = copy.deepcopy(bags.state_dict())
+        weights = torch.rand(64)
+        weights[40] = bad if step == 2 else 1
+        features = KeyedJaggedTensor(["user", "item"], torch.randint(20, (64,)), weights, torch.full((32,), 2))
+        pooled = bags(features.to(device)).values()
+        pooled.backward(torch.ones_like(pooled))
+    changed = {key for key, value in bags.state_dict().items() if not value.equal(before[key])}
+    assert "embedding_bags.user.cores.1" in changed
+    assert not any(".item." in key for key in changed)

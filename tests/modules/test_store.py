@@ -15,6 +15,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torchrec import KeyedJaggedTensor
 
 from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingCollection
+from flowtt_torchrec.ops.cuda.buffers import Pointers
+from flowtt_torchrec.ops.decay import core_decay
 from tests.modules import test_sequences
 from tests.modules.helpers import random_features, tt
 from tests.modules.test_autograd import assert_same_cores, item_cores, loss, tables, twins
@@ -44,7 +46,16 @@ def count_calls(function):
 
 @pytest.mark.parametrize("more", [{}, {"hot_rows": 4, "tt_order": torch.randperm(64)}], ids=["cores", "hot, ordered"])
 @pytest.mark.parametrize("choice", [SGD, ADAGRAD, ADAMW], ids=lambda choice: choice[0].__name__)
-def test_a_step_makes_as_many_calls_for_many_tables_as_for_two(emulated, choice, more):
+def test_a_step_makes_as_many_calls_for_many_tables_as_for_two(emulated, monkeypatch, choice, more):
+    point_to = Pointers.point_to
+
+    def point_to_new_address(pointers, memory):
+        """Whether the allocator gives back the same address, which saves calls, is chance."""
+        pointers.start = 0
+        point_to(pointers, memory)
+
+    monkeypatch.setattr(Pointers, "point_to", point_to_new_address)
+
     def calls(count):
         names = [f"t{table}" for table in range(count)]
         bags = TTEmbeddingBagCollection([tt(name, 64, 16, [name], **more) for name in names])
@@ -106,11 +117,18 @@ def replace_a_tensor(optimizer):
         state["exp_avg"] = 3 * state["exp_avg"]
 
 
+def add_decay(optimizer):
+    """The group of an in-backward optimizer holds one core, and that core's share of the decay."""
+    (group,) = optimizer.param_groups
+    is_in_backward = len(group["params"]) == 1
+    group["weight_decay"] = core_decay(0.5, group["lr"], 3 if is_in_backward else 1)
+
+
 OPTIMIZER_CHANGES = {
     "loaded": reload,
     "cleared": lambda optimizer: optimizer.state.clear(),
     "a tensor replaced": replace_a_tensor,
-    "a decay": lambda optimizer: optimizer.param_groups[0].update(weight_decay=0.5),
+    "a decay": add_decay,
     "no kernel": lambda optimizer: optimizer.param_groups[0].update(lr=torch.tensor(0.03)),
 }
 
