@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from flowtt_torchrec.modules.config import TTConfig, dense_bytes, table_bytes, tt_config
 from flowtt_torchrec.ops.hot import MAX_HOT_ROWS, hot_bytes
 from flowtt_torchrec.tt.shape import group_factors, highest_rank
+
+# The job's learning rate suits cores that are drawn so, whatever deviation the dense table had.
+START = "capped_gaussian"
 
 
 @dataclass(frozen=True)
@@ -33,19 +37,21 @@ class Sizing:
         counts, dim = range(1, min(table.num_embeddings, MAX_HOT_ROWS) + 1), table.embedding_dim
         hot_rows = bisect.bisect(counts, self.hot_fraction * dense_bytes(table), key=lambda rows: hot_bytes(rows, dim))
         factors, order = group_factors(table.num_embeddings, self.group_size), self.orders.get(table.name)
-        config = tt_config(table, tt_ranks=self.ranks, tt_p_shapes=factors, tt_order=order, hot_rows=hot_rows)
+        config = tt_config(
+            table, tt_ranks=self.ranks, tt_p_shapes=factors, tt_order=order, hot_rows=hot_rows, tt_init=START
+        )
         return config if table_bytes(config) < table_bytes(table) else table
 
 
 def choose_sizing(
     tables: Sequence[BaseEmbeddingConfig],
     min_rows: int,
-    orders: Mapping[str, Tensor],
-    tt_ranks: int | Sequence[int] | None,
-    ratio: float | None,
-    max_bytes: int | None,
-    hot_share: float,
-    group_size: int | None,
+    orders: Mapping[str, Tensor] = MappingProxyType({}),
+    tt_ranks: int | Sequence[int] | None = None,
+    ratio: float | None = None,
+    max_bytes: int | None = None,
+    hot_share: float = 0.0,
+    group_size: int | None = None,
 ) -> Sizing:
     """The arguments are those of `compress`."""
     if sum(size is not None for size in (tt_ranks, ratio, max_bytes)) > 1:
