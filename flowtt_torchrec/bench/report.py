@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from flowtt_torchrec.bench.measure import Result, Settings
+from flowtt_torchrec.bench.offload import OffloadResult
 from flowtt_torchrec.bench.step import StepResult
 from flowtt_torchrec.ops.lookup import describe_backend
 
@@ -17,6 +18,7 @@ HEADER = (
     "|---" + "|--:" * 9 + "|"
 )
 STEP_HEADER = "| Whole step | TT, ms | Dense | Ratio |\n|---|--:|--:|--:|"
+OFFLOAD_HEADER = "| Training step | TT, ms | Dense in host memory | Ratio |\n|---|--:|--:|--:|"
 
 
 def table_row(result: Result) -> str:
@@ -37,13 +39,27 @@ def step_row(result: StepResult) -> str:
     return f"| {result.model} | {result.tt_ms:.2f} | {' | '.join(dense)} |"
 
 
-def write_json(results: Sequence[Result], steps: Sequence[StepResult], settings: Settings, path: Path) -> None:
+def offload_row(result: OffloadResult) -> str:
+    rival = f"{result.offload_ms:.2f}"
+    if result.row_divisor > 1:
+        rival += f" (rows / {result.row_divisor})"
+    return f"| {result.workload} | {result.tt_ms:.2f} | {rival} | {result.tt_ms / result.offload_ms:.2f} |"
+
+
+def write_json(
+    results: Sequence[Result],
+    offloads: Sequence[OffloadResult],
+    steps: Sequence[StepResult],
+    settings: Settings,
+    path: Path,
+) -> None:
     record = {
         "format_version": FORMAT_VERSION,
         "backend": describe_backend(settings.device),
         "torch": torch.__version__,
         "settings": {**vars(settings), "device": str(settings.device)},
         "results": [dataclasses.asdict(result) for result in results],
+        "offloads": [dataclasses.asdict(offload) for offload in offloads],
         "steps": [dataclasses.asdict(step) for step in steps],
     }
     path.write_text(json.dumps(record, indent=2) + "\n")

@@ -19,6 +19,7 @@ from torchrec import KeyedJaggedTensor
 
 from flowtt_torchrec.bench import reference
 from flowtt_torchrec.bench.workloads import TableLoad
+from flowtt_torchrec.distributed.planner.memory import host_memory
 from flowtt_torchrec.internals import apply_optimizer_in_backward
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection, TTEmbeddingCollection, tables_of
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, TTEmbeddingConfig
@@ -31,6 +32,10 @@ OPTIMIZERS = {
 }
 # The part of the device's memory that dense tables may take.
 DENSE_SHARE = 0.7
+# Dense tables in host memory may take this part of it, and this many bytes at most, since pinning them is slow.
+HOST_SHARE, MOST_HOST_BYTES = 0.25, 14e9
+# The part of those tables that the GPU caches. It is TorchRec's default.
+CACHE_SHARE = 0.2
 
 
 @dataclass
@@ -110,7 +115,7 @@ class TTSubject:
                 tt_ranks=table.ranks,
                 tt_p_shapes=table.p,
                 tt_q_shapes=table.q,
-                hot_rows=int(hot_fraction * table.rows),
+                hot_rows=int(hot_fraction * table.rows) or table.hot_rows,
             )
             for key, table in zip(self._keys, tables, strict=True)
         ]
@@ -149,24 +154,38 @@ class DenseSubject:
     """Where the tables do not fit the GPU, all are divided by `row_divisor` and ids wrap around.
 
     Sequences come as bags of one id, since the unpooled operator is many times slower on a few long ones.
+    With `on_host`, the rows are in pinned host memory, and the GPU caches some.
     """
 
     def __init__(
-        self, tables: Sequence[TableLoad], device: torch.device, optimizer: str, weighted: bool, sequences: bool = False
+        self,
+        tables: Sequence[TableLoad],
+        device: torch.device,
+        optimizer: str,
+        weighted: bool,
+        sequences: bool = False,
+        on_host: bool = False,
     ) -> None:
         self._tables, self._weighted, self._sequences = tables, weighted, sequences
-        on_gpu = device.type == "cuda"
-        self.row_divisor = row_divisor(sum(4 * table.rows * table.dim for table in tables), device)
+        size = sum(4 * table.rows * table.dim for table in tables)
+        self.row_divisor = row_divisor(size, device)
+        if device.type != "cuda":
+            place = EmbeddingLocation.HOST, ComputeDevice.CPU
+        elif on_host:
+            place = EmbeddingLocation.MANAGED_CACHING, ComputeDevice.CUDA
+            self.row_divisor = math.ceil(size / min(HOST_SHARE * host_memory(), MOST_HOST_BYTES))
+        else:
+            place = EmbeddingLocation.DEVICE, ComputeDevice.CUDA
         self._rows = [-(-table.rows // self.row_divisor) for table in tables]
-        place = (
-            (EmbeddingLocation.DEVICE, ComputeDevice.CUDA) if on_gpu else (EmbeddingLocation.HOST, ComputeDevice.CPU)
-        )
         self.module: Any = SplitTableBatchedEmbeddingBagsCodegen(
             [(rows, table.dim, *place) for rows, table in zip(self._rows, tables, strict=True)],
             optimizer=OPTIMIZERS[optimizer][1],
             learning_rate=LEARNING_RATE,
             device=device,
             pooling_mode=PoolingMode.NONE if sequences else PoolingMode.SUM,
+            cache_load_factor=CACHE_SHARE,
+            # Pinned memory in place of CUDA's managed memory, which can hang a GPU when it is oversubscribed.
+            uvm_host_mapped=on_host,
         )
 
     def adapt(self, per_table: Sequence[tuple[Tensor, Tensor]]) -> Inputs:
@@ -180,11 +199,8 @@ class DenseSubject:
     @torch.no_grad()
     def check(self, inputs: Inputs, grad: Tensor) -> float:
         out, weights = self(inputs), self.module.split_embedding_weights()
-        return max(
-            reference.check(
-                f"the output of dense table {index}",
-                out[:, columns],
-                reference.pool(weights[index], *inputs.of_table(index, len(grad))),
-            )
-            for index, columns in _checked_tables(self._tables).items()
-        )
+        errors = []
+        for index, columns in _checked_tables(self._tables).items():
+            expected = reference.pool(weights[index].to(out.device), *inputs.of_table(index, len(grad)))
+            errors.append(reference.check(f"the output of dense table {index}", out[:, columns], expected))
+        return max(errors)

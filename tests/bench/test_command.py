@@ -2,11 +2,15 @@ import dataclasses
 import gzip
 import io
 import json
+from unittest import mock
 
 import pytest
 import torch
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
-from flowtt_torchrec.bench import custom, reference, step, subjects, workloads
+from flowtt_torchrec import compress
+from flowtt_torchrec.bench import custom, offload, reference, step, subjects, workloads
+from flowtt_torchrec.bench.measure import Settings
 from flowtt_torchrec.bench.workloads import WORKLOADS
 from flowtt_torchrec.commands.bench import bench
 from flowtt_torchrec.errors import InputError
@@ -70,6 +74,9 @@ def test_bad_trace_is_refused(trace, content, message):
         ({"table": ["100"]}, "is not ROWSxDIM"),
         ({"table": ["100x5000"]}, "embedding_dim must be"),
         ({"table": ["100x10"]}, "multiples of 4"),
+        ({"offload": True}, "leave --cpu out"),
+        ({"ratio": 30, "tt_ranks": 8}, "not both"),
+        ({"table": ["1000x16"], "ratio": 1e6}, "cannot fit"),
         ({"optimizer": "lamb"}, "is not one of sgd"),
     ],
 )
@@ -113,3 +120,36 @@ def test_a_sequence_workload_is_checked_and_timed(tmp_path, monkeypatch, ids):
     (result,) = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert 0 < result["tt"]["relative_error"] < 1e-5 and result["dense"]["relative_error"] == 0
     assert ids or result["lookups"] == 150
+
+
+def test_a_ratio_times_the_tables_that_compress_makes():
+    workload = WORKLOADS["mlperf"].compressed(30, 16)
+    meta = torch.device("meta")
+    dense = [EmbeddingBagConfig(table.rows, table.dim, f"t{place}") for place, table in enumerate(workload.tables)]
+    expected = compress(EmbeddingBagCollection(dense, device=meta), ratio=30, group_size=16)
+    timed = subjects.TTSubject(workload.tables, meta, "sgd", False).module
+    assert str(timed.embedding_bags) == str(expected.embedding_bags)
+
+
+def test_rows_in_host_memory_are_pinned_and_no_batch_repeats(monkeypatch):
+    made, seen = [], []
+    monkeypatch.setattr(subjects, "row_divisor", lambda *_: 1)
+    with mock.patch.object(subjects, "SplitTableBatchedEmbeddingBagsCodegen", lambda *a, **k: made.append((*a, k))):
+        subjects.DenseSubject(WORKLOADS["mlperf"].tables, torch.device("cuda"), "sgd", False, on_host=True)
+    ((specs, options),) = made
+    assert options["uvm_host_mapped"] and {spec[2].name for spec in specs} == {"MANAGED_CACHING"}
+    assert sum(4 * rows * dim for rows, dim, *_ in specs) <= subjects.MOST_HOST_BYTES
+
+    right = subjects.DenseSubject.adapt
+    monkeypatch.setattr(subjects.DenseSubject, "adapt", lambda own, batch: seen.append(batch) or right(own, batch))
+    monkeypatch.setattr(offload, "WARM_STEPS", 2)
+    workload = custom.from_shapes(["5000x16x3"], 8, 16, workloads.zipf_ids)
+    result = offload.compare_offload("tables", workload, Settings(torch.device("cpu"), repeats=2))
+    assert result.offload_ms > 0 and len({tuple(batch[0][0].tolist()) for batch in seen}) == 4
+
+
+@pytest.mark.gpu
+def test_rows_in_host_memory_are_timed(tmp_path):
+    bench(tmp_path, table=["1000000x16x3"], batch_size=256, repeats=2, offload=True)
+    (result,) = json.loads((tmp_path / "bench.json").read_text())["offloads"]
+    assert result["offload_ms"] > 0 and result["tt_ms"] > 0
