@@ -11,20 +11,32 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.tt.rebuild import ids_by_row
-from flowtt_torchrec.tt.reduction import from_three
+from flowtt_torchrec.tt.init import init_cores, largest_deviation, outer_gain
+from flowtt_torchrec.tt.rebuild import ids_by_row, relative_error
+from flowtt_torchrec.tt.reduction import from_three, to_three
 from flowtt_torchrec.tt.shape import TTShape
 
-# The least ridge, as a share of the largest eigenvalue: just above the rounding of float32 weights, squared.
-_LEAST_RIDGE = 1e-13
+# As a share of the largest eigenvalue, this is just above the rounding of float32 weights, squared.
+_LEAST_EIGENVALUE = 1e-13
+# Cores with a larger relative error than this hold under a quarter of a table's variance.
+_POOR_FIT = math.sqrt(3 / 4)
 
 
 @torch.no_grad()
 def tt_svd(table: Tensor, shape: TTShape, order: Tensor | None = None) -> list[Tensor]:
-    """Float32 cores of `shape` whose row `order[i]` approximates row `i` of `table`, on its device."""
+    """Float32 cores of `shape` whose row `order[i]` approximates row `i` of `table`, on its device.
+
+    They are sized like fresh cores, so that the learning rate of a dense table suits them. For that, a poor fit is
+    scaled down to `largest_deviation`. Such a fit is all that cores can hold of noise, as in an untrained
+    `nn.Embedding`. Scaling it down adds little to its error, while its full size would make every step too long.
+    """
     if table.shape != (shape.rows, shape.dim):
         raise ValueError(f"the weights have shape {tuple(table.shape)}, not {(shape.rows, shape.dim)}")
-    return _balanced(from_three(_three_cores(table, shape.reduced, order), shape))
+    cores = from_three(_three_cores(table, shape.reduced, order), shape)
+    excess = _deviation(cores) / largest_deviation(shape)
+    if excess > 1 and relative_error(cores, shape, table, order) > _POOR_FIT:
+        cores[-2].div_(excess)
+    return _sized(cores, shape)
 
 
 def _three_cores(table: Tensor, shape: TTShape, order: Tensor | None) -> list[Tensor]:
@@ -32,6 +44,8 @@ def _three_cores(table: Tensor, shape: TTShape, order: Tensor | None) -> list[Te
     ids = ids_by_row(shape, order, table.device)
     gram, fill = _first_gram(table, shape, ids)
     left = _leading(gram, r1)
+    if not left.numel():
+        return _zero_cores(table, shape)
 
     def projections() -> Iterator[Tensor]:
         for slab, known in _slabs(table, shape, ids):
@@ -86,14 +100,23 @@ def _first_gram(table: Tensor, shape: TTShape, ids: Tensor | None) -> tuple[Tens
     fill = whole.new_zeros(q1, above)
     if whole[:above].any():
         spectrum = torch.linalg.eigvalsh((whole + partial)[:above, :above])
-        ridge = spectrum[: max(above - shape.ranks[0], 1)].mean().clamp(min=_LEAST_RIDGE * spectrum[-1])
+        ridge = spectrum[: max(above - shape.ranks[0], 1)].mean().clamp(min=_LEAST_EIGENVALUE * spectrum[-1])
         fill = torch.linalg.solve(whole[:above, :above] + ridge * identity, whole[:above, above:]).T
     filled = torch.cat([identity, fill])
     return whole + filled @ partial[:above, :above] @ filled.T, fill
 
 
 def _leading(gram: Tensor, count: int) -> Tensor:
-    return torch.linalg.eigh(gram).eigenvectors[:, -count:].flip(1)
+    """At most `count` eigenvectors. Those that span none of the table are left out: most of their slices may be 0."""
+    values, vectors = torch.linalg.eigh(gram)
+    spanning = int((values > _LEAST_EIGENVALUE * values[-1]).sum())
+    return vectors.flip(1)[:, : min(count, spanning)]
+
+
+def _zero_cores(table: Tensor, shape: TTShape) -> list[Tensor]:
+    cores = [table.new_empty(size, dtype=torch.float32) for size in shape.core_shapes]
+    init_cores(cores, shape, std=0.0)
+    return cores
 
 
 def _widened(basis: Tensor, rows: int, columns: int) -> Tensor:
@@ -103,9 +126,38 @@ def _widened(basis: Tensor, rows: int, columns: int) -> Tensor:
     return wide
 
 
-def _balanced(cores: list[Tensor]) -> list[Tensor]:
-    """The same table from cores of equal root mean square, as fresh ones are, so that one learning rate suits all."""
-    scales = [torch.linalg.vector_norm(core).item() / math.sqrt(core.numel()) for core in cores]
-    if common := math.prod(scales) ** (1 / len(cores)):
-        cores = [core.mul_(common / scale) for core, scale in zip(cores, scales, strict=True)]
-    return [core.float().contiguous() for core in cores]
+def _sized(cores: list[Tensor], shape: TTShape) -> list[Tensor]:
+    """The same table from cores whose outer slices have the size that `outer_gain` asks for."""
+    cores = [core.float().contiguous() for core in cores]
+    middle = cores[-2]
+    if len(cores) == 4:
+        cores[1].mul_(_normalize(cores[0], cores[0][:, 0]))
+    if len(cores) > 2:
+        middle.mul_(_normalize(cores[-3], to_three(cores)[0][:, 0]))
+    middle.mul_(_normalize(cores[-1], cores[-1][..., 0].mT))
+
+    gain = outer_gain(shape, _deviation(cores))
+    for outer in cores[-3::2] if len(cores) > 2 else cores[-1:]:
+        outer.mul_(gain)
+        middle.div_(gain)
+    return cores
+
+
+def _normalize(core: Tensor, slices: Tensor) -> float:
+    """Scale `core` so that the eigenvalues of its `slices`' Gram matrices have a mean square of 1, as if orthonormal.
+
+    Returns what it was divided by.
+    """
+    grams = slices.double() @ slices.double().mT
+    size = float(grams.square().sum(2).mean() ** (1 / 4)) or 1.0
+    core.div_(size)
+    return size
+
+
+def _deviation(cores: list[Tensor]) -> float:
+    """The root mean square of the cores' table, with its padding."""
+    gram = cores[0].new_ones(1, 1, dtype=torch.float64)
+    for core in map(Tensor.double, cores):
+        gram = torch.einsum("paqc,paqd->cd", torch.einsum("ab,pbqc->paqc", gram, core), core)
+        gram /= core.shape[0] * core.shape[2]
+    return math.sqrt(max(float(gram), 0))

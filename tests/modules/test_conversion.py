@@ -34,9 +34,11 @@ def test_the_reported_error_is_that_of_the_exported_table():
 
 
 @pytest.mark.filterwarnings("error")
-def test_an_untrained_model_can_start_at_random_with_the_spread_of_its_config():
-    swapped = compress(dense(weight_init_min=-3.0, weight_init_max=3.0), min_rows=1, tt_ranks=8, from_weights=False)
-    assert weight(decompress(swapped)).std().item() == pytest.approx(3**0.5, rel=0.02)
+@pytest.mark.parametrize(("bound", "deviation"), [(0.3, 0.3 / 3**0.5), (3.0, 0.218)])
+def test_an_untrained_model_can_start_at_random_with_the_spread_of_its_config_up_to_a_cap(bound, deviation):
+    stock = dense(weight_init_min=-bound, weight_init_max=bound)
+    swapped = compress(stock, min_rows=1, tt_ranks=8, from_weights=False)
+    assert weight(decompress(swapped)).std().item() == pytest.approx(deviation, rel=0.02)
 
 
 def test_weights_that_are_not_finite_are_refused_and_the_model_is_left_as_it_was():

@@ -65,8 +65,8 @@ def test_sampled_gaussian_cores_have_no_values_near_zero():
 def test_cores_of_any_shape_have_the_exact_deviation(p, q, ranks, mean, place, init):
     shape = TTShape(math.prod(p), math.prod(q), p, q, ranks)
     cores = [torch.empty(size, device=place) for size in shape.core_shapes]
-    init_cores(cores, shape, 0.1, mean, init)
-    assert (rebuild(cores, shape) - mean).square().mean().sqrt().item() == pytest.approx(0.1, rel=1e-4)
+    init_cores(cores, shape, 0.05, mean, init)
+    assert (rebuild(cores, shape) - mean).square().mean().sqrt().item() == pytest.approx(0.05, rel=1e-4)
 
 
 @pytest.mark.parametrize("init", ["uniform", "grouped", "smooth"])

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
 from benchmarks.learning_rates import LARGEST_GAP, OPTIMIZERS, learned_auc
-from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig
+from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagConfig, compress
 from tests.reference import rows_of
 
 
@@ -41,3 +42,51 @@ def test_two_and_four_cores_start_as_a_dense_table_and_step_about_as_far(ranks):
     before.backward(gradient)
     torch.optim.SGD(cores, lr=1e-4).step()
     assert ((before - rows_of(cores, row)) / 1e-4 - gradient).norm() < 0.7 * gradient.norm()
+
+
+def trained(weight):
+    """Rows that cores can hold, among rows that were never stepped."""
+    weight.uniform_(-0.004, 0.004)
+    return weight.add_(0.05 * torch.randn(weight.shape[1]) * torch.arange(len(weight))[:, None].div(5000).cos())
+
+
+STARTS = {
+    "default": None,
+    "small": lambda weight: weight.uniform_(-0.01, 0.01),
+    "deviation of 1": torch.nn.init.normal_,
+    "zeros": torch.nn.init.zeros_,
+}
+
+
+def steps_over_dense(collection):
+    """For each of some ids, how far one SGD step moves its row, over how far it would move a dense one."""
+    ratios = []
+    for each in torch.randint(60_000, (8, 1)):
+        ids = KeyedJaggedTensor(["t"], each, lengths=torch.ones_like(each))
+        before = collection(ids).values()
+        gradient = torch.randn_like(before)
+        collection.zero_grad()
+        before.backward(gradient)
+        torch.optim.SGD(collection.parameters(), 1e-3).step()
+        ratios.append((collection(ids).values() - before).norm().item() / (1e-3 * gradient.norm().item()))
+    return torch.tensor(ratios)
+
+
+@pytest.mark.parametrize("size", [{}, {"ratio": 30}], ids=["no size", "ratio"])
+@pytest.mark.parametrize("route", ["converted", "drawn", "meta"])
+@pytest.mark.parametrize("start", STARTS)
+def test_the_sgd_rate_suits_every_table_that_compress_makes(start, route, size):
+    init_fn = STARTS[start] and torch.no_grad()(STARTS[start])
+    table = EmbeddingBagConfig(60_000, 16, "t", feature_names=["t"], init_fn=init_fn)
+    stock = EmbeddingBagCollection([table], device=torch.device("meta" if route == "meta" else "cpu"))
+    swapped = compress(stock, from_weights=route == "converted", report=lambda *_: None, **size)
+    if route == "meta":
+        swapped.to_empty(device="cpu").reset_parameters()
+    assert 1 / 2 < steps_over_dense(swapped).median() < 3
+
+
+def test_the_sgd_rate_suits_a_converted_table_that_was_trained():
+    table = EmbeddingBagConfig(60_000, 16, "t", feature_names=["t"], init_fn=torch.no_grad()(trained))
+    errors = {}
+    swapped = compress(EmbeddingBagCollection([table]), report=errors.__setitem__)
+    assert errors["t"] < 0.2 and 1 / 2 < steps_over_dense(swapped).median() < 3

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.profiler import profile
 
+from flowtt_torchrec.tt.init import largest_deviation
 from flowtt_torchrec.tt.rebuild import rebuild, relative_error
 from flowtt_torchrec.tt.shape import TTShape
 from flowtt_torchrec.tt.svd import tt_svd
@@ -53,11 +54,9 @@ def test_the_error_is_within_the_bound_of_the_discarded_singular_values(rows):
     assert relative_error(cores, shape, table) == pytest.approx(float(error / table.norm()), rel=1e-5)
 
 
-def test_the_cores_share_one_scale_and_spare_channels_get_gradients():
+def test_spare_channels_get_gradients():
     shape = TTShape.choose(125, 16, 32)
     cores = [core.requires_grad_() for core in tt_svd(1e-3 * torch.randn(125, 16), shape)]
-    scales = [core.square().mean().item() for core in cores]
-    assert max(scales) < 1.01 * min(scales)
     table_of(cores, shape).sum().backward()
     assert cores[1].grad.all()
 
@@ -93,3 +92,14 @@ def test_an_order_undoes_a_shuffle_of_the_rows():
     assert_close(table_of(cores, shape)[order], table)
     assert_close(rebuild(cores, shape, order), table)
     assert relative_error(cores, shape, table, order) < 1e-5
+
+
+@pytest.mark.parametrize("ranks", [(5,), (4, 6), (3, 6, 5)])
+def test_only_a_poor_fit_of_large_weights_is_scaled_down(ranks):
+    shape = TTShape.choose(4096, 16, ranks)
+    structured, noise = random_table(shape), torch.randn(4096, 16)
+    assert_close(rebuild(tt_svd(structured, shape), shape), structured)
+    small = rebuild(tt_svd(noise / 100, shape), shape)
+    assert_close(small, 10 * rebuild(tt_svd(noise / 1000, shape), shape), 1e-4)
+    large = rebuild(tt_svd(noise * 100, shape), shape)
+    assert_close(large, small * largest_deviation(shape) / small.square().mean().sqrt(), 1e-4)
