@@ -2,7 +2,7 @@
 
 A step is removed only once a later one is complete, so a job killed at any moment leaves a whole checkpoint.
 `written.json` lists a folder before it is made, and no other is ever deleted or written to.
-A step of a run on users and items also holds the table row of each name.
+A step of a run on users and items also holds the table row of each name. Who took which item stays outside it.
 """
 
 import contextlib
@@ -17,11 +17,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from flowtt_torchrec.conversion.compress import compress
-from flowtt_torchrec.data.interactions.prepare import FILES, MANIFEST, Prepared
+from flowtt_torchrec.data.interactions.prepare import FILES, Prepared
 from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint
 from flowtt_torchrec.distributed.checkpoint.index import INDEX_FILE
 from flowtt_torchrec.distributed.checkpoint.ranks import gather, on_every_rank
 from flowtt_torchrec.distributed.checkpoint.writer import SAVED_FILE
+from flowtt_torchrec.dlrm.histories import Histories
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.run_folder import (
     CHECKPOINTS,
@@ -48,7 +49,7 @@ class Checkpoints:
     ) -> None:
         """Find the step to start from. This comes before the ranks join, so all see the folder as it was.
 
-        `extra` and `log` are saved beside the step and the `settings`, for `flowtt predict`.
+        `extra` and the names of `log` are saved beside the step and the `settings`, for `flowtt predict`.
         """
         self._options = options
         self._world = world
@@ -62,6 +63,9 @@ class Checkpoints:
         self._resumed: dict[str, Any] | None = None
         # The content of `written.json`.
         self._written = read_written(self._folder)
+        self._histories = Histories(options.output, is_claimed=self._written.get("histories", False))
+        if log is not None and options.checkpoint_every:
+            self._histories.refuse_foreign()
         latest = read_latest(self._folder)
         if latest is not None:
             self._written["folders"] = sorted({*self._written["folders"], latest["folder"]})
@@ -153,9 +157,15 @@ class Checkpoints:
         return name
 
     def _add_log(self, name: str) -> None:
+        """Store what scoring with the step `name` needs of the log."""
+        if self._log is None:
+            return
+        self._histories.refuse_foreign()
+        self._note_written(histories=True)
+        self._histories.keep(self._log)
         folder = self._folder / name / LOG_FOLDER
-        if self._log is not None and not (folder / MANIFEST).exists():
-            self._log.write(folder)
+        if not Prepared.has_names(folder):
+            self._log.write_names(folder)
 
     def _make_latest(self, record: dict[str, Any]) -> None:
         write_record(self._folder / LATEST, FORMAT_VERSION, record)
@@ -171,6 +181,9 @@ class Checkpoints:
         for name in names:
             if name != kept:
                 _remove_step(self._folder / name)
+        if kept is None:
+            self._histories.remove()
+            self._written.pop("histories", None)
         self._note_written(folders=[name for name in names if name == kept])
 
     def _note_written(self, **changes: Any) -> None:

@@ -82,13 +82,15 @@ def find_trained_log(step: Path, cache: Path, fingerprint: str) -> tuple[Prepare
             raise InputError(f"{own} belongs to another run than the weights beside it")
         return log, own
     for folder in (histories_of(step), cache, *sorted(cache.glob("interactions-*"))):
-        with contextlib.suppress(InputError):
+        try:
             log = Prepared.read(folder)
-            if Fingerprint.of(log.sequences.rows()) != fingerprint:
-                continue
-            # Another log can have the same rows under other names.
-            if not has_names(step) or log.with_rows_of(own) is not None:
-                return log, folder
+        except InputError:
+            continue
+        if Fingerprint.of(log.sequences.rows()) != fingerprint:
+            continue
+        # Another log can have the same rows under other names.
+        if not has_names(step) or log.with_rows_of(own) is not None:
+            return log, folder
     return None
 
 

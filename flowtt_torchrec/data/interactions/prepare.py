@@ -60,6 +60,16 @@ class Prepared(NamedTuple):
         except _DAMAGE as error:
             raise InputError(f"{folder} is damaged: {error}") from error
 
+    @staticmethod
+    def has_names(folder: Path) -> bool:
+        """Whether `write_names` has been finished there."""
+        try:
+            for name in NAME_FILES:
+                pyarrow.parquet.read_metadata(folder / name)
+        except _DAMAGE:
+            return False
+        return True
+
     def write(self, folder: Path, **manifest: Any) -> None:
         self.write_names(folder)
         np.savez(folder / "sequences.npz", **vars(self.sequences))

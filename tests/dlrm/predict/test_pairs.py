@@ -3,6 +3,7 @@
 import csv
 import gzip
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,12 +26,14 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory, log):
-    """A run's metrics and its step folder. The data that it read and the rest of the run are gone."""
+    """A run's metrics and its step folder. The data that it read and its prepared rows are gone."""
     folder = tmp_path_factory.mktemp("run")
-    metrics = train(folder, *FLAGS, "--history", 3, "--data", shutil.copy(log, folder))
-    step = shutil.move(next(folder.glob("checkpoints/step-*")), tmp_path_factory.mktemp("moved") / "model")
-    shutil.rmtree(folder)
-    return metrics, step
+    data = Path(shutil.copy(log, folder))
+    metrics = train(folder, *FLAGS, "--history", 3, "--data", data)
+    data.unlink()
+    shutil.rmtree(folder / "prepared")
+    moved = shutil.move(folder, tmp_path_factory.mktemp("moved") / "run")
+    return metrics, next(moved.glob("checkpoints/step-*"))
 
 
 def test_the_trainers_figures_are_reproduced_with_and_without_the_log(alone, log, tmp_path, cpu):
@@ -81,9 +84,10 @@ def test_the_test_rows_of_another_log_are_refused(alone, tmp_path):
 
 def test_a_damaged_vocabulary_is_an_error(alone, log, tmp_path):
     step = shutil.copytree(alone[1], tmp_path / "model")
-    shutil.copy(step / "interactions" / "items.parquet", step / "interactions" / "users.parquet")
-    with pytest.raises(InputError, match=r"interactions is damaged: users\.parquet"):
-        predict(step, tmp_path, data=log)
+    (step / "interactions" / "users.parquet").write_bytes(b"PAR1")
+    for source in {"log": log}, {"cache": alone[1].parents[1] / "histories"}:
+        with pytest.raises(InputError, match="interactions is damaged"):
+            predict(step, tmp_path, data=log, **source)
 
 
 def test_a_checkpoint_of_the_first_release_needs_its_prepared_folder_until_it_is_resumed(log, tmp_path):
@@ -91,6 +95,7 @@ def test_a_checkpoint_of_the_first_release_needs_its_prepared_folder_until_it_is
     train(run, *flags, "--no-order", "--checkpoint-every", 0)  # leaves a prepared folder with other rows
     metrics = train_as_first_release(run, *flags)
     assert_reproduces(metrics, run, tmp_path)
+    assert not (run / "histories").exists()
     cache = shutil.move(run / "prepared", tmp_path / "cache")
     assert_reproduces(metrics, run, tmp_path, cache=cache)
     with pytest.raises(InputError, match=r"does not hold the names.*--cache.*--resume"):
@@ -99,14 +104,13 @@ def test_a_checkpoint_of_the_first_release_needs_its_prepared_folder_until_it_is
     assert_reproduces(metrics, run, tmp_path)
 
 
-def test_a_step_that_holds_only_names_takes_its_histories_from_a_folder_or_from_the_log(log, tmp_path):
+def test_a_step_holds_only_names_and_takes_its_histories_from_a_folder_or_from_the_log(log, tmp_path):
     run = tmp_path / "run"
     metrics = train(run, *FLAGS, "--data", log)
+    assert sorted(path.name for path in run.glob("checkpoints/*/*/*")) == ["items.parquet", "users.parquet"]
     expected = predict(run, tmp_path, data=log)[0]
-    histories = shutil.move(next(run.glob("prepared/interactions-*")), tmp_path / "elsewhere")
-    for path in [*run.glob("checkpoints/*/interactions/*"), *run.glob("histories/*")]:
-        if path.suffix != ".parquet":
-            path.unlink()
+    histories = shutil.move(run / "histories", tmp_path / "elsewhere")
+    shutil.rmtree(run / "prepared")
     with pytest.raises(InputError, match="histories folder as --cache, or its training log as --log"):
         predict(run, tmp_path, data=log)
     assert predict(run, tmp_path, data=log, cache=histories)[0] == expected
@@ -115,3 +119,31 @@ def test_a_step_that_holds_only_names_takes_its_histories_from_a_folder_or_from_
     with pytest.raises(InputError, match="is not the run's training log"):
         predict(run, tmp_path, data=log, log=write_log(tmp_path / "other.csv", *communities(seed=1)[:2]))
     assert train(run, "--resume", "--epochs", 2)["steps"] == 2 * metrics["steps"]
+    shutil.rmtree(run / "prepared")
+    assert predict(run, tmp_path, data=log)[0]["user"] == expected["user"]
+
+
+def test_a_runs_histories_are_those_of_its_checkpoint_and_replace_no_other_file(log, tmp_path):
+    run, other = tmp_path / "run", write_log(tmp_path / "other.csv", *communities(seed=1)[:2])
+    brief = [*FLAGS, "--limit-train-batches", 1, "--no-order"]
+    (run / "histories").mkdir(parents=True)
+    (run / "histories" / "users.parquet").write_text("mine")
+    with pytest.raises(SystemExit, match=r"users\.parquet was not written by flowtt"):
+        train(run, *brief, "--data", log)
+    (run / "histories" / "users.parquet").rename(run / "histories" / "mine")
+
+    train(run, *brief, "--data", log)
+    metrics = train(run, *brief, "--data", other, "--overwrite")
+    shutil.rmtree(run / "prepared")
+    assert_reproduces(metrics, run, tmp_path)
+    train(run, *brief, "--data", log, "--overwrite", "--checkpoint-every", 0)
+    assert [path.name for path in run.glob("histories/*")] == ["mine"]
+
+
+def test_a_run_that_kept_the_log_in_its_step_moves_it_out_with_its_next(tmp_path):
+    released = Path(__file__).parents[2] / "released" / "92f4351"
+    run = shutil.copytree(released / "amazon", tmp_path / "run")
+    metrics = train(run, "--resume", "--data", released / "log.csv", "--epochs", 3)
+    assert not list(run.glob("checkpoints/**/sequences.npz"))
+    shutil.rmtree(run / "prepared")
+    assert_reproduces(metrics, run, tmp_path)
