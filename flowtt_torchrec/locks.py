@@ -1,4 +1,8 @@
-"""A lock between processes on any hosts that share a file system, which a killed holder does not keep."""
+"""A lock between processes on any hosts that share a file system, which a killed holder does not keep.
+
+The system's `flock` may be missing, or may hold on one host only without saying so, as under Lustre's `localflock` and
+NFS's `nolock`. So the holder also keeps a lease: a file that it rewrites for as long as it lives.
+"""
 
 import contextlib
 import errno
@@ -30,16 +34,21 @@ class LockIsHeld(Exception):
 def locked(path: Path, seconds: float = math.inf) -> Iterator[None]:
     """Hold the lock `path` during the block. Raises `LockIsHeld` if another process still has it after `seconds`."""
     deadline = time.monotonic() + seconds
-    with path.open("ab") as file:
+    lease = path.with_name(f"{path.name}.lease")
+    with path.open("ab") as file, contextlib.ExitStack() as stack:
         if _flock(file.fileno(), deadline):
-            try:
-                yield
-            finally:
-                # Closing the file would leave the lock with the processes that were forked meanwhile.
-                fcntl.flock(file.fileno(), fcntl.LOCK_UN)
-        else:
-            with _leased(path.with_name(f"{path.name}.lease"), deadline):
-                yield
+            # Closing the file would leave the lock with the processes that were forked meanwhile.
+            stack.callback(fcntl.flock, file.fileno(), fcntl.LOCK_UN)
+            # A living holder on this host would have had the system's lock.
+            if _holds_lease(lease, _this_host()):
+                lease.unlink(missing_ok=True)
+        stack.enter_context(_leased(lease, deadline))
+        yield
+
+
+def _this_host() -> bytes:
+    """Unlike the host's name, this is the same in all its containers."""
+    return Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
 
 
 def _flock(descriptor: int, deadline: float) -> bool:
@@ -60,10 +69,15 @@ def _flock(descriptor: int, deadline: float) -> bool:
 
 @contextlib.contextmanager
 def _leased(path: Path, deadline: float) -> Iterator[None]:
-    """A lease is a file with its holder's token and a count that rises. No two hosts' clocks are compared."""
-    token = uuid.uuid4().hex.encode()
-    while not _take_lease(path, token):
+    """A lease is a file with its holder's host and token, and a count that rises. No two clocks are compared."""
+    token = b"%s %s" % (_this_host(), uuid.uuid4().hex.encode())
+    is_taken = _take_lease(path, token)
+    while not is_taken:
         _wait_for_lease(path, deadline)
+        if _take_lease(path, token):
+            # Another process that saw the former lease expire at the same moment may remove this one in its place.
+            time.sleep(RENEWAL_SECONDS / 2)
+            is_taken = _holds_lease(path, token)
     released = threading.Event()
     renewer = threading.Thread(target=_renew_lease, args=(path, token, released), daemon=True)
     renewer.start()
@@ -78,13 +92,16 @@ def _leased(path: Path, deadline: float) -> Iterator[None]:
 
 def _take_lease(path: Path, token: bytes) -> bool:
     try:
-        with path.open("xb") as file:
-            file.write(token)
+        file = path.open("xb")
     except FileExistsError:
         return False
-    # Another process that saw the former lease expire at the same moment may remove this one in its place.
-    time.sleep(RENEWAL_SECONDS / 2)
-    return _holds_lease(path, token)
+    try:
+        with file:
+            file.write(token)
+    except OSError:
+        path.unlink()
+        raise
+    return True
 
 
 def _wait_for_lease(path: Path, deadline: float) -> None:
@@ -110,8 +127,8 @@ def _renew_lease(path: Path, token: bytes, released: threading.Event) -> None:
         # A renewal that fails is made up for by the next.
         with contextlib.suppress(OSError):
             if not _holds_lease(path, token):
-                # This process was suspended until its lease expired. Whatever it wrote now would be another's.
-                print(f"Error: another job has taken over {path.parent}", file=sys.stderr, flush=True)
+                # This process may have been suspended until its lease expired, and would write into another's folder.
+                print(f"Error: {path.parent} was removed, or another job has taken it", file=sys.stderr, flush=True)
                 os.kill(os.getpid(), signal.SIGKILL)
             with path.open("r+b") as file:
                 file.write(b"%s %d" % (token, next(counts)))

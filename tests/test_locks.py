@@ -1,4 +1,4 @@
-"""The lock of a folder, on file systems with and without `flock`."""
+"""The lock of a folder, on file systems with `flock`, without it, and with one that holds on one host only."""
 
 import errno
 import fcntl
@@ -16,18 +16,26 @@ FORK = multiprocessing.get_context("fork")
 
 
 def take_away_flock(monkeypatch, number=errno.ENOSYS):
-    def flock(*_):
-        raise OSError(number, os.strerror(number))
+    """With the error `number` 0, every process is on a host of its own, whose locks no other sees."""
 
+    def flock(*_):
+        if number:
+            raise OSError(number, os.strerror(number))
+
+    if not number:
+        monkeypatch.setattr(locks, "_this_host", lambda: b"host of %d." % os.getpid())
     monkeypatch.setattr(fcntl, "flock", flock)
     monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.05)
     monkeypatch.setattr(locks, "EXPIRY_SECONDS", 1.0)
 
 
-@pytest.fixture(params=[None, errno.ENOSYS, errno.ENOLCK], ids=["flock", "Lustre without locks", "NFS without locks"])
+ERRORS = {"flock": None, "Lustre without locks": errno.ENOSYS, "NFS without locks": errno.ENOLCK, "local locks": 0}
+
+
+@pytest.fixture(params=ERRORS)
 def path(request, monkeypatch, tmp_path):
-    if request.param:
-        take_away_flock(monkeypatch, request.param)
+    if request.param != "flock":
+        take_away_flock(monkeypatch, ERRORS[request.param])
     return tmp_path / "lock"
 
 
@@ -83,3 +91,12 @@ def test_a_holder_that_was_suspended_until_its_lease_expired_does_not_go_on(tmp_
         os.kill(holder.pid, signal.SIGCONT)
         holder.join(10)
     assert holder.exitcode == -signal.SIGKILL
+
+
+def test_the_lock_of_a_holder_that_was_killed_on_this_host_is_free_at_once(tmp_path):
+    holder = start_holder(tmp_path / "lock")
+    holder.kill()
+    holder.join()
+    start = time.monotonic()
+    with locked(tmp_path / "lock", seconds=0):
+        assert time.monotonic() - start < locks.EXPIRY_SECONDS / 2
