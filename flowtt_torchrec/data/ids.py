@@ -23,7 +23,11 @@ _WHOLE = r"(-?[0-9]+)\.0*|(0)E-[0-9]+"
 # Java's floats from ten million on, which may or may not have all their digits.
 _EXPONENT = r"-?[0-9]\.[0-9]+E[0-9]+"
 _MOMENT = r"(?:([0-9]{4}-[0-9]{2}-[0-9]{2})[T ])?([0-9]{2}:[0-9]{2}:[0-9]{2})(\.[0-9]+)?(Z|[-+][0-9]{2}:?[0-9]{2})?"
-_RESPELLED = f"^(?:{_WHOLE}|{_EXPONENT}|{_MOMENT}|.*\\x00)$"
+# Digits as East Asian keyboards type them.
+_FULL_WIDTH = "[\uff10-\uff19]+"
+# What a spreadsheet leaves where a formula has failed. Different ids have then become one.
+_FAILED = r"#(?:DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)"
+_RESPELLED = f"^(?:{_WHOLE}|{_EXPONENT}|{_MOMENT}|{_FULL_WIDTH}|{_FAILED}|.*\\x00)$"
 
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 # NumPy 2 prints the elements of a Python list as np.int64(5).
@@ -139,12 +143,14 @@ def _respell(value: str) -> str | None:
         return None
     if value in _TRUTHS:
         return value.lower()
+    if re.fullmatch(_FULL_WIDTH, value):
+        return unicodedata.normalize("NFKC", value)
     whole = re.fullmatch(_WHOLE, value)
     if whole:
         return whole[1] or whole[2]
     moment = re.fullmatch(_MOMENT, value)
     if not moment:
-        raise ValueError("a number with an exponent")
+        raise ValueError("a number with an exponent, or a spreadsheet's error")
     date, time, fraction, zone = moment.groups("")
     time += fraction.rstrip("0").rstrip(".") + zone.replace(":", "").replace("+0000", "Z")
     # A data frame holds a date as its midnight.

@@ -46,6 +46,7 @@ SINGLE = [
     (Decimal("31.00"), ["31", "31.0", "31.00", "31.", " 31 "], "31"),
     (Decimal("0E-18"), ["0", "0.000"], "0"),
     (-7.0, ["-7", "-7.00"], "-7"),
+    (70, ["70", "\uff17\uff10"], "70"),
     ("e\u0301", ["é", "e\u0301"], "é"),
     ("007", ["007"], "007"),
     (b"ab\0\0", ["ab"], "ab"),
@@ -92,7 +93,9 @@ def test_a_log_names_a_value_as_a_table_does(tmp_path, value, spellings, name):
         assert read_interactions(path).item_names.to_pylist() == [name]
 
 
-@pytest.mark.parametrize("value", ["1.2345678E7", "[1.e+00 2.e+05]", "[0 1 ... 8 9]", "[[1], [2]]", '["a\\q\\N"]'])
+@pytest.mark.parametrize(
+    "value", ["1.2345678E7", "#REF!", "a|#DIV/0!", "[1.e+00 2.e+05]", "[0 1 ... 8 9]", "[[1], [2]]", '["a\\q\\N"]']
+)
 @pytest.mark.filterwarnings("ignore:invalid escape")
 def test_a_value_whose_ids_are_in_doubt_is_refused(tmp_path, value):
     with pytest.raises(InputError, match="row 2, line 3: column 'u' must be"):
