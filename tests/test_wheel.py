@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from flowtt_torchrec.environment import STACKS
 from tests.dlrm.runs import ROOT
 
 
@@ -37,3 +38,8 @@ def test_the_steps_beside_a_working_torchrec_install_every_dependency_but_its_st
     documented, needed = (set(re.findall(r'"(.+?)"', text)) for text in (steps, declared))
     stack = {each for each in needed if each.startswith(("torch", "fbgemm", "filelock"))}
     assert documented == needed - stack
+
+
+def test_the_steps_for_a_new_environment_take_the_cpu_build_of_the_newest_stack():
+    *_, newest = STACKS.values()
+    assert f"--no-deps fbgemm-gpu-cpu=={newest.fbgemm}\n" in (ROOT / "docs/install.md").read_text()

@@ -7,14 +7,13 @@ need only load on that stack.
 import csv
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from flowtt_torchrec import compress, decompress, grow, load_checkpoint, prepare_for_inference
+from tests.dlrm.runs import flowtt
 from tests.released import model_4e16c81 as model
 
 STORED = Path(__file__).with_name("4e16c81")
@@ -26,13 +25,6 @@ on_the_stack_that_pickled = pytest.mark.skipif(
 
 def same(got, name="loaded"):
     torch.testing.assert_close(got, OUTPUTS[name], rtol=1e-4, atol=1e-5)
-
-
-def flowtt(folder, *arguments):
-    done = subprocess.run(
-        [sys.executable, "-m", "flowtt_torchrec", *arguments], cwd=folder, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_checkpoint_of_two_ranks_with_its_optimizer():
@@ -51,6 +43,8 @@ def test_state_dict_serves_and_decompresses():
         name: prepare_for_inference(each, [model.batch()], gpu_bytes=1e9, count_every=1)
         for name, each in collections.items()
     }
+    same(model.outputs(served))
+    assert list(served["own"].rebalance().tables) == ["plain", "ordered", "grouped", "small"]
     same(model.outputs(served))
     same(model.outputs(decompress(collections)))
 
@@ -86,18 +80,20 @@ def test_a_pickled_table_whose_way_of_drawing_is_gone_can_grow_and_start_again()
 @pytest.mark.parametrize(
     ("name", "flags", "data"), [("criteo", model.CRITEO, "prepared"), ("amazon", model.AMAZON, "log.csv")]
 )
-def test_run_predicts_and_resumes(tmp_path, name, flags, data):
+def test_run_predicts_and_resumes(tmp_path, monkeypatch, name, flags, data):
     folder = shutil.copytree(STORED, tmp_path / "stored")
-    flowtt(folder, "predict", "--checkpoint", name, "--data", data, "--output", "new.csv")
+    monkeypatch.chdir(folder)
+    flowtt("predict", "--checkpoint", name, "--data", data, "--output", "new.csv")
     old, new = (
         [float(row["probability"]) for row in csv.DictReader((folder / file).open())]
         for file in (f"{name}-scores.csv", "new.csv")
     )
     assert new == pytest.approx(old, abs=1e-4)
     steps = json.loads((folder / name / "metrics.json").read_text())["steps"]
-    flowtt(folder, "train", *flags, "--epochs", "2", "--resume")
+    flowtt("train", *flags, "--epochs", "2", "--resume")
     assert json.loads((folder / name / "metrics.json").read_text())["steps"] == 2 * steps
 
 
-def test_cost_model():
-    flowtt(STORED, "plan", "--world-size", "2", "--cost-model", "costs.json")
+def test_cost_model(capsys):
+    flowtt("plan", "--world-size", "2", "--cost-model", STORED / "costs.json")
+    assert "table_wise" in capsys.readouterr().out

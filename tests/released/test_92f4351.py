@@ -12,8 +12,9 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
 from flowtt_torchrec import compress, load_checkpoint, load_for_inference
 from flowtt_torchrec.modules.config import stock_config
+from tests.dlrm.runs import flowtt
 from tests.released import model_92f4351 as model
-from tests.released.test_4e16c81 import flowtt, on_the_stack_that_pickled
+from tests.released.test_4e16c81 import on_the_stack_that_pickled
 
 STORED = Path(__file__).with_name("92f4351")
 OUTPUTS = torch.load(STORED / "outputs.pt", weights_only=True)
@@ -39,7 +40,10 @@ def test_state_dict():
 
 
 def test_frozen_model():
-    same(load_for_inference(STORED / "frozen", model.Model("meta"), device="cpu")(model.batch()))
+    served = load_for_inference(STORED / "frozen", model.Model("meta"), device="cpu")
+    same(served(model.batch()))
+    stored = json.loads((STORED / "frozen" / "manifest.json").read_text())["model"]["placement"]["tables"]
+    assert {name: table.form for name, table in served.placement.tables.items()} == dict.fromkeys(stored, "dense")
 
 
 def stock_model(device):
@@ -88,14 +92,15 @@ def test_script_that_holds_the_operator():
 @pytest.mark.parametrize(
     ("name", "flags", "data"), [("table", model.TABLE, "prepared"), ("amazon", model.AMAZON, "log.csv")]
 )
-def test_run_predicts_and_resumes(tmp_path, name, flags, data):
+def test_run_predicts_and_resumes(tmp_path, monkeypatch, name, flags, data):
     folder = shutil.copytree(STORED, tmp_path / "stored")
-    flowtt(folder, "predict", "--checkpoint", name, "--data", data, "--output", "new.csv")
+    monkeypatch.chdir(folder)
+    flowtt("predict", "--checkpoint", name, "--data", data, "--output", "new.csv")
     old, new = (
         [float(row["probability"]) for row in csv.DictReader((folder / file).open())]
         for file in (f"{name}-scores.csv", "new.csv")
     )
     assert new == pytest.approx(old, abs=1e-4)
     steps = json.loads((folder / name / "metrics.json").read_text())["steps"]
-    flowtt(folder, "train", *flags, "--epochs", "2", "--resume")
+    flowtt("train", *flags, "--epochs", "2", "--resume")
     assert json.loads((folder / name / "metrics.json").read_text())["steps"] == 2 * steps
