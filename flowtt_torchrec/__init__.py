@@ -6,6 +6,7 @@ from flowtt_torchrec import environment as _environment
 _environment.check_environment()
 
 from flowtt_torchrec.conversion.compress import compress
+from flowtt_torchrec.conversion.dense import dense_state_dict, load_dense
 from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint
 from flowtt_torchrec.distributed.planner.planner import make_planner
 from flowtt_torchrec.distributed.sharder import (
@@ -32,9 +33,11 @@ __all__ = [
     "TTEmbeddingConfig",
     "compress",
     "decompress",
+    "dense_state_dict",
     "get_default_sharders",
     "grow",
     "load_checkpoint",
+    "load_dense",
     "load_fbtt",
     "load_for_inference",
     "make_planner",

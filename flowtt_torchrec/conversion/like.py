@@ -13,6 +13,7 @@ from torchrec.modules.embedding_modules import EmbeddingCollection
 from flowtt_torchrec import internals
 from flowtt_torchrec.conversion.saved import POOLED, SEQUENCES, SavedTable, Source, saved_tables
 from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.modules.added_fields import keep_added_fields
 from flowtt_torchrec.modules.collection import configs_of, tables_of
 from flowtt_torchrec.modules.config import TTConfig, stock_config, tt_config
 from flowtt_torchrec.modules.swap import Plan
@@ -145,7 +146,7 @@ def _config_like(collection: nn.Module, config: BaseEmbeddingConfig, saved: Save
         "tt_order": saved.order,
     }
     if isinstance(config, TTConfig):
-        return dataclasses.replace(config, **fields)
+        return keep_added_fields(config, dataclasses.replace(config, **fields))
     return tt_config(config, **fields)
 
 

@@ -11,6 +11,7 @@ from flowtt_torchrec.distributed.checkpoint.folder import Folder
 from flowtt_torchrec.distributed.checkpoint.index import INDEX_FILE
 from flowtt_torchrec.distributed.checkpoint.reader import Reader
 from flowtt_torchrec.distributed.checkpoint.writer import wait_for_saves
+from flowtt_torchrec.distributed.state import with_whole_tensors
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.table import Definition
 from flowtt_torchrec.serving.description import read_description
@@ -32,7 +33,7 @@ class SavedTable(NamedTuple):
 def saved_tables(source: Source) -> dict[str, SavedTable]:
     """The tables of `source`, by their paths in the model that was saved, such as `sparse.embedding_bags.item`."""
     if isinstance(source, Mapping):
-        return _of_state_dict(source)
+        return _of_state_dict(with_whole_tensors(source))
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"like takes a folder or a state dict, got a {type(source).__name__}")
     wait_for_saves()

@@ -10,7 +10,14 @@ import torch.distributed as dist
 from fbgemm_gpu.permute_pooled_embedding_modules import PermutePooledEmbeddings
 from torch import Tensor, nn
 from torchrec.distributed.embedding_sharding import EmbeddingSharding, EmbeddingShardingInfo
-from torchrec.distributed.types import ParameterSharding, QuantizedCommCodecs, ShardingEnv, ShardingType
+from torchrec.distributed.types import (
+    ParameterSharding,
+    QuantizedCommCodecs,
+    ShardedTensor,
+    ShardingEnv,
+    ShardingEnv2D,
+    ShardingType,
+)
 from torchrec.modules.embedding_configs import PoolingType
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
@@ -25,6 +32,7 @@ from flowtt_torchrec.distributed.placement import (
 )
 from flowtt_torchrec.distributed.settings import TableSettings
 from flowtt_torchrec.distributed.sharding import MeanDivision, PaddedReduceScatter, TTSharding
+from flowtt_torchrec.distributed.state import Copies
 from flowtt_torchrec.distributed.table import Replicas
 from flowtt_torchrec.modules.collection import (
     TTCollection,
@@ -35,6 +43,7 @@ from flowtt_torchrec.modules.collection import (
     tables_of,
 )
 from flowtt_torchrec.modules.config import TTConfig
+from flowtt_torchrec.modules.init_fn import refuse_given_rows
 from flowtt_torchrec.modules.mismatch import explain_dense_or_tt
 
 
@@ -42,6 +51,8 @@ class ShardedTTCollection(internals.StockSharded):
     """What both kinds add to the stock class. The sharders make them, with the arguments of that class."""
 
     lookup_class: type[ShardLookup]
+    # What the keys of its tables start with in a state dict.
+    tables_attribute: str
 
     def __init__(
         self,
@@ -67,11 +78,21 @@ class ShardedTTCollection(internals.StockSharded):
         for name, config in self.tt_configs.items():
             self._settings[name] = TableSettings.of(config, tables_of(module)[name], plan[name], fused_params, env)
             plan[name] = logical_sharding(name, config.tt_shape, plan[name])
+        # The cores of these are copied below. Every rank checks the others, though only some will draw them.
+        self._given = {name for name in self.tt_configs if not tables_of(module)[name].cores[0].is_meta}
+        for name, config in self.tt_configs.items():
+            if name not in self._given and device.type != "meta":
+                refuse_given_rows(config)
         self._core_groups: list[CoreGroup] = []
+        ranks = env.sharding_pg if isinstance(env, ShardingEnv2D) else env.process_group
+        self.copies = Copies(ranks, device, self._replicated_tensors)
         self._make_group = functools.partial(CoreGroup, module, settings=self._settings, env=env, device=device)
         super().__init__(self._stand_in(module), plan, env, fused_params, device, *args, **kwargs)
         del self._make_group  # It holds the unsharded weights.
+        self._given = set()
         self.register_load_state_dict_post_hook(explain_dense_or_tt)
+        if self.copies.group is not None:
+            self.register_state_dict_post_hook(_wrap_replicated)
         if self.tt_configs:
             self.refuse_delta_trackers(
                 f"the delta tracker cannot list the changed rows of the TT tables {list(self.tt_configs)}: rows share "
@@ -99,12 +120,26 @@ class ShardedTTCollection(internals.StockSharded):
         names |= {key.removesuffix("weight") + "index" for key in names if key.endswith(".hot.weight")}
         given = {key: value for key, value in module.state_dict().items() if key in names}
         self.load_state_dict({**self.state_dict(), **given}, strict=False)
-        for group in self._core_groups:
-            group.replicas.broadcast(group.cores)
+        self.broadcast_cores()
         for config in self._dense_configs:
             if self.module_sharding_plan[config.name].sharding_type == DATA_PARALLEL:
                 weight = self.table_modules[config.name].weight
                 Replicas.of(env, DATA_PARALLEL, replicated=True).broadcast([weight.data])
+
+    def broadcast_cores(self) -> None:
+        """Give every replica the values of the first."""
+        for group in self._core_groups:
+            group.replicas.broadcast(group.cores)
+
+    def _replicated_tensors(self) -> list[Tensor]:
+        """The entries of the TT tables' state dicts that every rank holds."""
+        entries = [entry for name in self.tt_configs for entry in self.table_modules[name].state_dict().values()]
+        return [entry for entry in entries if not isinstance(entry, ShardedTensor)]
+
+    def join_written_shards(self) -> None:
+        """If the job has written into the local shards of a state dict, pass those on to the other replicas."""
+        if not torch.compiler.is_compiling():
+            self.copies.join()
 
     def create_grouped_sharding_infos(self, *args: Any, **kwargs: Any) -> dict[str, list[EmbeddingShardingInfo]]:
         """TT and dense tables of one sharding type share its distributions, each kind of table in one run."""
@@ -134,7 +169,7 @@ class ShardedTTCollection(internals.StockSharded):
         self.reset_stock_tables(self._dense_configs)
         for group in self._core_groups:
             for name, table in group.tables.items():
-                if table.has_cores and not table.cores[0].is_meta:
+                if table.has_cores and not table.cores[0].is_meta and name not in self._given:
                     table.initialize(self.tt_configs[name])
             group.replicas.broadcast(group.cores)
 
@@ -154,10 +189,15 @@ class ShardedTTCollection(internals.StockSharded):
         """What is done to the output once it has arrived."""
         return []
 
+    def compute(self, ctx: Any, dist_input: Any) -> Any:
+        self.join_written_shards()
+        return super().compute(ctx, dist_input)
+
     def output_dist(self, ctx: Any, output: Any) -> Any:
         return self._finished(ctx, super().output_dist(ctx, output))
 
     def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
+        self.join_written_shards()
         return self._finished(ctx, super().compute_and_output_dist(ctx, input))
 
     def _finished(self, ctx: Any, awaitable: Any) -> Any:
@@ -169,6 +209,7 @@ class ShardedTTCollection(internals.StockSharded):
 
 class ShardedTTEmbeddingBagCollection(ShardedTTCollection, internals.StockShardedBags):
     lookup_class = PooledShardLookup
+    tables_attribute = "embedding_bags"
 
     def __init__(
         self,
@@ -256,6 +297,7 @@ class ShardedTTEmbeddingBagCollection(ShardedTTCollection, internals.StockSharde
 
 class ShardedTTEmbeddingCollection(ShardedTTCollection, internals.StockShardedSequences):
     lookup_class = SequenceShardLookup
+    tables_attribute = "embeddings"
 
     def create_embedding_sharding(
         self, sharding_type: str, sharding_infos: list[EmbeddingShardingInfo], *args: Any, **kwargs: Any
@@ -285,6 +327,19 @@ class ShardedTTEmbeddingCollection(ShardedTTCollection, internals.StockShardedSe
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
         return TTEmbeddingCollection
+
+
+def _wrap_replicated(collection: ShardedTTCollection, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    """Make a `ShardedTensor` of each entry of a TT table that is not one yet."""
+    tables = f"{prefix}{collection.tables_attribute}."
+    for key, entry in state.items():
+        name, _, part = key.removeprefix(tables).partition(".")
+        if not key.startswith(tables) or name not in collection.tt_configs or isinstance(entry, ShardedTensor):
+            continue
+        if part == "definition":  # This entry is a copy, and not the table's own memory.
+            state[key] = collection.copies.wrap_copy(entry)
+        elif not entry.is_meta:
+            state[key] = collection.copies.wrap(entry)
 
 
 def _follow_reader(lookup_stream: torch.cuda.Stream, output: Any) -> Any:

@@ -21,6 +21,7 @@ from torchrec.distributed.types import (
 from torchrec.optim.fused import FusedOptimizer
 
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL
+from flowtt_torchrec.distributed.state import Replicated, assembled
 from flowtt_torchrec.internals import sharded_tensor
 from flowtt_torchrec.modules.hot_rows import HotRows
 from flowtt_torchrec.modules.mismatch import like_advice
@@ -98,6 +99,14 @@ class ShardedTTTable(TTTable):
                 own.copy_(values)
 
     def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
+        owned = {prefix + name for name, _, _ in self.owned_tensors()} if self.owner is not None else set()
+        for key, value in state.items():
+            if not key.startswith(prefix) or not isinstance(value, ShardedTensor):
+                continue
+            if isinstance(value, Replicated):
+                state[key] = value.whole()
+            elif key not in owned or len(value.metadata().shards_metadata) > 1:
+                state[key] = assembled(value, self.group, self.cores[0].device)
         super().load_state(state, prefix, missing)
         _unwrap_owned(self, state, prefix)
 

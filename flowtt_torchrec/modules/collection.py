@@ -114,6 +114,10 @@ class TTCollection(RewriterGuard):
         self._gives_ids = sequences and self.need_indices()
         _COLLECTIONS[id(self)] = self
 
+    def release_store(self) -> None:
+        """Called before its tables pass to another collection."""
+        self._update.release()
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
 
@@ -409,6 +413,7 @@ def _find_stores_while_tracing() -> bool:
     if torch.compiler.is_exporting():
         return True
     for collection in list(_COLLECTIONS.values()):
-        if collection._has_tt and collection.device.type != "meta":
+        # A quantizer or the job may have given it another class.
+        if isinstance(collection, TTCollection) and collection._has_tt and collection.device.type != "meta":
             collection._find_store()
     return True

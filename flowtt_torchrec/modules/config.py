@@ -1,8 +1,6 @@
 """The config of a TT table, the checks of its fields, and the bytes that a table takes."""
 
 import dataclasses
-import functools
-import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,13 +17,12 @@ from torchrec.modules.embedding_configs import (
     PoolingType,
 )
 
+from flowtt_torchrec.modules.added_fields import keep_added_fields
+from flowtt_torchrec.modules.init_fn import starting_moments
 from flowtt_torchrec.ops.hot import MAX_HOT_ROWS, hot_bytes
 from flowtt_torchrec.tt.init import INITS, init_cores
 from flowtt_torchrec.tt.ordering import MAX_ORDERED_ROWS
 from flowtt_torchrec.tt.shape import TTShape
-
-# Enough rows to measure the mean and deviation of a custom `init_fn` to about one percent.
-_INIT_SAMPLE_ROWS = 4096
 
 
 @dataclass
@@ -80,8 +77,8 @@ class TTConfig(BaseEmbeddingConfig):
         if name == "data_type" and value not in (DataType.FP32, DataType.FP16, DataType.BF16):
             raise ValueError(
                 f"table {self.name!r}: data_type must be FP32, FP16 or BF16, got {value}. To quantize the tables "
-                "beside it, pass quantize_inference_model quantization_mapping=flowtt_torchrec.quantization_mapping(); "
-                "inside a feature processor, TT tables need decompress first."
+                "beside it, call torchrec.inference.modules.quantize_embeddings(model, torch.qint8, inplace=True), "
+                "which keeps the cores and any wrapper. To quantize its own rows, call decompress first."
             )
         super().__setattr__(name, value)
 
@@ -111,16 +108,7 @@ class TTConfig(BaseEmbeddingConfig):
 
     def init_cores(self, cores: Sequence[Tensor]) -> None:
         """Give the rebuilt table the mean and standard deviation that a dense table of this config starts with."""
-        init_fn = self.init_fn
-        if isinstance(init_fn, functools.partial) and init_fn.func is torch.nn.init.uniform_ and not init_fn.args:
-            low, high = init_fn.keywords.get("a", 0.0), init_fn.keywords.get("b", 1.0)
-            std, mean = (high - low) / math.sqrt(12), (high + low) / 2
-        else:
-            sample = cores[0].new_empty(_INIT_SAMPLE_ROWS, self.embedding_dim)
-            init_fn(sample)
-            std, mean = sample.std().item(), sample.mean().item()
-            if abs(mean) < 4 * std / math.sqrt(sample.numel()):  # sampling noise
-                mean = 0.0
+        std, mean = starting_moments(self, cores[0].device)
         try:
             init_cores(cores, self.tt_shape, std, mean, self.tt_init)
         except ValueError as error:
@@ -180,13 +168,14 @@ def stock_fields(table: BaseEmbeddingConfig) -> dict[str, Any]:
 
 
 def stock_config(table: BaseEmbeddingConfig) -> Any:
-    return (EmbeddingBagConfig if isinstance(table, EmbeddingBagConfig) else EmbeddingConfig)(**stock_fields(table))
+    kind = EmbeddingBagConfig if isinstance(table, EmbeddingBagConfig) else EmbeddingConfig
+    return keep_added_fields(table, kind(**stock_fields(table)))
 
 
 def tt_config(table: BaseEmbeddingConfig, **fields: Any) -> Any:
     """The TT config of the same kind as `table`, with FP32 as its data type."""
     kind = TTEmbeddingBagConfig if isinstance(table, EmbeddingBagConfig) else TTEmbeddingConfig
-    return kind(**stock_fields(table) | {"data_type": DataType.FP32}, **fields)
+    return keep_added_fields(table, kind(**stock_fields(table) | {"data_type": DataType.FP32}, **fields))
 
 
 def table_bytes(table: BaseEmbeddingConfig) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from flowtt_torchrec import internals
+from flowtt_torchrec.modules.added_fields import keep_added_fields
 from flowtt_torchrec.modules.collection import TTCollection, configs_of, tables_of
 from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.in_backward import fit_optimizers
@@ -73,7 +74,7 @@ def _grown(config: Any, rows: int | None) -> Any:
         raise ValueError(f"table {config.name!r}: {error}") from None
     order = None if config.tt_order is None else extended_order(config.tt_order, rows)
     changes: Any = {"num_embeddings": rows, "tt_p_shapes": shape.p, "tt_order": order}
-    return dataclasses.replace(config, **changes)
+    return keep_added_fields(config, dataclasses.replace(config, **changes))
 
 
 def _extend(table: TTTable, config: TTConfig, optimizers: Sequence[Optimizer]) -> None:

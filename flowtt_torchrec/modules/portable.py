@@ -3,7 +3,6 @@
 This is no backend: a backend loops in Python over as many pieces as a batch needs, and no graph can hold that.
 """
 
-import copy
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection, Embedding
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from flowtt_torchrec.modules.adapter import places_of, pooled_output
+from flowtt_torchrec.modules.attachments import copy_with
 from flowtt_torchrec.modules.collection import adapter_for, configs_of, tables_of
 from flowtt_torchrec.modules.swap import Model, find_collections, refuse_meta, refuse_subclasses
 from flowtt_torchrec.modules.table import TTTable
@@ -40,11 +40,11 @@ def portable(model: Model) -> Model:
     collections = find_collections(model, (EmbeddingBagCollection, EmbeddingCollection), advice)
     refuse_subclasses(collections)
     refuse_meta(model)
-    twins: dict[int, Any] = {
-        id(each): PortableSequences(each) if isinstance(each, EmbeddingCollection) else PortableBags(each)
+    twins: dict[Any, nn.Module] = {
+        each: PortableSequences(each) if isinstance(each, EmbeddingCollection) else PortableBags(each)
         for each in collections
     }
-    return copy.deepcopy(model, twins).eval().requires_grad_(False)
+    return copy_with(model, twins).eval().requires_grad_(False)
 
 
 @torch.fx.wrap

@@ -1,15 +1,22 @@
-"""What TorchRec's `quantize_inference_model` makes of a TT collection: quantized dense tables beside the TT ones."""
+"""What TorchRec's quantizers make of a TT collection: quantized dense tables beside the TT ones."""
 
+import abc
 from typing import Any
 
 import torch
 from torch import nn
 from torchrec.inference.modules import DEFAULT_QUANT_MAPPING
-from torchrec.modules.embedding_modules import get_embedding_names_by_table
+from torchrec.modules.embedding_modules import (
+    EmbeddingBagCollectionInterface,
+    EmbeddingCollectionInterface,
+    get_embedding_names_by_table,
+)
 from torchrec.quant import embedding_modules as quant
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
+from flowtt_torchrec import internals
 from flowtt_torchrec.modules.collection import (
+    TTCollection,
     TTEmbeddingBagCollection,
     TTEmbeddingCollection,
     configs_of,
@@ -25,7 +32,8 @@ _PREPARATIONS = ["qconfig", *(value for name, value in vars(quant).items() if na
 def quantization_mapping() -> dict[Any, type[nn.Module]]:
     """Return TorchRec's default `quantization_mapping`, with entries for the TT collections.
 
-    Under it, dense tables are quantized and TT tables stay as they are. `shard_quant_model` shards the dense ones.
+    `quantize_inference_model` needs it for a model whose sequence tables are all in TT collections.
+    As in every route, dense tables are quantized and TT tables stay as they are.
 
     Example::
 
@@ -37,16 +45,35 @@ def quantization_mapping() -> dict[Any, type[nn.Module]]:
     return {**DEFAULT_QUANT_MAPPING, **by_name, **ours}
 
 
+def quantize_in_place(collection: Any) -> None:
+    """Turn a TT `collection` that has a `qconfig` into its quantized form, wherever the model holds it."""
+    kind = QuantizedSequences if isinstance(collection, TTEmbeddingCollection) else QuantizedBags
+    collection.release_store()
+    quantized: Any = kind.from_float(collection)
+    if quantized.tt is None:  # TorchRec's quantized wrappers take over the weights of its own class.
+        quantized = quantized.dense
+    internals.add_forward_hooks(quantized, internals.forward_hooks(collection))
+    collection.__class__ = type(quantized)
+    collection.__dict__ = vars(quantized)
+
+
+@torch.fx.wrap
+def _moved_to(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A trace would keep a device as a constant, and write it down by a name that an argument `device` hides."""
+    return values.to(like.device)
+
+
 @torch.fx.wrap
 def _on_device_of(features: KeyedJaggedTensor, like: torch.Tensor) -> KeyedJaggedTensor:
     """A sharded quantized collection takes its input on the host."""
     return features if features.values().device == like.device else features.to(like.device)
 
 
-class _Quantized(nn.Module):
+class _Quantized(abc.ABC, nn.Module):
     """Holds the collections `tt` and `dense`, either of which may be None."""
 
     quantized_class: Any
+    __jit_unused_properties__ = ("device",)
 
     def __init__(self, source: Any) -> None:
         super().__init__()
@@ -72,16 +99,27 @@ class _Quantized(nn.Module):
         if dense is not None:
             vars(dense).update({name: getattr(source, name) for name in _PREPARATIONS if hasattr(source, name)})
             self.dense = self.quantized_class.from_float(dense)
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.anchor.device
 
     @classmethod
-    def from_float(cls, module: Any, use_precomputed_fake_quant: bool = False) -> "_Quantized":
+    def from_float(cls, module: Any, use_precomputed_fake_quant: bool = False) -> nn.Module:
+        if isinstance(module, TTCollection) and module.stays_whole:  # It is the `tt` of an earlier call.
+            return module
         if not module.qconfig.activation().dtype.is_floating_point:
             raise ValueError("a collection with TT tables needs a floating-point output_dtype")
         return cls(module)
 
 
-class QuantizedBags(_Quantized):
+class QuantizedBags(_Quantized, EmbeddingBagCollectionInterface):
     quantized_class = quant.EmbeddingBagCollection
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self.weighted = bool(source.is_weighted())
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         blocks: list[torch.Tensor] = []
@@ -90,15 +128,22 @@ class QuantizedBags(_Quantized):
         for place, key in enumerate(self.own_keys):
             part = tt if self.is_tt[place] else dense
             assert part is not None
-            blocks.append(part[key].to(self.anchor.device, self.output_dtype))
+            blocks.append(_moved_to(part[key], self.anchor).to(self.output_dtype))
         return KeyedTensor(keys=self.output_keys, length_per_key=self.widths, values=torch.cat(blocks, dim=1))
 
     def embedding_bag_configs(self) -> list[Any]:
         return self._configs
 
+    def is_weighted(self) -> bool:
+        return self.weighted
 
-class QuantizedSequences(_Quantized):
+
+class QuantizedSequences(_Quantized, EmbeddingCollectionInterface):
     quantized_class = quant.EmbeddingCollection
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self.gives_ids = bool(source.need_indices())
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         output: dict[str, JaggedTensor] = {}
@@ -118,3 +163,9 @@ class QuantizedSequences(_Quantized):
 
     def embedding_dim(self) -> int:
         return self.widths[0]
+
+    def need_indices(self) -> bool:
+        return self.gives_ids
+
+    def embedding_names_by_table(self) -> list[list[str]]:
+        return get_embedding_names_by_table(self._configs)  # type: ignore[no-any-return]

@@ -207,7 +207,7 @@ def _start(
     # A table that hashes its ids would not read the fitted rows under the ids that they had.
     can_fit = isinstance(config, TTConfig) and not config.tt_hash_ids and not isinstance(old, TTTable)
     if from_weights and can_fit:
-        error = _fit(config.name, table, _first_parameter(old), hot_ids)
+        error = fit_table(config.name, table, _first_parameter(old), hot_ids)
         built.errors.append((config.name, error))
         return
     if from_weights:
@@ -219,7 +219,7 @@ def _start(
 
 
 @torch.no_grad()
-def _fit(name: str, table: TTTable, weight: nn.Parameter, kept: Tensor | None) -> float:
+def fit_table(name: str, table: TTTable, weight: Tensor, kept: Tensor | None) -> float:
     """Set the cores by TT-SVD, make the ids `kept` hot, and return the table's relative error."""
     try:
         cores = tt_svd(weight, table.shape, table.order)

@@ -12,6 +12,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from flowtt_torchrec import internals
+from flowtt_torchrec.modules.attachments import Attachments
 from flowtt_torchrec.modules.collection import TTCollection, adapter_for, configs_of, twin_maker
 from flowtt_torchrec.ops.batch import check_batch
 from flowtt_torchrec.ops.cuda.graph import Capacity
@@ -46,6 +47,8 @@ class FrozenCollection(internals.ModuleWithState):
     ) -> None:
         super().__init__()
         self.device, self._core_dtype, self._configs = device, core_dtype, configs_of(source)
+        # Only the names of its members count. `copy_with` attaches the members themselves.
+        self._attached = Attachments.of(source).names_only()
         self._on_gpu = device.type == "cuda"
         self._weighted = isinstance(source, EmbeddingBagCollection) and source.is_weighted()
         is_tt, self._description = isinstance(source, TTCollection), describe(source)
@@ -118,7 +121,14 @@ class FrozenCollection(internals.ModuleWithState):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The device goes as a tensor, so that `map_location` applies to it.
-        return _from_pickle, (self._make_source, torch.empty(0, device=self.device), self._core_dtype, *self.stored())
+        arguments = self._make_source, torch.empty(0, device=self.device), self._core_dtype, *self.stored()
+        return _from_pickle, arguments, tuple(self._attached.now_on(self))
+
+    def __setstate__(self, state: Any) -> None:
+        """Gives a copy the hooks and the members that the job had attached."""
+        attached = Attachments(*state)
+        attached.give_to(self)
+        self._attached = attached.names_only()
 
     def _stored_weights(self, stored: Stored) -> Weights:
         tables, get = [], stored.tensors.get

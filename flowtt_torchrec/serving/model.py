@@ -1,6 +1,5 @@
 """The frozen model: how it is made from a trained or a saved one, keeps to a memory budget, and follows its traffic."""
 
-import copy
 import functools
 import itertools
 import math
@@ -20,7 +19,8 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec.distributed.checkpoint.folder import Folder
 from flowtt_torchrec.errors import InputError
-from flowtt_torchrec.modules.collection import TTEmbeddingCollection
+from flowtt_torchrec.modules.attachments import copy_with
+from flowtt_torchrec.modules.collection import TTEmbeddingCollection, tables_of
 from flowtt_torchrec.modules.mismatch import is_of_a_table, like_advice
 from flowtt_torchrec.modules.sizing import free_bytes, require_memory
 from flowtt_torchrec.modules.swap import find_collections, refuse_meta, refuse_subclasses
@@ -30,7 +30,14 @@ from flowtt_torchrec.serving.balancer import Balancer
 from flowtt_torchrec.serving.budget import descriptor_bytes, plan_graph, reserved_bytes, scratch_bytes
 from flowtt_torchrec.serving.collection import MAX_LANES, FrozenCollection, Stored
 from flowtt_torchrec.serving.description import describe
-from flowtt_torchrec.serving.extra_state import extra_state, restore_extra_state
+from flowtt_torchrec.serving.extra_state import (
+    UNSAVED,
+    add_buffers,
+    extra_state,
+    restore_extra_state,
+    saved_as_unsaved,
+    unsaved_buffers,
+)
 from flowtt_torchrec.serving.folder import read_folder, write_folder
 from flowtt_torchrec.timing import latencies_ms, synchronize
 
@@ -92,8 +99,8 @@ def prepare_for_inference(
     collections = _collections(model)
     refuse_meta(model)
     samples, chosen = _samples(sample_batches), _device(model, device)
-    frozen = {id(collection): FrozenCollection(collection, chosen, core_dtype) for collection in collections}
-    served = FrozenModel(copy.deepcopy(model, frozen), chosen)
+    frozen = {collection: FrozenCollection(collection, chosen, core_dtype) for collection in collections}
+    served = FrozenModel(copy_with(model, frozen), chosen)
     served._place(samples, int(gpu_bytes), p99_ms, graph_batch_size, count_every, concurrency)
     return served
 
@@ -128,20 +135,25 @@ def load_for_inference(
     refuse_subclasses(paths.values())
     others = _other_tensors(model, list(paths.values()))
     saved = {key.removeprefix("model/"): each for key, each in tensors.items() if key.startswith("model/")}
+    # Modules make and resize such buffers as they run, so a fresh model need not have them as they were saved.
+    unsaved = unsaved_buffers(model) | saved_as_unsaved(record, saved, model)
     _refuse_mismatch(
         folder,
-        _contents({path: own["tables"] for path, own in record["collections"].items()}, saved),
-        _contents({path: describe(collection) for path, collection in paths.items()}, others),
+        _contents({path: own["tables"] for path, own in record["collections"].items()}, saved, unsaved),
+        _contents({path: describe(collection) for path, collection in paths.items()}, others, unsaved),
     )
     require_memory(f"the frozen model in {folder}", record["placement"]["gpu_bytes"], chosen)
     copies: dict[int, Any] = {}
     for name, tensor in others.items():
-        copies[id(tensor)] = nn.Parameter(saved[name], False) if isinstance(tensor, nn.Parameter) else saved[name]
+        if name in saved:
+            copies[id(tensor)] = nn.Parameter(saved[name], False) if isinstance(tensor, nn.Parameter) else saved[name]
+    frozen = {}
     for place, (path, own) in enumerate(record["collections"].items()):
         held = {key.partition("/")[2]: each for key, each in tensors.items() if key.startswith(f"{place}/")}
         dtype = getattr(torch, own["core_dtype"])
-        copies[id(paths[path])] = FrozenCollection(paths[path], chosen, dtype, Stored(own, held))
-    loaded = copy.deepcopy(model, copies)
+        frozen[paths[path]] = FrozenCollection(paths[path], chosen, dtype, Stored(own, held))
+    loaded = copy_with(model, frozen, copies)
+    add_buffers(loaded, {name: tensor for name, tensor in saved.items() if name not in others})
     restore_extra_state(loaded, tensors, folder)
     served = FrozenModel(loaded, chosen)
     served.budget = Budget(**record["budget"])
@@ -246,9 +258,10 @@ class FrozenModel(nn.Module):
         """
         with self._rebalancing:
             stored = {path: collection.stored() for path, collection in self._collections.items()}
-            record = {"placement": asdict(self.placement), "budget": asdict(self.budget)}
+            record: dict[str, Any] = {"placement": asdict(self.placement), "budget": asdict(self.budget)}
         tensors = {f"model/{name}": tensor for name, tensor in _other_tensors(self.module, []).items()}
         tensors |= extra_state(self.module)
+        record[UNSAVED] = sorted(unsaved_buffers(self.module))
         for place, own in enumerate(stored.values()):
             tensors |= {f"{place}/{key}": tensor for key, tensor in own.tensors.items()}
         record["collections"] = {path: own.record for path, own in stored.items()}
@@ -376,8 +389,8 @@ def _collections(model: nn.Module) -> list[Any]:
 
 
 def _other_tensors(model: nn.Module, collections: list[Any]) -> dict[str, Tensor]:
-    """The parameters and buffers outside `collections`, by name."""
-    inside = {module for collection in collections for module in collection.modules()}
+    """The parameters and buffers outside the tables of `collections`, by name."""
+    inside = {module for collection in collections for module in tables_of(collection).modules()}
     return {
         name: tensor
         for path, module in model.named_modules()
@@ -386,9 +399,11 @@ def _other_tensors(model: nn.Module, collections: list[Any]) -> dict[str, Tensor
     }
 
 
-def _contents(tables: Mapping[str, Mapping[str, str]], tensors: Mapping[str, Tensor]) -> dict[str, str]:
+def _contents(
+    tables: Mapping[str, Mapping[str, str]], tensors: Mapping[str, Tensor], left_out: set[str]
+) -> dict[str, str]:
     """A description of each table, given by its collection's path, and of each other tensor."""
-    found = {name: f"{tensor.dtype} {list(tensor.shape)}" for name, tensor in tensors.items()}
+    found = {name: f"{tensor.dtype} {list(tensor.shape)}" for name, tensor in tensors.items() if name not in left_out}
     for path, own in tables.items():
         found |= {f"table {name!r}" + f" of {path}" * bool(path): text for name, text in own.items()}
         found[f"the collection {path}".strip()] = f"the tables {list(own)}"

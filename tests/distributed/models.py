@@ -18,6 +18,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.streamable import Pipelineable
 
 from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagCollectionSharder, TTEmbeddingBagConfig
+from flowtt_torchrec.distributed.state import Replicated
 
 LR = 0.1
 STEPS = 5
@@ -180,6 +181,8 @@ def train_unsharded(model, core_optimizer=SGD, steps=range(STEPS), total=24, aft
 
 def local_parts(value):
     """The (offsets, tensor) pairs that this rank holds of a state dict's value."""
+    if isinstance(value, Replicated):
+        value = value.whole()
     if isinstance(value, ShardedTensor):
         return [(part.metadata.shard_offsets, part.tensor) for part in value.local_shards()]
     if isinstance(value, DTensor):

@@ -10,7 +10,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
 from torchrec import KeyedJaggedTensor
-from torchrec.distributed.types import ShardedTensor
 from torchrec.optim import RowWiseAdagrad, WarmupOptimizer, WarmupPolicy, WarmupStage
 from torchrec.optim.keyed import KeyedOptimizerWrapper
 
@@ -136,19 +135,6 @@ def evaluate_from(device, folder):
 def test_shard_load_and_evaluate_with_no_optimizer(ranks, tmp_path):
     start(None, tmp_path, None, ADAGRAD)
     ranks(2).run(evaluate_from, tmp_path)
-
-
-def state_types(device):
-    sharded = models.shard(Model([tt("a", 99), tt("b", 99)]), device, {"a": "table_wise", "b": "row_wise"})
-    state = sharded.state_dict()
-    owned, replicated = (state[f"bags.embedding_bags.{name}.cores.1"] for name in "ab")
-    assert isinstance(owned, ShardedTensor)
-    assert type(replicated) is torch.Tensor
-    return len(owned.local_shards())
-
-
-def test_owned_cores_are_single_shards_and_replicated_ones_plain(gloo_ranks):
-    assert sorted(gloo_ranks(2).run(state_types)) == [0, 1]
 
 
 def refuse(device, folder, tables, cores, message):

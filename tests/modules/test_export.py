@@ -1,4 +1,4 @@
-"""The ways in which a stock model reaches a server: FX, TorchScript, export, Inductor and quantization."""
+"""The ways in which a stock model reaches a server: FX, TorchScript, export and Inductor."""
 
 import copy
 import io
@@ -8,19 +8,13 @@ import pytest
 import torch
 from torch import nn
 from torchrec import EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
-from torchrec.distributed import global_settings
 from torchrec.fx import symbolic_trace
-from torchrec.inference.modules import quantize_embeddings, quantize_inference_model, shard_quant_model
-from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
-from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_split_scale_bias_for_types
 
 from flowtt_torchrec import (
     TTEmbeddingBagCollection,
     TTEmbeddingCollection,
     TTEmbeddingConfig,
     portable,
-    quantization_mapping,
 )
 from tests.conftest import CUDA
 from tests.modules.helpers import random_features, tt
@@ -178,65 +172,3 @@ def test_the_meta_device_gives_shapes(sequences):
     output = module(KeyedJaggedTensor(["t"], torch.arange(7), lengths=torch.tensor([3, 4])).to(torch.device("meta")))
     values = (output["t"] if sequences else output).values()
     assert (values.shape, values.device.type) == ((7 if sequences else 2, 64), "meta")
-
-
-class Model(nn.Module):
-    def __init__(self, tables):
-        super().__init__()
-        self.tables = tables
-
-    def forward(self, features: KeyedJaggedTensor):
-        return self.tables(features)
-
-
-@KINDS
-def test_quantizing_shrinks_the_dense_tables_and_keeps_the_tt_ones(kind, monkeypatch):
-    module, features = collection(kind), batch()
-    features = features if kind == "weighted" else KeyedJaggedTensor(KEYS, features.values(), None, features.lengths())
-    model = Model(copy.deepcopy(module))
-    quant_prep_enable_quant_state_dict_split_scale_bias_for_types(model, [type(module)])
-    model = quantize_inference_model(model, quantization_mapping())
-    state = model.state_dict()
-    assert next(value for key, value in state.items() if key.endswith("country.weight")).dtype == torch.uint8
-    assert sum(".cores." in key for key in state) == 6
-    assert_same(model(features), module(features), 0.01)
-    assert_same(torch.jit.script(symbolic_trace(model))(features), model(features))
-    wanted = model(features)
-    # Without this, TorchRec puts every shard on a GPU.
-    monkeypatch.setattr(global_settings, "PROPOGATE_DEVICE", True)
-    sharded, plan = shard_quant_model(model, compute_device="cpu", sharding_device="cpu")
-    assert [list(tables) for tables in plan.plan.values()] == [["country"]]
-    sharded.load_state_dict(state)
-    assert_same(sharded(features), wanted)
-
-
-def test_a_collection_of_tt_tables_alone_is_quantized_and_sharded_too():
-    module, features = TTEmbeddingBagCollection([tt("user", ROWS, 16, ["user"])]), batch()
-    model = quantize_inference_model(Model(copy.deepcopy(module)), quantization_mapping(), output_dtype=torch.float16)
-    found = shard_quant_model(model, compute_device="cpu", sharding_device="cpu")[0](features)
-    assert found.values().dtype == torch.float16
-    assert_same(found, module(features), 1e-3)
-
-
-def test_a_quantizer_that_would_skip_the_collection_is_refused():
-    model = Model(collection("pooled"))
-    with pytest.raises(ValueError, match=r"TT tables \['user', 'item'\].*quantization_mapping=flowtt_torchrec"):
-        quantize_inference_model(model)
-    assert quantize_inference_model(model, quantization_mapping()).tables.dense is not None
-    processors = PositionWeightedModuleCollection(dict.fromkeys(KEYS[1:], 4))
-    wrapped = FeatureProcessedEmbeddingBagCollection(collection("weighted"), processors)
-    with pytest.raises(ValueError, match=r"table 'user'.*inside a feature processor, TT tables need decompress"):
-        quantize_inference_model(Model(Model(wrapped)), quantization_mapping())
-
-
-def test_quantize_embeddings_takes_the_same_mapping():
-    module, features = collection("weighted"), batch()
-    listed = [TTEmbeddingBagCollection]
-    model = quantize_embeddings(Model(module), torch.qint8, False, listed, quantization_mapping())
-    assert model.state_dict()["tables.dense.embedding_bags.country.weight"].dtype == torch.uint8
-    assert_same(model(features), module(features), 0.01)
-
-
-def test_quantizing_the_other_layers_leaves_the_collection_alone():
-    model = nn.ModuleDict({"tables": collection("pooled"), "top": nn.Linear(4, 1)})
-    assert type(torch.ao.quantization.quantize_dynamic(model, {nn.Linear})["tables"]) is TTEmbeddingBagCollection

@@ -23,6 +23,7 @@ from flowtt_torchrec.distributed.checkpoint.optimizer_state import Slot, find_sl
 from flowtt_torchrec.distributed.checkpoint.ranks import gather, on_every_rank, rank_and_size
 from flowtt_torchrec.distributed.checkpoint.reader import Reader
 from flowtt_torchrec.distributed.checkpoint.writer import wait_for_saves, write
+from flowtt_torchrec.distributed.state import with_whole_tensors
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.growth import extended_order
 from flowtt_torchrec.modules.mismatch import is_of_a_table, like_advice
@@ -76,7 +77,7 @@ def save_checkpoint(
 
 def values_to_save(model: nn.Module, slots: Iterable[Slot]) -> dict[str, Any]:
     """This rank's weights and optimizer state, by their keys in a checkpoint."""
-    values = {f"model.{key}": value for key, value in model.state_dict().items()}
+    values = {f"model.{key}": value for key, value in with_whole_tensors(model.state_dict()).items()}
     for slot in slots:
         values |= {f"optimizer.{slot.name}.{kind}": value for kind, value in slot.values().items()}
     return values
@@ -115,7 +116,7 @@ def load_checkpoint(
     prefix = prefix and f"{prefix.removesuffix('.')}."
     optimizers = _listed(optimizer) if optimizer_state else []
     slots = find_slots(model, optimizers) if optimizer_state else []
-    state = model.state_dict()
+    state = with_whole_tensors(model.state_dict())
     with contextlib.ExitStack() as stack:
         with on_every_rank(process_group):
             _refuse_meta(state)
