@@ -16,6 +16,7 @@ from flowtt_torchrec.distributed.sharder import (
 )
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection, TTEmbeddingCollection
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, TTEmbeddingConfig
+from flowtt_torchrec.modules.embedding import TTEmbedding, TTEmbeddingBag
 from flowtt_torchrec.modules.fbtt import load_fbtt
 from flowtt_torchrec.modules.growth import grow
 from flowtt_torchrec.modules.portable import portable
@@ -25,6 +26,8 @@ from flowtt_torchrec.serving.model import load_for_inference, prepare_for_infere
 from flowtt_torchrec.tt.ordering import order_from_interactions, order_from_table
 
 __all__ = [
+    "TTEmbedding",
+    "TTEmbeddingBag",
     "TTEmbeddingBagCollection",
     "TTEmbeddingBagCollectionSharder",
     "TTEmbeddingBagConfig",

@@ -103,6 +103,10 @@ def is_view_of(tensor: Tensor, base: Tensor) -> bool:
     return tensor._base is base
 
 
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined, no-any-return]
+
+
 def hook_count(tensor: Tensor) -> int:
     """The hooks on its gradient, before and after accumulation."""
     with without_subclasses():
@@ -201,6 +205,13 @@ def every_child(module: nn.Module) -> list[nn.Module]:
     return [child for child in module._modules.values() if child is not None]
 
 
+def module_dict(name: str, module: nn.Module) -> nn.ModuleDict:
+    """One that holds just `module`. Unlike with its constructor, `name` may be a path with dots."""
+    holder = nn.ModuleDict()
+    holder._modules[name] = module
+    return holder
+
+
 class ModuleWithState(nn.Module):
     """A module that keeps more than its parameters in a state dict."""
 
@@ -212,6 +223,9 @@ class ModuleWithState(nn.Module):
 
     def follow_parameters(self) -> None:
         """Called once the parameters have been moved, converted or loaded."""
+
+    def follow_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Called with what `to`, `half` and the like have done to each parameter."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Whatever watches the module's parameters also learns of a new tensor beside them, and of a new mode."""
@@ -228,6 +242,7 @@ class ModuleWithState(nn.Module):
             return plain(result) if result is tensor and isinstance(result, nn.Parameter) else result
 
         module = super()._apply(converted, recurse)  # type: ignore[no-untyped-call]
+        self.follow_conversion(fn)
         self.follow_parameters()
         return module
 

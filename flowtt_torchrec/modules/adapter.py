@@ -98,7 +98,7 @@ def sequence_output(
     counts, parts = _ids_per_key(features), others.copy()
     if rows is not None:
         whole = rows if rows.size(1) == width else rows[:, :width].contiguous()
-        for index, part in enumerate(_split(whole, [counts[places[at]] for at in served])):
+        for index, part in enumerate(_independent_parts(whole, [counts[places[at]] for at in served])):
             parts.insert(served[index], part)
     lengths = _split(features.lengths(), features.stride_per_key())
     ids = _split(features.values(), counts) if need_indices else lengths
@@ -220,3 +220,13 @@ def _ends(counts: list[int], device: torch.device) -> Tensor:
 def _split(values: Tensor, sizes: list[int]) -> list[Tensor]:
     """Autograd would copy the gradient of a split into one part."""
     return [values] if len(sizes) == 1 else list(values.split(sizes))
+
+
+def _independent_parts(rows: Tensor, sizes: list[int]) -> list[Tensor]:
+    """As `_split`, but each part may be changed in place, which autograd refuses for the views of a split."""
+    if len(sizes) == 1:
+        return [rows]
+    if not torch.jit.is_scripting() and torch.compiler.is_compiling():
+        return [part.clone() for part in rows.split(sizes)]
+    # It copies nothing, and is safe for as long as nothing else uses `rows`.
+    return list(torch.unsafe_split_with_sizes(rows, sizes))

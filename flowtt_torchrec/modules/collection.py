@@ -1,7 +1,6 @@
 """The drop-in `EmbeddingBagCollection` and `EmbeddingCollection` with TT tables."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -24,16 +23,15 @@ from flowtt_torchrec.modules.adapter import (
     sequence_output,
 )
 from flowtt_torchrec.modules.config import TTConfig
+from flowtt_torchrec.modules.embedding import table_for
 from flowtt_torchrec.modules.evictions import follow_wrappers_of
-from flowtt_torchrec.modules.in_backward import InBackwardUpdate
+from flowtt_torchrec.modules.host import LookupHost, is_exporting
 from flowtt_torchrec.modules.mismatch import explain_dense_or_tt
-from flowtt_torchrec.modules.replicas import Replication
+from flowtt_torchrec.modules.plain_table import PlainTable
 from flowtt_torchrec.modules.rewriters import RewriterGuard
-from flowtt_torchrec.modules.table import ModuleTables, TTTable
-from flowtt_torchrec.modules.upkeep import OwnOptimizerUpkeep
+from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.batch import ON_BAD_ID, Batch
-from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, Lookup
-from flowtt_torchrec.ops.store import Store
+from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES
 
 torch.fx.wrap("bag_offsets")
 torch.fx.wrap("places_of")
@@ -60,7 +58,7 @@ def adapter_for(collection: Any, looks_up_dense: bool) -> Adapter:
     return PooledAdapter(configs_of(collection), looked_up)
 
 
-class TTCollection(RewriterGuard):
+class TTCollection(RewriterGuard, LookupHost):
     """What both kinds of collection add to the stock class, which they first build on the meta device."""
 
     if TYPE_CHECKING:  # The stock class has these.
@@ -81,7 +79,7 @@ class TTCollection(RewriterGuard):
         device, tables = torch.get_default_device() if device is None else torch.device(device), tables_of(self)
         for config in configs_of(self):
             if isinstance(config, TTConfig):
-                tables[config.name] = TTTable.of(config, device)
+                tables[config.name] = table_for(config, device)
             else:
                 tables[config.name].to_empty(device=device)
         self.derive()
@@ -90,39 +88,32 @@ class TTCollection(RewriterGuard):
 
     def derive(self) -> None:
         """Set what follows from the configs and options. A pickle leaves it out, so it may change between releases."""
-        if "_update" in vars(self):
-            self._update.release()
         self._adapter = adapter_for(self, looks_up_dense=False)
-        tables, sequences = self._adapter.tables, isinstance(self, EmbeddingCollection)
-        self._tt_names = [table.name for table in tables]
-        self._has_orders = any(table.tt_order is not None for table in tables)
-        shapes = [table.tt_shape for table in tables]
-        kinds: dict[str, Any] = {"sequences": sequences, "hot_rows": [table.hot_rows for table in tables]}
-        self.lookup = Lookup(self._tt_names, shapes, self._adapter.features, **self.options, **kinds)
-        self._hot_names = [table.name for table in tables if table.hot_rows]
-        self._update: InBackwardUpdate = InBackwardUpdate()
-        self._upkeep = OwnOptimizerUpkeep(self.lookup)
-        self._replication = Replication()
+        adapter, sequences = self._adapter, isinstance(self, EmbeddingCollection)
+        self.prepare_lookup(adapter.tables, adapter.features, sequences, self.options)
         self._knows_its_wrappers = False
+        for config in adapter.tables:
+            table = tables_of(self)[config.name]
+            if isinstance(table, PlainTable):
+                table.join(self, config)
         # The same as plain values, which a script can hold.
-        adapter, self._spec = self._adapter, self.lookup.spec
         self._names, self._keys, self._widths = adapter.names, adapter.output_keys, adapter.widths
         self._served, self._served_names = adapter.served, [adapter.names[place] for place in adapter.served]
         self._table_features = [list(config.feature_names) for config in configs_of(self)]
-        self._has_tt, self._has_dense = bool(tables), bool(adapter.others)
+        self._has_tt, self._has_dense = bool(adapter.tables), bool(adapter.others)
         self._takes_weights = not sequences and self.is_weighted()
         self._gives_ids = sequences and self.need_indices()
-        _COLLECTIONS[id(self)] = self
-
-    def release_store(self) -> None:
-        """Called before its tables pass to another collection."""
-        self._update.release()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name not in _DERIVED})
+        tables = tables_of(self)
+        for config in configs_of(self):
+            # A pickled model may hold tables that cannot be called.
+            if type(tables[config.name]) is TTTable:
+                tables[config.name] = table_for(config, torch.device("meta")).take_over(tables[config.name])
         self.derive()
 
     @property
@@ -145,76 +136,14 @@ class TTCollection(RewriterGuard):
                 with torch.no_grad():
                     config.init_fn(table.weight)
 
-    def check_ids(self) -> None:
-        """Wait for the GPU and report, as `on_bad_id` says, the bad ids and batches that have not been reported yet."""
-        if self._has_tt:
-            self.lookup.check_ids(tables_of(self)[self._tt_names[0]].cores[0])
-
-    def tt_tables(self) -> ModuleTables:
-        return ModuleTables(tables_of(self), self.lookup.layout, self._has_orders)
-
-    def _find_store(self) -> Store | None:
-        """The owner of the TT tables if they have in-backward optimizers. Every call outside a graph starts here."""
-        modules = tables_of(self)
-        if self._has_orders or self._hot_names:
-            self._replication.follow_ddp(modules)
-        return self._update.store_for(self.lookup, modules, self._has_orders)
+    def held_tables(self) -> Any:
+        return tables_of(self)
 
     def _look_up(self, batch: Batch) -> Tensor:
-        store = self._find_store()
-        if self._hot_names and self.training and not self._knows_its_wrappers:
+        if self.has_hot_rows and self.training and not self._knows_its_wrappers:
             self._knows_its_wrappers = True
             follow_wrappers_of(self)
-        may_count = bool(self._hot_names) and torch.is_grad_enabled()
-        if may_count:
-            self._upkeep.follow_steps_by_hand()
-        if store is None:
-            tables = self.tt_tables()
-            out = self.lookup(tables, batch)
-            counting = tables.training_hot_tables() if may_count else []
-        else:
-            out = store(batch)
-            counting = store.unstepped_hot_tables if may_count else []
-        if self._update.clipping is not None:
-            self._update.clipping.apply(out, batch)
-        if counting:
-            modules = tables_of(self)
-            self._replication.refuse_to_train(modules, [self._tt_names[place] for place in counting])
-            list_tables = functools.partial(ModuleTables, modules, self.lookup.layout, self._has_orders)
-            self._upkeep.count_at_next_step(out, batch, counting, list_tables)
-        return out.float()
-
-    def _needs_graph(self, features: KeyedJaggedTensor) -> bool:
-        """Whether this call is being traced, or has only shapes. It then goes through the operator."""
-        if torch.compiler.is_compiling():
-            _find_stores_while_tracing()
-            return True
-        return isinstance(features, torch.fx.Proxy) or features.values().is_meta or torch.jit.is_tracing()
-
-    def _call_operator(
-        self,
-        lists: list[list[Tensor]],
-        ids: Tensor,
-        offsets: Tensor,
-        weights: Tensor | None,
-        size: int,
-        keys: list[int],
-    ) -> Tensor:
-        """`lists` come from the tables' `list_tensors`."""
-        # Each tensor costs AOTInductor host time, but it cannot pass an empty list.
-        orders = lists[2] if self._has_orders else lists[2][:1]
-        parameters, indexes = lists[0] + lists[1], orders + lists[3]
-        out: Tensor = torch.ops.flowtt.lookup(parameters, ids, offsets, weights, size, keys, indexes, self._spec)
-        return out.float()
-
-    def _trains_outside_graph(self) -> bool:
-        """Whether this call is being compiled for a training step with hot rows or gradient clipping."""
-        if not torch.compiler.is_dynamo_compiling() or _is_exporting() or not torch.is_grad_enabled():
-            return False
-        _find_stores_while_tracing()
-        if self._update.clipping is not None:
-            return True
-        return any(tables_of(self)[name].training for name in self._hot_names)
+        return self.look_up(batch).float()
 
     @torch.compiler.disable(reason="hot rows and gradient_clipping work outside the graph; pass fullgraph=False")
     def _forward_outside_graph(self, features: KeyedJaggedTensor) -> Any:
@@ -257,9 +186,9 @@ class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         features = maybe_td_to_kjt(features, None)
         if not torch.jit.is_scripting():
-            if self._trains_outside_graph():
+            if self.trains_outside_graph():
                 return self._forward_outside_graph(features)  # type: ignore[no-any-return]
-            if not self._needs_graph(features):
+            if not self.needs_graph(features.values()):
                 return self._eager_forward(features)
         lists: list[list[Tensor]] = [[], [], [], []]
         dense: list[Tensor] = []
@@ -275,7 +204,7 @@ class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
         if self._has_tt:
             bags, keys = bag_offsets(features), places_of(features, self._served_names)
             weights = features.weights().flatten().to(lists[0][0].dtype).contiguous() if self._takes_weights else None
-            pooled = self._call_operator(lists, features.values().contiguous(), bags[0], weights, bags[1], keys)
+            pooled = self.call_operator(lists, features.values().contiguous(), bags[0], weights, bags[1], keys).float()
         return pooled_output(features, self._names, self._keys, self._widths, self._served, pooled, dense)
 
     def _eager_forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
@@ -283,7 +212,7 @@ class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
         pooled = weights = None
         if self._has_tt:
             if self._takes_weights:
-                weights = features.weights().to(self.embedding_bags[self._tt_names[0]].cores[0].dtype)
+                weights = features.weights().to(self.embedding_bags[self.lookup.layout.names[0]].cores[0].dtype)
             pooled = self._look_up(self._adapter.batch(features, weights))
         jagged, dense = features.to_dict() if self._has_dense else {}, []
         for table, name in self._adapter.others:
@@ -329,9 +258,9 @@ class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         features = maybe_td_to_kjt(features, None)
         if not torch.jit.is_scripting():
-            if self._trains_outside_graph():
+            if self.trains_outside_graph():
                 return self._forward_outside_graph(features)  # type: ignore[no-any-return]
-            if not self._needs_graph(features):
+            if not self.needs_graph(features.values()):
                 return self._eager_forward(features)
         lists: list[list[Tensor]] = [[], [], [], []]
         dense: list[Tensor] = []
@@ -348,7 +277,8 @@ class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
         rows: Tensor | None = None
         if self._has_tt:
             batch = sequence_input(features, places_of(features, self._served_names))
-            rows = self._call_operator(lists, batch[0], batch[1], None, batch[2], list(range(len(self._served))))
+            keys = list(range(len(self._served)))
+            rows = self.call_operator(lists, batch[0], batch[1], None, batch[2], keys).float()
         places, width = places_of(features, self._names), self._widths[0]
         return sequence_output(features, places, self._keys, width, self._served, rows, dense, self._gives_ids)
 
@@ -361,7 +291,7 @@ class TTEmbeddingCollection(TTCollection, EmbeddingCollection):
 
 def _traced_rows(table: Any, ids: Tensor) -> Tensor:
     """AOTInductor tunes its GPU kernel for `nn.Embedding` on made-up ids, whose bounds check then ends the process."""
-    if not _is_exporting():
+    if not is_exporting():
         return table(ids)  # type: ignore[no-any-return]
     offsets = torch.arange(ids.shape[0] + 1, dtype=ids.dtype, device=ids.device)
     return torch.nn.functional.embedding_bag(ids, table.weight, offsets, mode="sum", include_last_offset=True)
@@ -386,34 +316,8 @@ def twin_maker(collection: Any, configs: list[Any], tt: bool, **options: Any) ->
 
 # With the names that the first release's pickles hold.
 _DERIVED = {
-    *("_adapter", "_tt_names", "_has_orders", "lookup", "_update", "_hot_names", "_upkeep", "_spec"),
-    *("_replication", "_knows_its_wrappers"),
+    *("_adapter", "_knows_its_wrappers"),
     *("_names", "_keys", "_widths", "_served", "_served_names", "_table_features", "_has_tt", "_has_dense"),
     *("_takes_weights", "_gives_ids"),
-    *("_tt_features", "_lookup", "_last_keys", "_output_keys", "_output_widths"),
+    *("_tt_names", "_tt_features", "_lookup", "_last_keys", "_output_keys", "_output_widths"),
 }
-
-
-# In the order in which they were made, which is the same on every rank.
-_COLLECTIONS: weakref.WeakValueDictionary[int, TTCollection] = weakref.WeakValueDictionary()
-
-
-@torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Asked outside the trace, since within one torch 2.11 says yes under `torch.compile` too."""
-    return torch.compiler.is_exporting()
-
-
-@torch.compiler.assume_constant_result
-def _find_stores_while_tracing() -> bool:
-    """A store takes the gradients that a compiled graph leaves in `.grad`, and steps all its tables at once.
-
-    The compiler runs this once, and leaves it out of the graph. Torch 2.11 cannot pass it a module.
-    """
-    if torch.compiler.is_exporting():
-        return True
-    for collection in list(_COLLECTIONS.values()):
-        # A quantizer or the job may have given it another class.
-        if isinstance(collection, TTCollection) and collection._has_tt and collection.device.type != "meta":
-            collection._find_store()
-    return True

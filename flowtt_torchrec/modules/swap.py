@@ -21,6 +21,7 @@ from flowtt_torchrec.modules.collection import (
     tables_of,
 )
 from flowtt_torchrec.modules.config import TTConfig, stock_config
+from flowtt_torchrec.modules.embedding import table_for
 from flowtt_torchrec.modules.evictions import follow_evictions
 from flowtt_torchrec.modules.sizing import require_memory
 from flowtt_torchrec.modules.table import TTTable
@@ -77,7 +78,9 @@ class Swap:
                     _start(new, replacement, table, from_weights, hot_ids.get(new.name), built)
                     table = replacement
                 tables_of(twin)[old.name] = table
-            if not isinstance(twin, TTCollection):
+            if isinstance(twin, TTCollection):
+                twin.derive()
+            else:
                 internals.set_device(twin, collection.device)
             built.collections[collection] = twin.train(collection.training)
         return built
@@ -188,7 +191,7 @@ def _new_table(config: BaseEmbeddingConfig, old: nn.Module, on_meta: nn.Module) 
     parameter = _first_parameter(old)
     table: nn.Module
     if isinstance(config, TTConfig):
-        table = TTTable.of(config, parameter.device)
+        table = table_for(config, parameter.device)
     else:
         table = on_meta.to_empty(device=parameter.device)
     has_hooks = bool(internals.optimizer_hooks(parameter))

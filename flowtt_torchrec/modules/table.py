@@ -113,7 +113,8 @@ class TTTable(internals.ModuleWithState):
         hashed: bool = False,
         hot_rows: int = 0,
     ) -> None:
-        super().__init__()
+        # A subclass may also derive from a stock embedding, whose constructor would make the dense weight.
+        nn.Module.__init__(self)
         self.hashed, self.hot_rows = hashed, hot_rows
         self.cores = nn.ParameterList(
             torch.empty(core, dtype=torch.float32, device=device) for core in shape.core_shapes
@@ -122,10 +123,6 @@ class TTTable(internals.ModuleWithState):
             self.hot = HotRows(hot_rows, shape.dim, shape.rows, device)
         self.define(shape, None if order is None else order.clone())
         self.follow_parameters()
-
-    @classmethod
-    def of(cls, config: TTConfig, device: torch.device) -> "TTTable":
-        return cls(config.tt_shape, device, config.tt_order, config.tt_hash_ids, config.hot_rows)
 
     def define(self, shape: TTShape, order: Tensor | None) -> None:
         # Not buffers: materializing a meta model would zero them.
