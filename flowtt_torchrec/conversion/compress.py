@@ -35,7 +35,7 @@ def compress(
     orders: Mapping[str, Tensor] | None = None,
     allow_tf32: bool = False,
     sequences: bool = True,
-    hot_share: float = 0.0,
+    hot_share: float | None = None,
     id_counts: Mapping[str, Tensor] | None = None,
     group_size: int | None = None,
 ) -> Model:

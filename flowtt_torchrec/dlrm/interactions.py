@@ -13,14 +13,13 @@ from flowtt_torchrec.data.interactions.examples import ExampleLoader, Examples
 from flowtt_torchrec.data.interactions.prepare import Prepared, prepare
 from flowtt_torchrec.data.interactions.reader import Interactions
 from flowtt_torchrec.data.interactions.sequences import Sequences
-from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Options
+from flowtt_torchrec.dlrm.options import Dataset, Embedding, Options
 from flowtt_torchrec.dlrm.run_folder import CHECKPOINTS, resumed_record
 from flowtt_torchrec.dlrm.splits import Splits
 from flowtt_torchrec.dlrm.trained_log import find_trained_log, has_names, resumed_log
 from flowtt_torchrec.dlrm.world import World
-from flowtt_torchrec.errors import DoesNotFit, InputError
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, stock_fields
-from flowtt_torchrec.modules.sizing import choose_sizing
+from flowtt_torchrec.errors import InputError
+from flowtt_torchrec.tt.shape import group_factors
 
 # Half-widths of the tables' starting ranges. A user's row starts small and learns slowly, or it memorizes their items.
 ITEM_RANGE, USER_RANGE = 0.05, 0.005
@@ -29,7 +28,7 @@ _CANDIDATE_PRODUCTS = [-3, -1]
 # Keeps the path's ReLUs open for products down to minus this.
 _PATH_BIAS = 1.0
 # The options that the rows of a prepared log depend on.
-_PREPARED_BY = ("validate", "order", "embedding", "embedding_dim", "tt_ranks", "tt_ratio", "group_size", "min_rows")
+_PREPARED_BY = ("validate", "order", "embedding", "hashed_rows", "group_size", "min_rows")
 
 
 def load_log(options: Options) -> tuple[Prepared, Path]:
@@ -50,8 +49,12 @@ def load_log(options: Options) -> tuple[Prepared, Path]:
 
 def to_sequences(log: Interactions, options: Options) -> Sequences:
     def row_factors(rows: int) -> tuple[int, ...] | None:
-        table = sized_table(EmbeddingBagConfig(rows, options.embedding_dim, "ids"), options)
-        return table.tt_shape.p if isinstance(table, TTEmbeddingBagConfig) else None
+        # Hashing gets the order that cores get, so that related ids share a row.
+        shares_rows = options.embedding == Embedding.tt or options.hashed_rows
+        return group_factors(rows, options.group_size) if shares_rows and rows >= options.min_rows else None
+
+    def stored(rows: np.ndarray) -> np.ndarray:
+        return rows.astype(np.int64) * options.stored_rows(len(rows)) // len(rows)
 
     sequences = Sequences.of(log, options.validate)
     if not len(Examples(sequences, options.history, held_out=False)):
@@ -61,16 +64,15 @@ def to_sequences(log: Interactions, options: Options) -> Sequences:
         )
     if options.order:
         sequences = sequences.ordered(row_factors)
-    left_out = (name for name in ("user_rows", "item_rows") if options.leaves_out(len(getattr(sequences, name))))
-    return dataclasses.replace(sequences, **{name: np.zeros_like(getattr(sequences, name)) for name in left_out})
+    return dataclasses.replace(sequences, user_rows=stored(sequences.user_rows), item_rows=stored(sequences.item_rows))
 
 
 def interaction_tables(sequences: Sequences, options: Options) -> list[EmbeddingBagConfig]:
     """Before they are compressed. The history is the mean of its items' rows, in the same table as the candidate's."""
     return [
         EmbeddingBagConfig(
-            1 if options.leaves_out(len(rows)) else len(rows),
-            options.embedding_dim,
+            options.stored_rows(len(rows)),
+            options.stored_dim(len(rows)),
             name,
             feature_names=features,
             weight_init_min=-spread,
@@ -101,23 +103,6 @@ def start_as_factorization(dlrm: DLRM) -> None:
     for layer in others:
         layer.weight[0, 0] = 1
     others[-1].bias.sub_(_PATH_BIAS)
-
-
-def sized_table(table: EmbeddingBagConfig, options: Options) -> EmbeddingBagConfig:
-    """The dense `table` as a new run stores it."""
-    if options.embedding != Embedding.tt or table.num_embeddings < options.min_rows:
-        return table
-    ranks = None if options.tt_ranks == AUTO else options.sizes("tt_ranks", (1, 2))
-    try:
-        if ranks:
-            return TTEmbeddingBagConfig(**stock_fields(table), tt_ranks=(ranks[0], ranks[-1]))
-        sizing = choose_sizing([table], 1, {}, None, options.tt_ratio, None, options.hot_share, options.group_size)
-        return sizing.config_for(table)
-    except ValueError as error:
-        if ranks:
-            raise InputError(str(error)) from error
-        summary = f"table {table.name!r}: {table.num_embeddings} rows are too few for --tt-ratio {options.tt_ratio:g}"
-        raise DoesNotFit(summary) from error
 
 
 def split_sequences(sequences: Sequences, options: Options, world: World) -> Splits:

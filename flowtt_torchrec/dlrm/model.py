@@ -1,5 +1,7 @@
 """TorchRec's DLRM variants, with their loss."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,9 +13,11 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from flowtt_torchrec.conversion.compress import compress
 from flowtt_torchrec.data.criteo import DENSE_NAMES, SPARSE_NAMES
 from flowtt_torchrec.data.loader import ClickBatch
+from flowtt_torchrec.dlrm.narrow import NarrowSparseArch
 from flowtt_torchrec.dlrm.options import AUTO, Dataset, Embedding, Interaction, Options
 from flowtt_torchrec.dlrm.table import column_tables
 from flowtt_torchrec.errors import DoesNotFit, InputError
+from flowtt_torchrec.modules.config import dense_bytes
 
 
 class ClickModel(nn.Module):
@@ -39,28 +43,54 @@ def build_model(options: Options, dense_features: int = len(DENSE_NAMES), *, siz
     """
     collection = EmbeddingBagCollection(click_tables(options), device=torch.device("meta"))
     model = build_around(collection, dense_features, options)
-    if sized and options.embedding == Embedding.tt and max(options.table_rows) >= options.min_rows:
-        arguments = compress_arguments(options)
-        try:
-            compress(model, **arguments)
-        except ValueError as error:
-            raise (DoesNotFit if "ratio" in arguments else InputError)(str(error)) from error
+    if sized:
+        compress_tables(model, options)
     return model
 
 
-def compress_arguments(options: Options) -> dict[str, Any]:
+def compress_tables(model: ClickModel, options: Options) -> None:
+    """Give the dense tables of a new run's model the form that its flags ask for."""
+    tables = model.collection.embedding_bag_configs()
+    if options.embedding != Embedding.tt or all(table.num_embeddings < options.min_rows for table in tables):
+        return
+    try:
+        compress(model, **compress_arguments(options, tables))
+    except ValueError as error:
+        raise (InputError if options.tt_ratio is None else DoesNotFit)(str(error)) from error
+
+
+def compress_arguments(options: Options, tables: Sequence[EmbeddingBagConfig]) -> dict[str, Any]:
+    """Those with which a new run calls `compress` on a model of the dense `tables`."""
+    arguments: dict[str, Any] = {}
+    small = sum(dense_bytes(table) for table in tables if table.num_embeddings < options.min_rows)
+    if options.tt_ranks != AUTO:
+        ranks = options.sizes("tt_ranks", (1, 2))
+        arguments["tt_ranks"] = ranks[0], ranks[-1]
+    elif options.tt_ratio and options.has_interactions and small:
+        # A log has only two tables, so one that stays dense would leave no room. Its ratio is that of the other.
+        large = sum(map(dense_bytes, tables)) - small
+        arguments["max_bytes"] = small + int(large / options.tt_ratio)
+    else:
+        arguments["ratio"] = options.tt_ratio
     if options.tt_ranks == AUTO:
-        optional = {name: value for name in ("hot_share", "group_size") if (value := getattr(options, name))}
-        return {"ratio": options.tt_ratio, **optional, "min_rows": options.min_rows}
-    ranks = options.sizes("tt_ranks", (1, 2))
-    return {"tt_ranks": (ranks[0], ranks[-1]), "min_rows": options.min_rows}
+        arguments["hot_share"] = options.hot_share
+    arguments |= {"group_size": options.group_size, "min_rows": options.min_rows}
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def build_around(collection: EmbeddingBagCollection, dense_features: int, options: Options) -> ClickModel:
+    tables = collection.embedding_bag_configs()
+    narrow = [table.name for table in tables if table.num_embeddings >= options.min_rows]
     try:
-        return ClickModel(_build_dlrm(collection, dense_features, options))
+        if options.narrow_dim is None:
+            return ClickModel(_build_dlrm(collection, dense_features, options))
+        # TorchRec's models take only tables of one width.
+        wide = [dataclasses.replace(table, embedding_dim=options.embedding_dim) for table in tables]
+        dlrm = _build_dlrm(EmbeddingBagCollection(wide, device=torch.device("meta")), dense_features, options)
     except ValueError as error:
         raise InputError(str(error)) from error
+    dlrm.sparse_arch = NarrowSparseArch(collection, narrow, options.narrow_dim, options.embedding_dim)
+    return ClickModel(dlrm)
 
 
 def click_tables(options: Options) -> list[EmbeddingBagConfig]:
@@ -68,7 +98,7 @@ def click_tables(options: Options) -> list[EmbeddingBagConfig]:
     if options.dataset == Dataset.table:
         return column_tables(options)
     pairs = zip(SPARSE_NAMES, options.table_rows, strict=True)
-    return [EmbeddingBagConfig(rows, options.embedding_dim, name, feature_names=[name]) for name, rows in pairs]
+    return [EmbeddingBagConfig(rows, options.stored_dim(rows), name, feature_names=[name]) for name, rows in pairs]
 
 
 def _build_dlrm(collection: EmbeddingBagCollection, dense_features: int, options: Options) -> DLRM:

@@ -30,7 +30,6 @@ AUTO = "auto"
 INTERACTION_DEFAULTS: dict[str, Any] = {
     "embedding_dim": 32,
     "over_arch_layer_sizes": "32,1",
-    "tt_ranks": AUTO,
     "min_rows": 5000,
     "epochs": 3,
     "table_learning_rate": 0.05,
@@ -38,18 +37,19 @@ INTERACTION_DEFAULTS: dict[str, Any] = {
 }
 INTERACTION_BATCH_SIZE = 4096
 TABLE_ONLY = ("label", "dense", "sparse", "list_separator")
-_CLICKS, _INTERACTIONS = (Dataset.criteo, Dataset.table), (Dataset.amazon, Dataset.movielens)
+_EXCLUSIVE = ("resume", "overwrite"), ("batch_size", "global_batch_size"), ("hashed_rows", "narrow_dim")
+CLICKS, INTERACTIONS = (Dataset.criteo, Dataset.table), (Dataset.amazon, Dataset.movielens)
 # The flags that apply to some kinds of data only.
 _KINDS = {
     ("multi_hot_sizes", "multi_hot_distribution_type"): (Dataset.criteo,),
     TABLE_ONLY: (Dataset.table,),
-    ("test_fraction", "validation_fraction", "num_embeddings", "num_embeddings_per_feature"): _CLICKS,
-    ("history", "order", "validate", "user_rate_factor"): _INTERACTIONS,
+    ("test_fraction", "validation_fraction", "num_embeddings", "num_embeddings_per_feature"): CLICKS,
+    ("history", "order", "validate", "user_rate_factor", "recall_at"): INTERACTIONS,
 }
 
 
 def _choose_defaults(context: Context, dataset: Dataset) -> str:
-    if dataset in _INTERACTIONS:
+    if dataset in INTERACTIONS:
         context.default_map = INTERACTION_DEFAULTS
     # Some Typer releases convert a callback's result again, and turn a member into None.
     return str(Dataset(dataset).value)
@@ -93,11 +93,14 @@ class Options:
     order: Annotated[bool, Option(help="Amazon, MovieLens: give related ids the same prefix.")] = True
     validate: Annotated[bool, Option("--validate", help="Amazon, MovieLens: score second-to-last items.")] = False
     user_rate_factor: Annotated[float, Option(min=0, help="Amazon, MovieLens: scales the user table's rate.")] = 0.1
+    recall_at: Annotated[int, Option(min=0, help="Amazon, MovieLens: K of Recall@K; 0 measures none.")] = 0
 
     embedding: Annotated[Embedding, Option(help="How large tables are stored, if at all.")] = Embedding.tt
-    tt_ranks: Annotated[str, Option(help="One rank, two with a comma, or auto to meet --tt-ratio.")] = "32"
-    tt_ratio: Annotated[float, Option(min=1, help="How many times smaller the tables get, in place of ranks.")] = 30
-    hot_share: Annotated[float, Option(min=0, max=0.99, help="Share of --tt-ratio's bytes for hot rows.")] = 0
+    tt_ranks: Annotated[str, Option(help="One rank or two with a comma, for plain cores in place of a ratio.")] = AUTO
+    tt_ratio: Annotated[float | None, Option(min=1, help="How many times smaller. Default: as compress does.")] = None
+    hot_share: Annotated[float | None, Option(min=0, max=0.99, help="Share of the bytes for hot rows.")] = None
+    hashed_rows: Annotated[int | None, Option(min=1, help="Dense: large tables hash ids into so many rows.")] = None
+    narrow_dim: Annotated[int | None, Option(min=1, help="Dense: large tables have only so many columns.")] = None
     min_rows: Annotated[int, Option(min=1, help="Tables with fewer rows stay dense.")] = 50_000
     embedding_dim: Annotated[int, Option(min=1, help="Columns of each table.")] = 16
     num_embeddings: Annotated[int | None, Option(min=1, help="Rows of every table. Default: by the data.")] = None
@@ -139,7 +142,7 @@ class Options:
 
     def __post_init__(self) -> None:
         refuse_urls(vars(self))
-        for first, second in (("resume", "overwrite"), ("batch_size", "global_batch_size")):
+        for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 raise InputError(f"give {flag(first)} or {flag(second)}, not both")
         for name, value in vars(self).items():
@@ -150,10 +153,14 @@ class Options:
                 if getattr(self, name) != getattr(Options, name):
                     own, others = Dataset(self.dataset).value, " and ".join(kind.value for kind in kinds)
                     raise InputError(f"{flag(name)} does not apply to --dataset {own}, only to {others}")
-        if self.tt_ranks != AUTO and self.tt_ratio != Options.tt_ratio:
+        if self.tt_ranks != AUTO and self.tt_ratio is not None:
             raise InputError("give --tt-ranks or --tt-ratio, not both")
         if self.tt_ranks != AUTO and self.hot_share:
             raise InputError("--hot-share is a share of the bytes that --tt-ratio allows, so leave --tt-ranks out")
+        if (self.hashed_rows or self.narrow_dim) and self.embedding != Embedding.dense:
+            raise InputError("--hashed-rows and --narrow-dim shrink dense tables, so they need --embedding dense")
+        if self.narrow_dim and self.narrow_dim > self.embedding_dim:
+            raise InputError(f"--narrow-dim {self.narrow_dim} is above --embedding-dim {self.embedding_dim}")
         if self.has_interactions and self.validation_freq_within_epoch and not self.validate:
             raise InputError(
                 f"--validation-freq-within-epoch needs --validate with --dataset {Dataset(self.dataset).value}"
@@ -176,12 +183,11 @@ class Options:
     @property
     def group_size(self) -> int | None:
         """That of `compress`."""
-        is_recipe = self.has_interactions and self.order and self.tt_ranks == AUTO
-        return ORDERED_GROUP_SIZE if is_recipe else None
+        return ORDERED_GROUP_SIZE if self.has_interactions and self.order else None
 
     @property
     def has_interactions(self) -> bool:
-        return self.dataset in _INTERACTIONS
+        return self.dataset in INTERACTIONS
 
     @property
     def reading(self) -> "Reading":
@@ -205,17 +211,28 @@ class Options:
 
     @property
     def table_rows(self) -> tuple[int, ...]:
-        """With `--embedding none`, a large table is one row that all its ids share."""
+        """Of the tables of clicks, as `stored_rows` leaves them."""
         from flowtt_torchrec.data.criteo import KAGGLE_TABLE_ROWS
 
         count = len(self.schema.sparse if self.dataset == Dataset.table else KAGGLE_TABLE_ROWS)
         rows: tuple[int, ...] = (self.num_embeddings,) * count if self.num_embeddings else KAGGLE_TABLE_ROWS
         if self.num_embeddings_per_feature is not None:
             rows = self.sizes("num_embeddings_per_feature", (count,))
-        return tuple(1 if self.leaves_out(each) else each for each in rows)
+        return tuple(map(self.stored_rows, rows))
 
-    def leaves_out(self, rows: int) -> bool:
-        return self.embedding == Embedding.none and rows >= self.min_rows
+    def stored_rows(self, rows: int) -> int:
+        """The ids of a large table share `--hashed-rows` rows, or with `--embedding none` a single one."""
+        if rows < self.min_rows:
+            return rows
+        if self.embedding == Embedding.none:
+            return 1
+        return min(rows, self.hashed_rows or rows)
+
+    def stored_dim(self, rows: int) -> int:
+        """A large table holds `--narrow-dim` columns, rounded up to FBGEMM's fours."""
+        if self.narrow_dim is None or rows < self.min_rows:
+            return self.embedding_dim
+        return 4 * math.ceil(self.narrow_dim / 4)
 
     @property
     def bag_sizes(self) -> tuple[int, ...]:
@@ -251,10 +268,11 @@ def idle_flags(settings: Mapping[str, Any]) -> set[str]:
         if settings.get("dataset") not in kinds:
             idle.update(names)
     if settings.get("tt_ranks", AUTO) != AUTO:
-        idle.add("tt_ratio")
+        idle.update(("tt_ratio", "hot_share"))
     if settings.get("embedding", Embedding.tt) != Embedding.tt:
         idle.update(("tt_ranks", "tt_ratio", "hot_share"))
-    if settings.get("embedding") == Embedding.dense:
+    is_shrunk = settings.get("hashed_rows") or settings.get("narrow_dim")
+    if settings.get("embedding") == Embedding.dense and not is_shrunk:
         idle.add("min_rows")
     return idle
 

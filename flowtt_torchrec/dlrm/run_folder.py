@@ -31,7 +31,7 @@ STEP_NAME = re.compile(r"step-\d+(\.\d+)?")
 _FREE_OPTIONS = {
     "output", "resume", "overwrite", "checkpoint_every", "background_saves", "cache", "epochs", "batch_size",
     "test_batch_size", "limit_val_batches", "limit_test_batches", "validation_freq_within_epoch", "allow_tf32",
-    "print_lr", "print_sharding_plan", "pin_memory", "mmap_mode", "shuffle_batches",
+    "print_lr", "print_sharding_plan", "pin_memory", "mmap_mode", "shuffle_batches", "recall_at",
 }  # fmt: skip
 
 

@@ -17,11 +17,10 @@ from flowtt_torchrec.dlrm.fingerprint import Fingerprint
 from flowtt_torchrec.dlrm.interactions import (
     interaction_tables,
     load_log,
-    sized_table,
     split_sequences,
     start_as_factorization,
 )
-from flowtt_torchrec.dlrm.model import ClickModel, build_around, build_model
+from flowtt_torchrec.dlrm.model import ClickModel, build_around, build_model, compress_tables
 from flowtt_torchrec.dlrm.options import Dataset, Options, stored_reader_version
 from flowtt_torchrec.dlrm.run_folder import resumed_record
 from flowtt_torchrec.dlrm.splits import Splits, click_features, split, training_rows, with_stored_bags
@@ -98,9 +97,9 @@ def _interactions(options: Options, world: World, console: Console) -> Setup:
     users, items = len(sequences.user_rows), len(sequences.item_rows)
     console.print(f"{len(sequences.items):,} interactions of {users:,} users with {items:,} items, in {folder}")
     tables = interaction_tables(sequences, options)
-    if resumed_record(options) is None:
-        tables = [sized_table(table, options) for table in tables]
     model = build_around(TTEmbeddingBagCollection(tables, device=torch.device("meta")), 1, options)
+    if resumed_record(options) is None:
+        compress_tables(model, options)
     splits = split_sequences(sequences, options, world)
     start_as_factorization(model.dlrm)
     return Setup(options, model, splits, Fingerprint.of(sequences.rows()), (1, 1, options.history), {}, log)

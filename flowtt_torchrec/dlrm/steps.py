@@ -99,6 +99,11 @@ class Stepper:
         if flaws.item():
             raise InputError(f"training diverged in step {step:,}, which is not saved. {_ADVICE}")
 
+    def finish(self) -> None:
+        """Take the model out of the pipeline, in evaluation mode, so that its parts can be called directly."""
+        self.model.eval()
+        self._pipeline.detach()
+
     def _set_rates(self, step: int) -> None:
         factor = rate_factor(self._options, step)
         for group, rate in self._rates:

@@ -55,7 +55,7 @@ def table_names(columns: Sequence[str]) -> list[str]:
 def column_tables(options: Options) -> list[EmbeddingBagConfig]:
     """A list of ids stands for the mean of their rows."""
     return [
-        EmbeddingBagConfig(rows, options.embedding_dim, name, feature_names=[name], pooling=PoolingType.MEAN)
+        EmbeddingBagConfig(rows, options.stored_dim(rows), name, feature_names=[name], pooling=PoolingType.MEAN)
         for name, rows in zip(table_names(options.schema.sparse), options.table_rows, strict=True)
     ]
 

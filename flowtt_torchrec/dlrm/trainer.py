@@ -12,6 +12,7 @@ from flowtt_torchrec.dlrm.curves import curves
 from flowtt_torchrec.dlrm.loop import train_and_test
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.parallel import shard
+from flowtt_torchrec.dlrm.recall import recall_at
 from flowtt_torchrec.dlrm.report import compression_table, describe_tables
 from flowtt_torchrec.dlrm.run_folder import METRICS, owned, refuse_foreign, resumed_flags, settings_of
 from flowtt_torchrec.dlrm.setup import set_up
@@ -90,6 +91,11 @@ def train(
         board = options.output / "tensorboard" if world.rank == 0 else None
         with curves(board, checkpoints.step) as record, handling_signals(stepper.stop.receive):
             results = train_and_test(stepper, splits, checkpoints, options, console, on_step, record, keep_model)
+            if options.recall_at and setup.log:
+                stepper.finish()
+                recall = recall_at(options.recall_at, model.dlrm, setup.log.sequences, options.history, world)
+                console.print(f"Recall@{options.recall_at}: {recall:.4f}")
+                results[f"{'validation' if options.validate else 'test'}_recall@{options.recall_at}"] = recall
             metrics = results | setting | described
             if world.rank == 0:
                 write_record(options.output / METRICS, METRICS_VERSION, metrics)

@@ -50,12 +50,13 @@ def choose_sizing(
     tt_ranks: int | Sequence[int] | None = None,
     ratio: float | None = None,
     max_bytes: int | None = None,
-    hot_share: float = 0.0,
+    hot_share: float | None = None,
     group_size: int | None = None,
 ) -> Sizing:
     """The arguments are those of `compress`."""
     if sum(size is not None for size in (tt_ranks, ratio, max_bytes)) > 1:
         raise ValueError("give only one of tt_ranks, ratio and max_bytes")
+    hot_share = hot_share or 0.0
     if not 0 <= hot_share < 1:
         raise ValueError(f"hot_share must be at least 0 and below 1, got {hot_share}")
     dense = sum(map(dense_bytes, tables))

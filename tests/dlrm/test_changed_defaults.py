@@ -30,7 +30,7 @@ def change_defaults(monkeypatch):
     monkeypatch.setattr(sizing, "hot_bytes", lambda rows, dim: 8 * rows * dim)
     learn = sequences.order_from_interactions
     monkeypatch.setattr(sequences, "order_from_interactions", lambda *given, **named: learn(*given, **named).flip(0))
-    for name, value in ("history", 50), ("tt_ratio", 10.0), ("list_separator", ";"):
+    for name, value in ("history", 50), ("list_separator", ";"):
         change_flag_default(monkeypatch, name, value)
 
 
@@ -71,7 +71,7 @@ def test_a_run_resumes_where_a_new_one_would_not_meet_its_ratio(tmp_path, monkey
     flags = flags_for("amazon", tmp_path)
     first = train(tmp_path, *flags, "--epochs", 1)
     monkeypatch.setattr(sizing, "highest_rank", lambda fits: None)
-    with pytest.raises(SystemExit, match="rows are too few"):
+    with pytest.raises(SystemExit, match="cannot fit"):
         train(tmp_path / "new", *flags)
     assert train(tmp_path, *flags, "--epochs", 2, "--resume")["steps"] == 2 * first["steps"]
 
@@ -101,7 +101,7 @@ def test_a_run_predicts_the_same(tmp_path, monkeypatch, kind):
 def test_a_comparison_finishes_the_run_that_it_began_and_says_that_later_seeds_differ(tmp_path, monkeypatch):
     flags = [*TABLE, "--data", write_avazu(tmp_path / "train.gz", 1000), "--ratios", 20, "--hot-share", 0]
     output = tmp_path / "compare"
-    name = "tt-20x-from50000-seed0"
+    name = "tt-20x-plain-from50000-seed0"
     results = compare(output, *flags, "--seeds", 1)[1]
     unbroken = results["runs"].pop(name)
     (output / "compare.json").write_text(json.dumps(results))
@@ -114,3 +114,4 @@ def test_a_comparison_finishes_the_run_that_it_began_and_says_that_later_seeds_d
     assert results["runs"][name]["bytes"] == unbroken["bytes"]
     assert results["runs"][name]["logloss"] == pytest.approx(unbroken["logloss"], abs=1e-5)
     assert "seed 1: its tables are not the size of the first seed's" in printed
+    assert "the call now gives other tables" in printed

@@ -5,6 +5,10 @@ import pyarrow.parquet
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from flowtt_torchrec.data.interactions.pairs import Pairs
+from flowtt_torchrec.dlrm import recall
+from flowtt_torchrec.dlrm.checkpoints import find_step
+from flowtt_torchrec.dlrm.predict.trained import load_trained
 from tests.communities import communities, write_log
 from tests.dlrm.runs import train
 
@@ -29,6 +33,23 @@ def test_ordered_cores_learn_what_unordered_ones_cannot_and_curves_are_written(l
     assert sorted(pyarrow.parquet.read_table(items)["row"].to_pylist()) == list(range(1024))
 
 
+@pytest.mark.parametrize("tables", [["--tt-ratio", 12], ["--embedding", "dense", "--narrow-dim", 6]])
+def test_recall_is_that_of_ranking_every_item_by_the_saved_model(log, tmp_path, monkeypatch, tables):
+    monkeypatch.setattr(recall, "MOST_USERS", 60)
+    flags = ["--dataset", "amazon", "--data", log, "--min-rows", 1, "--global-batch-size", 1024, "--epochs", 1]
+    found = train(tmp_path, *flags, *tables, "--recall-at", 50)["test_recall@50"]
+    trained = load_trained(find_step(tmp_path), tmp_path / "prepared")
+    sequences, hits = trained.log.sequences, []
+    items = np.arange(len(sequences.item_rows))
+    priors = np.log1p(np.bincount(sequences.items[~sequences.held_out], minlength=len(items)))
+    for user, wanted, end, length in zip(*recall._scored_users(sequences, 20), strict=True):
+        pairs = Pairs(np.full_like(items, user), items, np.full_like(items, end), np.full_like(items, length))
+        scores = trained.model.dlrm(*pairs.inputs(sequences)).detach()[:, 0].numpy() + priors
+        others = np.setdiff1d(items, sequences.items[sequences.users == user])
+        hits.append((scores[others] >= scores[wanted]).sum() < 50)
+    assert 0 < found == np.mean(hits) < 1
+
+
 def test_a_resumed_validation_run_ends_as_an_unbroken_one_and_never_tests(log, tmp_path):
     flags = ["--dataset", "movielens", "--data", log, "--validate", "--limit-train-batches", "2"]
     unbroken = train(tmp_path / "unbroken", *flags, "--epochs", "2")
@@ -45,6 +66,8 @@ def test_a_resumed_validation_run_ends_as_an_unbroken_one_and_never_tests(log, t
         (["--dataset", "amazon", "--data", "absent.csv"], "no such file"),
         (["--dataset", "amazon", "--test-fraction", "0.3"], "--test-fraction does not apply"),
         (["--dataset", "amazon", "--tt-ranks", "8", "--tt-ratio", "9"], "not both"),
+        (["--hashed-rows", "5"], "need --embedding dense"),
+        (["--embedding", "dense", "--narrow-dim", "17"], "above --embedding-dim 16"),
         (["--history", "5"], "--history does not apply to --dataset criteo"),
     ],
 )

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from rich.filesize import decimal
 
-from flowtt_torchrec.dlrm.compare.candidates import Candidate
-from flowtt_torchrec.dlrm.model import compress_arguments
-from flowtt_torchrec.dlrm.options import AUTO, Embedding
+from flowtt_torchrec.dlrm.compare.candidates import Candidate, Kind
 
 
 class Advice(NamedTuple):
@@ -20,9 +18,10 @@ class Advice(NamedTuple):
 
 def advise(candidates: Sequence[Candidate], tolerance: float) -> Advice:
     """Choose the highest ratio that loses at most `tolerance` in AUC to dense tables, or else to the best ratio."""
-    scored = {candidate.options.embedding: candidate for candidate in candidates if candidate.runs}
-    dense, without = scored.get(Embedding.dense), scored.get(Embedding.none)
-    if not (compressed := [candidate for candidate in candidates if candidate.runs and candidate.is_compressed]):
+    scored = [candidate for candidate in candidates if candidate.runs]
+    dense = next((candidate for candidate in scored if candidate.kind == Kind.dense), None)
+    compressed = [candidate for candidate in scored if candidate.kind == Kind.tt]
+    if not compressed:
         return Advice(["No compressed model could be trained, so keep the tables dense or try lower --ratios."])
     best = max(compressed, key=lambda candidate: candidate.auc)
     keeps_up = dense is not None and dense.auc - best.auc <= tolerance
@@ -30,12 +29,14 @@ def advise(candidates: Sequence[Candidate], tolerance: float) -> Advice:
     good = [candidate for candidate in compressed if reference.auc - candidate.auc <= tolerance]
     choice = max(good, key=lambda candidate: (candidate.ratio, candidate.auc))
 
-    reasons, top = [], dense if dense and dense.auc > best.auc else best
-    stake = top.auc - without.auc if without else 0
-    matter = without is not None and stake > max(tolerance, _noise(top, without))
+    reasons = []
+    top = dense if dense and dense.auc > best.auc else best
+    floor = choice.floor if choice.floor and choice.floor.runs else None
+    stake = top.auc - floor.auc if floor else 0
+    matter = floor is not None and stake > max(tolerance, _noise(top, floor))
     if matter:
         reasons.append(f"The large tables are worth {stake:.4f} of AUC.")
-    elif without:
+    elif floor:
         reasons.append(
             f"The large tables add no AUC that these runs can measure ({stake:+.4f}), so this data cannot show what "
             "compression costs. With more rows they may matter; if they do not, the model can do without them."
@@ -51,16 +52,29 @@ def advise(candidates: Sequence[Candidate], tolerance: float) -> Advice:
             f"Every ratio loses more than {tolerance:g} of AUC. Keep the tables dense if you can afford them."
         )
         reasons.append(f"If not, take {described}, which loses {dense.auc - choice.auc:.4f}.")
-        if matter and without:
-            reasons[-1] += f" It keeps {max(choice.auc - without.auc, 0) / stake:.0%} of the large tables' worth."
+        if matter and floor:
+            reasons[-1] += f" It keeps {max(choice.auc - floor.auc, 0) / stake:.0%} of the large tables' worth."
+    if dense and dense.recall is not None and choice.recall is not None:
+        name = choice.recall_name.capitalize()
+        reasons.append(f"Its {name} is {choice.recall:.4f}, and that of dense tables {dense.recall:.4f}.")
+    return Advice(reasons + _caveats(choice, dense or best, tolerance), choice, _call(choice))
+
+
+def _caveats(choice: Candidate, reference: Candidate, tolerance: float) -> list[str]:
+    caveats = []
+    for rival in choice.rivals:
+        if rival.runs and rival.auc - choice.auc > max(tolerance, _noise(rival, choice)):
+            caveats.append(f"{rival.label} scores {rival.auc - choice.auc:.4f} more than TT in no more bytes.")
+    noise = _noise(choice, reference)
     if choice.deviation is None:
-        reasons.append("One seed shows no spread, so these differences may be chance.")
-    elif (noise := _noise(choice, dense or best)) > tolerance:
-        reasons.append(f"Differences under {noise:.4f} may be chance; more --seeds would narrow that.")
-    if choice.options.has_interactions and choice.options.order:
-        settings = f"(..., group_size={size})" if (size := choice.options.group_size) else ""
-        reasons.append(f"These runs renumbered the ids with order_from_interactions{settings}; do the same with yours.")
-    return Advice(reasons, choice, _call(choice))
+        caveats.append("One seed shows no spread, so these differences may be chance.")
+    elif noise > tolerance:
+        caveats.append(f"Differences under {noise:.4f} may be chance; more --seeds would narrow that.")
+    if choice.bytes != choice.planned_bytes:
+        caveats.append("Its runs began under other defaults, so the call now gives other tables. Pass --overwrite.")
+    if choice.options.group_size:
+        caveats.append("These runs renumbered the ids with order_from_interactions; do the same with yours.")
+    return caveats
 
 
 def _noise(first: Candidate, second: Candidate) -> float:
@@ -69,11 +83,5 @@ def _noise(first: Candidate, second: Candidate) -> float:
 
 
 def _call(choice: Candidate) -> str:
-    arguments = compress_arguments(choice.options)
-    # A log's ratio is that of each large table, and `compress` takes that of all tables together.
-    if choice.options.has_interactions and choice.options.tt_ranks == AUTO:
-        arguments["ratio"] = math.floor(10 * choice.runs[0]["dense_bytes"] / choice.bytes) / 10
-    shown = (
-        f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}" for name, value in arguments.items()
-    )
+    shown = (f"{name}={value!r}".removesuffix(".0") for name, value in choice.arguments.items())
     return f"model = compress(model, {', '.join(shown)})"

@@ -7,14 +7,15 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from rich.filesize import decimal
 
-from flowtt_torchrec.dlrm.compare.candidates import Candidate
-from flowtt_torchrec.dlrm.options import Embedding
+from flowtt_torchrec.dlrm.compare.candidates import Candidate, Kind
+
+_COLOURS = {Kind.dense: "0.45", Kind.floor: "0.45", Kind.tt: "C0", Kind.rival: "C1"}
 
 
 def results_table(candidates: Sequence[Candidate]) -> str:
     """In plain columns, which a narrow terminal or a log file does not cut."""
     scored = [candidate for candidate in candidates if candidate.runs]
-    dense = next((candidate for candidate in scored if candidate.options.embedding == Embedding.dense), None)
+    dense = next((candidate for candidate in scored if candidate.kind == Kind.dense), None)
     rows = [["Tables", "Bytes", "AUC", "Spread", "To dense", "Log loss", "Samples/s"]]
     rows += [
         [
@@ -28,6 +29,10 @@ def results_table(candidates: Sequence[Candidate]) -> str:
         ]
         for each in scored
     ]
+    if any(each.recall is not None for each in scored):
+        recalls = ["" if each.recall is None else f"{each.recall:.4f}" for each in scored]
+        for row, cell in zip(rows, [scored[0].recall_name.capitalize(), *recalls], strict=True):
+            row.insert(-2, cell)
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ["  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows]
     return "\n".join(lines + [f"{each.label:{first}}  {each.obstacle}" for each in candidates if each.obstacle])
@@ -37,13 +42,13 @@ def write_plot(candidates: Sequence[Candidate], choice: Candidate | None, path: 
     """A row for each candidate: each seed's AUC and their mean, the tables' bytes, and the speed."""
     scored = [candidate for candidate in candidates if candidate.runs]
     places = range(len(scored))
-    colours = ["C1" if each.options.hot_share else "C0" if each.is_compressed else "0.45" for each in scored]
+    colours = [_COLOURS[each.kind] for each in scored]
     figure = Figure(figsize=(11, 1.2 + 0.4 * len(scored)), layout="constrained")
     quality, size, speed = figure.subplots(1, 3, sharey=True, width_ratios=[2, 1, 1])
     for place, each, colour in zip(places, scored, colours, strict=True):
         quality.plot(each.values("auc"), [place] * len(each.runs), "o-", color=colour, alpha=0.4, markersize=4)
         quality.plot(each.auc, place, "D", color=colour)
-        if not each.is_compressed:
+        if each.kind in (Kind.dense, Kind.floor):
             quality.axvline(each.auc, color=colour, linestyle=":", linewidth=1)
     quality.set_yticks(places, [f"{each.label}{' (recommended)' * (each is choice)}" for each in scored])
     quality.set_xlabel("AUC: each seed, and their mean")

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from flowtt_torchrec.dlrm.compare.advice import advise
-from flowtt_torchrec.dlrm.compare.candidates import Candidate, choose_candidates
+from flowtt_torchrec.dlrm.compare.candidates import Candidate, Kind, choose_candidates, large_tables
 from flowtt_torchrec.dlrm.compare.report import results_table, write_plot
 from flowtt_torchrec.dlrm.console import plain_console
 from flowtt_torchrec.dlrm.options import Embedding, Options
@@ -35,12 +35,17 @@ from flowtt_torchrec.timing import release_memory
 RESULTS, PLOT = "compare.json", "compare.png"
 _SECONDS_BETWEEN_REPORTS = 10
 # What sets the runs apart, and what a single run may change but a comparison may not.
-_VARIED = ("seed", "embedding", "tt_ranks", "tt_ratio", "hot_share", "min_rows")
+_VARIED = ("seed", "embedding", "tt_ranks", "tt_ratio", "hot_share", "hashed_rows", "narrow_dim", "min_rows")
 _ALSO_FIXED = ("epochs", "limit_val_batches", "limit_test_batches")
 
 
 def run(
-    base: Options, given: Collection[str], ratios: Sequence[float], hot_share: float, seeds: int, tolerance: float
+    base: Options,
+    given: Collection[str],
+    ratios: Sequence[float],
+    hot_share: float | None,
+    seeds: int,
+    tolerance: float,
 ) -> None:
     world = World.from_environment()
     console = plain_console(quiet=world.rank > 0)
@@ -50,14 +55,18 @@ def run(
         base, tables = setup.options, setup.model.collection.embedding_bag_configs()
         settings = settings_of(base, world, setup.fingerprint) | {name: getattr(base, name) for name in _ALSO_FIXED}
         journal = _Journal(base, world, {name: value for name, value in settings.items() if name not in _VARIED})
-        candidates = choose_candidates(base, [table.num_embeddings for table in tables], ratios, hot_share, given)
-        large = [table.name for table in tables if candidates[1].options.leaves_out(table.num_embeddings)]
-        console.print(
-            f"Dense tables take {decimal(sum(map(dense_bytes, tables)))}. Large: {', '.join(large) or 'none'}"
-        )
+        candidates = choose_candidates(base, tables, ratios, hot_share, given)
+        console.print(f"Dense tables take {decimal(sum(map(dense_bytes, tables)))}.")
+        for floor in (candidate for candidate in candidates if candidate.kind == Kind.floor):
+            large = ", ".join(table.name for table in large_tables(tables, floor.options.min_rows))
+            console.print(f"Large: {large} (from {floor.options.min_rows:,} rows)")
+        for candidate in candidates:
+            if candidate.obstacle:
+                console.print(f"{candidate.label}: {candidate.obstacle}")
 
         # Seed by seed, so that an interrupted comparison has a first look at every candidate.
-        turns = [(candidate, base.seed + offset) for offset in range(seeds) for candidate in candidates]
+        able = [candidate for candidate in candidates if not candidate.obstacle]
+        turns = [(candidate, base.seed + offset) for offset in range(seeds) for candidate in able]
         with joined(world):
             world.barrier()
             for number, (candidate, seed) in enumerate(turns, 1):
@@ -127,6 +136,9 @@ def _take_turn(candidate: Candidate, seed: int, journal: _Journal, world: World,
             candidate.obstacle = result
             console.print(f"{title}: {result}")
             return
+        if options.narrow_dim:
+            # FBGEMM pads the rows to four columns, but the model reads only those that count.
+            result["bytes"] = candidate.planned_bytes
         journal.runs[name] = result
         journal.write()
     candidate.runs.append(journal.runs[name])
@@ -154,7 +166,9 @@ def _trained(options: Options, world: World, on_step: Callable[[str], None]) -> 
     part = "validation" if "validation_auc" in metrics else "test"
     if metrics[f"{part}_auc"] is None:
         raise InputError(f"all {part} rows have the same label, so there is no AUC to compare")
-    return {
+    recall = f"recall@{options.recall_at}"
+    recalls = {recall: metrics[f"{part}_{recall}"]} if options.recall_at else {}
+    return recalls | {
         "auc": metrics[f"{part}_auc"],
         "logloss": metrics[f"{part}_logloss"],
         "bytes": metrics["embedding_bytes"],
