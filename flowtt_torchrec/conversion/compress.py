@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
 from flowtt_torchrec.conversion.like import plan_like
-from flowtt_torchrec.conversion.saved import POOLED, SEQUENCES, Source
+from flowtt_torchrec.conversion.saved import Source, is_in_collection
+from flowtt_torchrec.modules.bare import EMBEDDINGS, BareTable
 from flowtt_torchrec.modules.collection import (
     TTCollection,
     TTEmbeddingBagCollection,
@@ -17,7 +19,17 @@ from flowtt_torchrec.modules.collection import (
 )
 from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.sizing import choose_sizing
-from flowtt_torchrec.modules.swap import COLLECTIONS, Model, Plan, Swap, find_collections, replace_modules
+from flowtt_torchrec.modules.swap import (
+    COLLECTIONS,
+    Model,
+    Plan,
+    Swap,
+    find_tables,
+    obstacles,
+    refuse_obstacles,
+    replace_modules,
+)
+from flowtt_torchrec.modules.table import TTTable
 
 MIN_ROWS = 50_000
 
@@ -39,10 +51,11 @@ def compress(
     id_counts: Mapping[str, Tensor] | None = None,
     group_size: int | None = None,
 ) -> Model:
-    """Replace the large tables of every collection in `model` with TT tables, and return the model.
+    """Replace the large tables of `model` with TT tables, and return the model.
 
+    It takes the tables of every collection, and each `nn.Embedding` and `nn.EmbeddingBag`, whose name is its path.
     Call it before sharding. The cores start from each table's weights, by TT-SVD; other tables keep their parameters.
-    `model` is changed in place, unless it is itself a collection. On an error it is left as it was.
+    `model` is changed in place, unless it is itself one of those. On an error it is left as it was.
 
     Args:
         like: build the tables that a checkpoint's folder or URL, a frozen model's folder or a state dict holds, so that
@@ -56,7 +69,7 @@ def compress(
         report: takes each converted table's name and relative error, in place of the warning that states them.
         orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`.
         allow_tf32: as in `TTEmbeddingBagCollection`.
-        sequences: False leaves the tables of every `EmbeddingCollection` dense, and out of `ratio` and `max_bytes`.
+        sequences: False leaves every `EmbeddingCollection` and `nn.Embedding` dense, and out of any size.
         hot_share: the new tables spend this share of the bytes that `ratio` or `max_bytes` gives them on hot rows.
         id_counts: how often each id of some of the new tables is used, by name. With `hot_share`, the most used rows
             of those tables start out hot, and keep their weights exactly.
@@ -64,7 +77,7 @@ def compress(
             Take 16 for ordered ids, and learn the order with the same value.
 
     Raises:
-        ValueError: if the model is sharded or holds no collection, a size cannot be met, a table cannot be swapped,
+        ValueError: if the model is sharded or holds no table, a size cannot be met, a table cannot be swapped,
             or `like` does not fit the model.
 
     Example::
@@ -75,12 +88,15 @@ def compress(
         model = compress(build_model(), like="runs/a/step-1000")
         load_checkpoint("runs/a/step-1000", model)
     """
-    collections = find_collections(model, COLLECTIONS, "call compress before DistributedModelParallel")
+    collections, bare = find_tables(model, COLLECTIONS, EMBEDDINGS, "call compress before DistributedModelParallel")
     _refuse_misplaced_configs(collections)
     orders = orders or {}
     id_counts = id_counts or {}
     if like is None:
         swappable = [each for each in collections if sequences or isinstance(each, EmbeddingBagCollection)]
+        asked = [each for each in bare if sequences or each.is_pooled]
+        left_dense = obstacles(model, asked)
+        swappable += [each for each in asked if each not in left_dense]
         tables = [table for collection in swappable for table in configs_of(collection)]
         sizing = choose_sizing(tables, min_rows, orders, tt_ranks, ratio, max_bytes, hot_share, group_size)
         plan: Plan = {each: [sizing.config_for(table) for table in configs_of(each)] for each in swappable}
@@ -95,7 +111,7 @@ def compress(
             hot_share=bool(hot_share),
             group_size=group_size is not None,
         )
-        plan = plan_like(model, collections, like)
+        plan = plan_like(model, collections, bare, like)
 
     swap = Swap(model, plan)
     for argument, given in ("orders", orders), ("id_counts", id_counts):
@@ -105,10 +121,12 @@ def compress(
                 f"{argument} has {unused}, but no dense table of that name has min_rows rows and would shrink"
             )
     if like is None:
+        large = {each: reason for each, reason in left_dense.items() if each.module.num_embeddings >= min_rows}
         if not swap.plan:
+            refuse_obstacles(model, large)
             message = f"compress changed nothing: no dense table of {min_rows} rows or more would shrink"
             warnings.warn(message, stacklevel=2)
-        _warn_of_other_tables(model, collections, min_rows)
+        _warn_of_other_tables(model, [*collections, *bare], large, min_rows)
 
     built = swap.build(from_weights, allow_tf32, id_counts)
     for name in built.restarted:
@@ -141,16 +159,19 @@ def _refuse_misplaced_configs(collections: list[nn.Module]) -> None:
                 )
 
 
-def _warn_of_other_tables(model: nn.Module, collections: list[nn.Module], min_rows: int) -> None:
-    """Name the large tables of other kinds of module, such as a bare `nn.Embedding`."""
-    seen = {table for collection in collections for table in tables_of(collection).values()}
+def _warn_of_other_tables(model: nn.Module, found: list[Any], refused: Mapping[BareTable, str], min_rows: int) -> None:
+    """Name the large tables that were `refused`, and those of other kinds of collection than the `found` ones."""
+    reasons = {table.module: reason for table, reason in refused.items()}
+    seen = {table for collection in found for table in tables_of(collection).values()} - reasons.keys()
     for path, module in model.named_modules():
-        in_collection = path.split(".")[-2:-1] in ([POOLED], [SEQUENCES])
-        if module not in seen and (in_collection or isinstance(module, nn.Embedding | nn.EmbeddingBag)):
-            weight = getattr(module, "weight", None)
-            if isinstance(weight, Tensor) and weight.dim() == 2 and len(weight) >= min_rows:
-                warnings.warn(
-                    f"table {path!r} stays dense, and its {weight.nbytes:,} bytes do not count towards ratio or "
-                    "max_bytes: compress swaps only the tables of an EmbeddingBagCollection or an EmbeddingCollection",
-                    stacklevel=3,
-                )
+        is_table = is_in_collection(path) or isinstance(module, EMBEDDINGS)
+        if module in seen or isinstance(module, TTTable) or not is_table:
+            continue
+        weight = getattr(module, "weight", None)
+        if isinstance(weight, Tensor) and weight.dim() == 2 and len(weight) >= min_rows:
+            reason = reasons.get(module, "it is in no EmbeddingBagCollection or EmbeddingCollection")
+            warnings.warn(
+                f"table {path!r} stays dense, and its {weight.nbytes:,} bytes do not count towards ratio or "
+                f"max_bytes: {reason}",
+                stacklevel=3,
+            )

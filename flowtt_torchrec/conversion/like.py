@@ -1,4 +1,4 @@
-"""Finds a model's collections among saved tables, and gives them the configs that those were saved with."""
+"""Finds a model's collections and plain embeddings among saved tables, and gives them the saved configs."""
 
 import collections
 import dataclasses
@@ -11,9 +11,10 @@ from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.embedding_modules import EmbeddingCollection
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.conversion.saved import POOLED, SEQUENCES, SavedTable, Source, saved_tables
+from flowtt_torchrec.conversion.saved import POOLED, SEQUENCES, SavedTable, Source, is_in_collection, saved_tables
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.modules.added_fields import keep_added_fields
+from flowtt_torchrec.modules.bare import BareTable
 from flowtt_torchrec.modules.collection import configs_of, tables_of
 from flowtt_torchrec.modules.config import TTConfig, stock_config, tt_config
 from flowtt_torchrec.modules.swap import Plan
@@ -21,39 +22,67 @@ from flowtt_torchrec.modules.table import Definition
 
 # The names that lead from a model to the tables of one collection, as in ("sparse", "embedding_bags").
 Route = tuple[str, ...]
+# What ends the route of a plain embedding, and names its one table. No module has an empty name.
+_BARE = ""
 # Where DDP, `torch.compile`, FSDP and activation checkpointing keep the module that they wrap.
 _WRAPPED = {"module", *internals.WRAPPED_MODULES}
 
 
-def plan_like(model: nn.Module, found: Sequence[nn.Module], source: Source) -> Plan:
-    """The configs under which the collections `found` in `model` have the tables of `source`."""
+def plan_like(model: nn.Module, found: Sequence[nn.Module], bare: Sequence[BareTable], source: Source) -> Plan:
+    """The configs under which the collections `found` in `model`, and its `bare` tables, have those of `source`."""
     paths = {module: path for path, module in model.named_modules()}
-    routes = [_route(paths[collection], collection) for collection in found]
-    saved: dict[Route, dict[str, SavedTable]] = collections.defaultdict(dict)
-    for path, table in saved_tables(source).items():
-        *route, name = path.split(".")
-        saved[tuple(route)][name] = table
-
-    try:
-        chosen = _best_match(found, routes, saved)
-    except InputError as error:
+    routes: dict[Any, Route] = {collection: _route(paths[collection], collection) for collection in found}
+    routes |= {table: (*_names(table.path), _BARE) for table in bare}
+    saved = _by_route(saved_tables(source), bare)
+    # The saved part of the model may hold just its collections.
+    for holders in [*found, *bare], found or bare:
+        try:
+            chosen = _best_match(holders, [routes[holder] for holder in holders], saved)
+            break
+        except InputError as error:
+            problem = error
+    else:
         shown = "the state dict" if isinstance(source, Mapping) else source
-        raise InputError(f"{shown} does not fit the model: {error}") from None
+        raise InputError(f"{shown} does not fit the model: {problem}")
     return {
-        collection: [_config_like(collection, config, tables[config.name]) for config in configs_of(collection)]
-        for collection, tables in zip(found, chosen, strict=True)
+        holder: [_config_like(holder, config, tables[name]) for name, config in _configs(holder).items()]
+        for holder, tables in zip(holders, chosen, strict=True)
     }
 
 
+def _by_route(tables: Mapping[str, SavedTable], bare: Sequence[BareTable]) -> dict[Route, dict[str, SavedTable]]:
+    """A table may be listed twice, since a model may keep plain embeddings under the same names as a collection."""
+    sizes = {(table.module.num_embeddings, table.module.embedding_dim) for table in bare}
+    paths = {table.path for table in bare}
+    saved: dict[Route, dict[str, SavedTable]] = collections.defaultdict(dict)
+    for path, table in tables.items():
+        names = _names(path)
+        if is_in_collection(path):
+            saved[names[:-1]][names[-1]] = table
+        if bare and (path in paths or table.definition or (table.rows, table.dim) in sizes):
+            saved[(*names, _BARE)][_BARE] = table
+    return saved
+
+
+def _names(path: str) -> Route:
+    return tuple(path.split(".")) if path else ()
+
+
 def _route(path: str, collection: nn.Module) -> Route:
-    names = path.split(".") if path else []
     if isinstance(collection, EmbeddingCollection):
-        return (*names, SEQUENCES)
-    return (*names, POOLED)
+        return (*_names(path), SEQUENCES)
+    return (*_names(path), POOLED)
+
+
+def _configs(holder: Any) -> dict[str, Any]:
+    """By the names under which `_by_route` lists their tables."""
+    if isinstance(holder, BareTable):
+        return {_BARE: holder.config}
+    return {config.name: config for config in configs_of(holder)}
 
 
 def _best_match(
-    found: Sequence[nn.Module], routes: list[Route], saved: Mapping[Route, dict[str, SavedTable]]
+    found: Sequence[Any], routes: list[Route], saved: Mapping[Route, dict[str, SavedTable]]
 ) -> list[dict[str, SavedTable]]:
     """The saved tables of each collection."""
     if all(route in saved for route in routes):
@@ -111,19 +140,19 @@ def _unwrapped(routes: list[Route], saved: list[Route]) -> Iterator[list[Route]]
 
 
 def _listed(routes: Any) -> str:
-    return ", ".join(".".join(route) for route in routes) or "no collection"
+    return ", ".join(".".join(route).removesuffix(".") or "the model itself" for route in routes) or "no collection"
 
 
-def _misfits(found: Sequence[nn.Module], saved: Sequence[Mapping[str, SavedTable]]) -> Iterator[str]:
+def _misfits(found: Sequence[Any], saved: Sequence[Mapping[str, SavedTable]]) -> Iterator[str]:
     """Yield each difference that no choice of TT fields removes."""
     for collection, tables in zip(found, saved, strict=True):
-        configs = {config.name: config for config in configs_of(collection)}
+        configs = _configs(collection)
         for name, config in configs.items():
             if name not in tables:
                 yield f"the model's table {name!r} was not saved; that collection had {list(tables)}"
             elif (tables[name].rows, tables[name].dim) != (config.num_embeddings, config.embedding_dim):
                 yield (
-                    f"table {name!r} was saved with num_embeddings={tables[name].rows} and "
+                    f"table {config.name!r} was saved with num_embeddings={tables[name].rows} and "
                     f"embedding_dim={tables[name].dim}, but has {config.num_embeddings} and {config.embedding_dim}"
                 )
         for name in tables:

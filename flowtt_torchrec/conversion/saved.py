@@ -1,7 +1,7 @@
 """Reads which tables a checkpoint, a frozen model or a state dict holds, without reading their weights."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +31,10 @@ class SavedTable(NamedTuple):
 
 
 def saved_tables(source: Source) -> dict[str, SavedTable]:
-    """The tables of `source`, by their paths in the model that was saved, such as `sparse.embedding_bags.item`."""
+    """The tables of `source`, by their paths in the model that was saved, such as `sparse.embedding_bags.item`.
+
+    Every matrix named `weight` is among them, since its key does not say whether it was an embedding's.
+    """
     if isinstance(source, Mapping):
         return _of_state_dict(with_whole_tensors(source))
     if not isinstance(source, str | os.PathLike):
@@ -58,15 +61,16 @@ def _of_state_dict(state: Mapping[str, Any]) -> dict[str, SavedTable]:
 
 def _of_checkpoint(reader: Reader) -> dict[str, SavedTable]:
     sizes = {key: reader.size(key) or () for key in reader.entries}
-    values = reader.read(key for key in sizes if _table_of(key, "definition") or _table_of(key, "order"))
-    return {path.removeprefix("model."): table for path, table in _tables(sizes, values).items()}
+    values = reader.read(key for key in sizes if _describes_cores(key, sizes))
+    tables = _tables({key: size for key, size in sizes.items() if key.startswith("model.")}, values)
+    return {path.removeprefix("model").removeprefix("."): table for path, table in tables.items()}
 
 
 def _of_frozen_model(folder: Folder) -> dict[str, SavedTable]:
-    stored = read_folder(folder, wanted=lambda key: key.endswith(".order"))
+    stored = read_folder(folder, wanted=lambda key: key.endswith((".order", ".definition")))
     # A stock sequence collection is not frozen, so its tables are among the model's other tensors.
     others = {key.removeprefix("model/"): size for key, size in stored.sizes.items() if key.startswith("model/")}
-    tables = _tables(others, {})
+    tables = _tables(others, {key.removeprefix("model/"): value for key, value in stored.tensors.items()})
     for place, (path, collection) in enumerate(stored.record["collections"].items()):
         for name, text in collection["tables"].items():
             described = read_description(text)
@@ -82,20 +86,20 @@ def _tables(sizes: Mapping[str, Sequence[int]], values: Mapping[str, Any]) -> di
     tables = {}
     for key, size in sizes.items():
         dense_path = _table_of(key, "weight")
-        if dense_path and len(size) == 2:
+        if dense_path is not None and len(size) == 2:
             tables[dense_path] = SavedTable(rows=size[0], dim=size[1])
         tt_path = _table_of(key, "cores.0")
-        if tt_path:
+        if tt_path is not None and (is_in_collection(tt_path) or _key(tt_path, "definition") in values):
             tables[tt_path] = _tt_table(tt_path, values)
     return tables
 
 
 def _tt_table(path: str, values: Mapping[str, Any]) -> SavedTable:
-    key = f"{path}.definition"
+    key = _key(path, "definition")
     if key not in values:
         raise InputError(f"{key} was not saved, and a table's cores alone do not say how its ids are read")
     definition = Definition.decode(key, values[key])
-    order = values.get(f"{path}.order")
+    order = values.get(_key(path, "order"))
     if definition.order_version and order is None:
         raise InputError(f"{path}.order was not saved, though the table's definition says that it has an order")
     return SavedTable(definition.shape.rows, definition.shape.dim, definition, order)
@@ -103,8 +107,19 @@ def _tt_table(path: str, values: Mapping[str, Any]) -> SavedTable:
 
 def _table_of(key: str, entry: str) -> str | None:
     """The path of the table whose `entry` is saved under `key`; None if `key` is anything else."""
-    path = key.removesuffix(f".{entry}")
-    attribute = path.split(".")[-2:-1]
-    if path != key and attribute in ([POOLED], [SEQUENCES]):
-        return path
+    if f".{key}".endswith(f".{entry}"):
+        return key.removesuffix(entry).removesuffix(".")
     return None
+
+
+def _key(path: str, entry: str) -> str:
+    return f"{path}.{entry}".removeprefix(".")
+
+
+def _describes_cores(key: str, keys: Container[str]) -> bool:
+    path, _, entry = key.rpartition(".")
+    return entry in ("definition", "order") and _key(path, "cores.0") in keys
+
+
+def is_in_collection(path: str) -> bool:
+    return path.split(".")[-2:-1] in ([POOLED], [SEQUENCES])

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from flowtt_torchrec import internals
+from flowtt_torchrec.modules.bare import EMBEDDINGS, BareTable
 from flowtt_torchrec.modules.collection import TTCollection, configs_of, meta_twin, tables_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -24,8 +25,21 @@ class Attachments(NamedTuple):
     @classmethod
     def of(cls, collection: Any) -> "Attachments":
         """Raises a `ValueError` for what only a collection of this kind would run."""
+        if isinstance(collection, EMBEDDINGS):
+            bare = BareTable("", collection)
+            return cls.beyond(collection, bare.empty(bare.config, "meta"))
         _refuse_other_lookups(collection)
+        return cls.of_collection_alone(collection)
+
+    @classmethod
+    def of_collection_alone(cls, collection: Any) -> "Attachments":
+        """Without a look at its tables."""
         as_built = meta_twin(collection, configs_of(collection), tt=isinstance(collection, TTCollection))
+        return cls.beyond(collection, as_built)
+
+    @classmethod
+    def beyond(cls, collection: Any, as_built: nn.Module) -> "Attachments":
+        """`as_built` is a new module of the same kind."""
         members = dict(collection.named_children()) | dict(collection.named_parameters(recurse=False))
         buffers = dict(collection.named_buffers(recurse=False))
         members |= buffers | vars(collection)
@@ -73,10 +87,15 @@ def _refuse_other_lookups(collection: Any) -> None:
     if "forward" in vars(collection):
         raise ValueError("a collection's forward was replaced, and its copy would not run that; use a forward hook")
     for name, table in tables_of(collection).items():
-        if internals.forward_hooks(table) or "forward" in vars(table):
-            raise ValueError(
-                f"table {name!r} has a forward hook or a forward of its own, which its copy would not run; "
-                "put a hook on the collection instead"
-            )
-        if parametrize.is_parametrized(table):
-            raise ValueError(f"table {name!r} is parametrized; first call parametrize.remove_parametrizations on it")
+        refuse_table_hooks(name, table)
+
+
+def refuse_table_hooks(name: str, table: nn.Module) -> None:
+    """For a collection's table that will no longer be called as a module."""
+    if internals.forward_hooks(table) or "forward" in vars(table):
+        raise ValueError(
+            f"table {name!r} has a forward hook or a forward of its own, which its replacement would not run; "
+            "put a hook on the collection instead"
+        )
+    if parametrize.is_parametrized(table):
+        raise ValueError(f"table {name!r} is parametrized; first call parametrize.remove_parametrizations on it")

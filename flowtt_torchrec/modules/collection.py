@@ -22,6 +22,7 @@ from flowtt_torchrec.modules.adapter import (
     sequence_input,
     sequence_output,
 )
+from flowtt_torchrec.modules.bare import BareTable
 from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.embedding import table_for
 from flowtt_torchrec.modules.evictions import follow_wrappers_of
@@ -41,13 +42,17 @@ torch.fx.wrap("sequence_output")
 
 
 def configs_of(collection: Any) -> list[Any]:
-    """The configs of a stock or TT collection of either kind."""
+    """The configs of a stock or TT collection of either kind, or of a `BareTable`."""
+    if isinstance(collection, BareTable):
+        return [collection.config]
     sequences = isinstance(collection, EmbeddingCollection)
     return collection.embedding_configs() if sequences else collection.embedding_bag_configs()  # type: ignore[no-any-return]
 
 
 def tables_of(collection: Any) -> Any:
-    """Its `ModuleDict` of tables."""
+    """Its tables by name, which a collection holds in a `ModuleDict`."""
+    if isinstance(collection, BareTable):
+        return {collection.name: collection.module}
     return collection.embeddings if isinstance(collection, EmbeddingCollection) else collection.embedding_bags
 
 

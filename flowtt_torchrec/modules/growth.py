@@ -13,7 +13,7 @@ from flowtt_torchrec.modules.added_fields import keep_added_fields
 from flowtt_torchrec.modules.collection import TTCollection, configs_of, tables_of
 from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.in_backward import fit_optimizers
-from flowtt_torchrec.modules.swap import Model, find_collections
+from flowtt_torchrec.modules.swap import TT_EMBEDDINGS, Model, find_tables
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.hot import starting_state
 
@@ -27,7 +27,7 @@ def grow(model: Model, num_embeddings: Mapping[str, int], optimizer: Optimizer |
     `load_checkpoint`.
 
     Args:
-        num_embeddings: the new number of rows, by table.
+        num_embeddings: the new number of rows, by table. A plain embedding's name is its path.
         optimizer: your own optimizers that hold the cores, whose state grows too. In-backward ones are found.
 
     Raises:
@@ -39,9 +39,10 @@ def grow(model: Model, num_embeddings: Mapping[str, int], optimizer: Optimizer |
         grow(model, {"item": 50_000_000}, optimizer)
     """
     advice = "grow it before sharding, and load its checkpoint with allow_growth=True"
+    collections, bare = find_tables(model, (TTCollection,), TT_EMBEDDINGS, advice)
     planned = {
         collection: [_grown(config, num_embeddings.get(config.name)) for config in configs_of(collection)]
-        for collection in find_collections(model, (TTCollection,), advice)
+        for collection in [*collections, *bare]
     }
     known = [config.name for configs in planned.values() for config in configs if isinstance(config, TTConfig)]
     if unknown := sorted(num_embeddings.keys() - set(known)):
@@ -53,8 +54,11 @@ def grow(model: Model, num_embeddings: Mapping[str, int], optimizer: Optimizer |
                 _extend(
                     tables_of(collection)[new.name], new, [optimizer] if isinstance(optimizer, Optimizer) else optimizer
                 )
-        internals.set_configs(collection, configs)
-        collection.derive()
+        if collection in bare:
+            collection.module.follow(configs[0])
+        else:
+            internals.set_configs(collection, configs)
+            collection.derive()
     return model
 
 

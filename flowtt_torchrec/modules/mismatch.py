@@ -16,8 +16,8 @@ def like_advice(folder: str | os.PathLike[str] | None = None) -> str:
 
 
 def is_of_a_table(key: str) -> bool:
-    """Whether a key of a state dict belongs to a table of a collection."""
-    return not {"embedding_bags", "embeddings"}.isdisjoint(key.split("."))
+    """Whether a key of a state dict belongs to a TT table, or to any table of a collection."""
+    return not {"embedding_bags", "embeddings", "cores"}.isdisjoint(key.split("."))
 
 
 class _KeyWithAdvice(str):
@@ -31,7 +31,7 @@ class _KeyWithAdvice(str):
         return f"{super().__format__(specification)} ({self._explanation()}. {like_advice()})"
 
     def _explanation(self) -> str:
-        if self.endswith(".weight"):
+        if self.endswith("weight"):
             return "the table was saved as TT cores, but is dense in the model"
         return "the table was saved dense, but is TT cores in the model"
 
@@ -42,7 +42,7 @@ def explain_dense_or_tt(_module: nn.Module, keys: Any) -> None:
         return
     unexpected = set(keys.unexpected_keys)
     for place, key in enumerate(keys.missing_keys):
-        for in_model, saved in (".weight", ".cores.0"), (".cores.0", ".weight"):
-            if key.endswith(in_model) and key.removesuffix(in_model) + saved in unexpected:
+        for in_model, saved in ("weight", "cores.0"), ("cores.0", "weight"):
+            if f".{key}".endswith(f".{in_model}") and key.removesuffix(in_model) + saved in unexpected:
                 keys.missing_keys[place] = _KeyWithAdvice(key)
                 return

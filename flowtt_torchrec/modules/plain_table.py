@@ -108,13 +108,14 @@ class PlainTable(TTTable, LookupHost):
             raise ValueError(f"on_bad_id must be one of {ON_BAD_ID}, got {on_bad_id!r}")
         TTTable.__init__(self, config.tt_shape, device, config.tt_order, config.tt_hash_ids, config.hot_rows)
         self.cores = Cores(self.cores)
+        self._collection: Callable[[], Any] | None = None
         self.output_dtype = dtype or torch.get_default_dtype()
         self.on_bad_id, self.workspace_bytes = on_bad_id, workspace_bytes
         defaults = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
         for name, value in (defaults | attributes).items():
             setattr(self, name, value)
         self.padding_idx = padding_idx
-        self._follow(config)
+        self.follow(config)
         self.register_load_state_dict_post_hook(explain_dense_or_tt)
 
     def start(self, weight: Tensor | None) -> None:
@@ -140,11 +141,11 @@ class PlainTable(TTTable, LookupHost):
     def join(self, collection: Any, config: TTConfig) -> None:
         """Become the table of `config` in `collection`, which then sees to its in-backward optimizers."""
         self.on_bad_id, self.workspace_bytes = collection.on_bad_id, collection.workspace_bytes
-        self._follow(config)
+        self.follow(config)
         self._collection = weakref.ref(collection)
         leave_out_of_tracing(self)
 
-    def _follow(self, config: TTConfig) -> None:
+    def follow(self, config: TTConfig) -> None:
         """Set what follows from `config` and the options."""
         self.config = self.cores.config = config
         self.name, self.num_embeddings, self.embedding_dim = config.name, config.num_embeddings, config.embedding_dim
@@ -158,11 +159,11 @@ class PlainTable(TTTable, LookupHost):
         return {"on_bad_id": self.on_bad_id, "workspace_bytes": self.workspace_bytes}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("_collection", "_holder")}
+        return super().__getstate__() | {"_collection": None, "_holder": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._follow(self.config)
+        self.follow(self.config)
 
     def __getattr__(self, name: str) -> Any:
         """`weight` is no property, since TorchScript and other tools read all of those."""
@@ -186,7 +187,7 @@ class PlainTable(TTTable, LookupHost):
             value = self._keep_padding_row(value)
         super().__setattr__(name, value)
         if name in ("mode", "padding_idx") and "config" in vars(self):
-            self._follow(self.config)
+            self.follow(self.config)
 
     def _keep_padding_row(self, index: int | None) -> int | None:
         """Returns `index`, counted from the first row."""
@@ -222,13 +223,17 @@ class PlainTable(TTTable, LookupHost):
     def is_in_training(self, name: str) -> bool:
         return self.training
 
-    def leaves_steps_to_another(self) -> bool:
-        collection = self._collection() if "_collection" in vars(self) else None
+    def collection(self) -> LookupHost | None:
+        """The TT collection that holds it."""
+        collection = None if self._collection is None else self._collection()
         # A server may have given the collection a stock class.
-        if not isinstance(collection, LookupHost):
-            return False
-        collection.find_store()
-        return True
+        return collection if isinstance(collection, LookupHost) else None
+
+    def leaves_steps_to_another(self) -> bool:
+        collection = self.collection()
+        if collection is not None:
+            collection.find_store()
+        return collection is not None
 
     def as_operands(self, tables: Tables) -> Tables:
         """The kernels train only fp32 cores, and FSDP's mixed precision hands over 16-bit ones."""
@@ -279,7 +284,9 @@ class PlainTable(TTTable, LookupHost):
             self.padding_row.zero_()
 
     def draw(self, mean: float, std: float) -> None:
-        self.cores.fill(functools.partial(init_cores, shape=self.shape, std=std, mean=mean, init=self.config.tt_init))
+        """The deviation is the caller's choice, so it is never capped."""
+        init = self.config.tt_init.removeprefix("capped_")
+        self.cores.fill(functools.partial(init_cores, shape=self.shape, std=std, mean=mean, init=init))
         self._empty_hot_rows()
 
     def set_cores(self, cores: Sequence[Tensor]) -> None:
@@ -289,6 +296,12 @@ class PlainTable(TTTable, LookupHost):
     def _empty_hot_rows(self) -> None:
         if self.hot_rows:
             self.hot.reset_parameters()
+
+    def rebuild(self) -> Tensor:
+        rows = super().rebuild()
+        if self.padding_idx is not None:
+            rows[self.padding_idx] = self.padding_row
+        return rows
 
     def all_rows(self) -> Tensor:
         """The weight as an ordinary tensor."""

@@ -1,4 +1,4 @@
-"""Collections whose lookups use only PyTorch's own operators, so that their files run without this package.
+"""Copies of tables whose lookups use only PyTorch's own operators, so that their files run without this package.
 
 This is no backend: a backend loops in Python over as many pieces as a batch needs, and no graph can hold that.
 """
@@ -14,13 +14,28 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, Keyed
 
 from flowtt_torchrec.modules.adapter import places_of, pooled_output
 from flowtt_torchrec.modules.attachments import copy_with
+from flowtt_torchrec.modules.bags import bag_input, counted_ids, flat_ids, shaped_like
 from flowtt_torchrec.modules.collection import adapter_for, configs_of, tables_of
-from flowtt_torchrec.modules.swap import Model, find_collections, refuse_meta, refuse_subclasses
+from flowtt_torchrec.modules.swap import (
+    TT_EMBEDDINGS,
+    Model,
+    find_tables,
+    refuse_meta,
+    refuse_obstacles,
+    refuse_subclasses,
+)
 from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.modules.weight import Weight
+from flowtt_torchrec.modules.whole import check_whole, multiply_out
 from flowtt_torchrec.ops.batch import hashed_ids
+from flowtt_torchrec.tt.shape import TTShape
 
+torch.fx.wrap("bag_input")
+torch.fx.wrap("counted_ids")
+torch.fx.wrap("flat_ids")
 torch.fx.wrap("places_of")
 torch.fx.wrap("pooled_output")
+torch.fx.wrap("shaped_like")
 
 
 def portable(model: Model) -> Model:
@@ -30,20 +45,23 @@ def portable(model: Model) -> Model:
     makes of the copy runs with libtorch alone.
 
     Raises:
-        ValueError: if the model is sharded, is on the meta device, or holds no collection.
+        ValueError: if the model is sharded, is on the meta device, or holds neither a collection nor a TT table.
 
     Example::
 
         program = torch.export.export(portable(model), inputs)
     """
     advice = "load its checkpoint into an unsharded model, and make that portable"
-    collections = find_collections(model, (EmbeddingBagCollection, EmbeddingCollection), advice)
+    collections, bare = find_tables(model, (EmbeddingBagCollection, EmbeddingCollection), TT_EMBEDDINGS, advice)
     refuse_subclasses(collections)
+    refuse_obstacles(model, bare)
     refuse_meta(model)
     twins: dict[Any, nn.Module] = {
         each: PortableSequences(each) if isinstance(each, EmbeddingCollection) else PortableBags(each)
         for each in collections
     }
+    for each in bare:
+        twins[each.module] = PortableEmbeddingBag(each.module) if each.is_pooled else PortableEmbedding(each.module)
     return copy_with(model, twins).eval().requires_grad_(False)
 
 
@@ -90,12 +108,12 @@ class _Core(nn.Module):
         digits = rows // self.stride % self.slices
         columns = products.size(1) * self.factor
         if self.rank == 1 or self.next_rank == 1:
-            return (products @ self.weight[digits].flatten(2)).view(rows.size(0), columns, self.next_rank)
+            return (products @ self.weight[digits].flatten(2).float()).view(rows.size(0), columns, self.next_rank)
         # As a weighted sum of the slice's lines, which spares a copy of the slice for each row.
         lines = digits[:, None, None] * self.rank + torch.arange(self.rank, device=rows.device)
         lines = lines.expand_as(products).flatten()
         starts = torch.arange(rows.size(0) * products.size(1), device=rows.device) * self.rank
-        matrix = self.weight.view(self.slices * self.rank, -1)
+        matrix = self.weight.view(self.slices * self.rank, -1).float()
         sums = _sum_rows(matrix, lines, starts, products.flatten())
         return sums.view(rows.size(0), columns, self.next_rank)
 
@@ -125,14 +143,21 @@ class _TTRows(nn.Module):
         rows, places = torch.unique(ids.clamp(0, self.rows - 1), return_inverse=True)
         if self.has_order:
             rows = self.order[rows].long()
-        products = torch.ones_like(rows, dtype=self.hot_weight.dtype)[:, None, None]
+        products = torch.ones_like(rows, dtype=torch.float32)[:, None, None]
         for core in self.cores:
             products = core(products, rows)
-        values = products[:, : self.dim, 0]
+        return self._with_hot_rows(products[:, : self.dim, 0], rows), places, (ids >= 0) & (ids < self.rows)
+
+    def whole(self, shape: TTShape) -> Tensor:
+        values = multiply_out([core.weight for core in self.cores], shape)  # type: ignore[misc]
+        values = self._with_hot_rows(values, torch.arange(self.rows, device=values.device))
+        return values[self.order.long()] if self.has_order else values
+
+    def _with_hot_rows(self, values: Tensor, rows: Tensor) -> Tensor:
         if self.has_hot_rows:
             slots = torch.searchsorted(self.hot_keys, rows)
             values = values + torch.where((self.hot_keys[slots] == rows)[:, None], self.hot_weight[slots], 0.0)
-        return values.float(), places, (ids >= 0) & (ids < self.rows)
+        return values.float()
 
 
 class _Portable(nn.Module):
@@ -197,3 +222,67 @@ class PortableSequences(_Portable):
 
     def need_indices(self) -> bool:
         return self.gives_ids
+
+
+class _PortableTable(nn.Module):
+    """The copy of a plain embedding. `padding_row` has the type of its output, and is not read without padding."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        self.table = _TTRows(source)
+        self.name, self.shape, self.padding_idx = source.name, source.shape, source.padding_idx
+        self.num_embeddings, self.embedding_dim = source.num_embeddings, source.embedding_dim
+        zeros = source.cores[0].new_zeros(source.embedding_dim, dtype=source.output_dtype)
+        self.padding_row = nn.Buffer(zeros if source.padding_idx is None else source.padding_row.clone())
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            return self._weight()
+        return super().__getattr__(name)
+
+    def _weight(self) -> Tensor:
+        if self.table.hashed:
+            raise ValueError(f"table {self.name!r} has tt_hash_ids, so its ids are not the numbers of rows in weight")
+        core = self.table.cores[0].weight
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or isinstance(core, torch.fx.Proxy)
+        if is_traced:
+            return self._all_rows()
+        check_whole(self.name, self.shape, self.padding_row.device)
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.padding_row.device.type, enabled=False):
+            return Weight.of(self._all_rows(), None)
+
+    def _all_rows(self) -> Tensor:
+        rows = self.table.whole(self.shape)
+        return self.finished(torch.arange(self.num_embeddings, device=rows.device), rows).contiguous()
+
+    def finished(self, ids: Tensor, rows: Tensor) -> Tensor:
+        """The rows of `ids` in the output's type, and with the padding row."""
+        padding, rows = self.padding_idx, rows.to(self.padding_row.dtype)
+        if padding is not None:
+            return torch.where((ids == padding)[:, None], self.padding_row, rows)
+        return rows
+
+
+class PortableEmbedding(_PortableTable):
+    def forward(self, input: Tensor) -> Tensor:
+        ids = flat_ids(input)
+        rows, places, valid = self.table(ids.long())
+        return shaped_like(input, self.finished(ids, torch.where(valid[:, None], rows[places], 0.0)))
+
+
+class PortableEmbeddingBag(_PortableTable):
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self.mode, self.include_last_offset = source.mode, source.include_last_offset
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        is_mean, padding = self.mode == "mean", self.padding_idx
+        bags = bag_input(input, offsets, per_sample_weights, self.include_last_offset, is_mean, padding)
+        rows, places, valid = self.table(bags[0].long())
+        # A bad id reads a row of zeros.
+        rows, places = torch.nn.functional.pad(rows, [0, 0, 1, 0]), (places + 1) * valid
+        sums = _sum_rows(rows, places, bags[1][:-1].long(), bags[2])
+        if is_mean:
+            counts = bags[1].diff().clamp(min=1) if padding is None else counted_ids(bags[0], bags[1], padding)
+            sums = sums / counts[:, None]
+        return sums.to(self.padding_row.dtype)

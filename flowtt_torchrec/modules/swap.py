@@ -1,4 +1,4 @@
-"""Swaps the tables of a model's collections for others: dense ones for TT tables, and back."""
+"""Swaps a model's tables, in collections and outside them, for others: dense ones for TT tables, and back."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -9,9 +9,16 @@ import torch
 from torch import Tensor, nn
 from torchrec.distributed.types import ShardedModule
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
-from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
+from torchrec.modules.embedding_modules import (
+    EmbeddingBagCollection,
+    EmbeddingBagCollectionInterface,
+    EmbeddingCollection,
+    EmbeddingCollectionInterface,
+)
 
 from flowtt_torchrec import internals
+from flowtt_torchrec.modules.attachments import Attachments, refuse_table_hooks
+from flowtt_torchrec.modules.bare import BareTable, padding_row
 from flowtt_torchrec.modules.collection import (
     TTCollection,
     TTEmbeddingBagCollection,
@@ -21,18 +28,22 @@ from flowtt_torchrec.modules.collection import (
     tables_of,
 )
 from flowtt_torchrec.modules.config import TTConfig, stock_config
-from flowtt_torchrec.modules.embedding import table_for
+from flowtt_torchrec.modules.embedding import TTEmbedding, TTEmbeddingBag, table_for
 from flowtt_torchrec.modules.evictions import follow_evictions
+from flowtt_torchrec.modules.plain_table import PlainTable
 from flowtt_torchrec.modules.sizing import require_memory
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.tt.rebuild import relative_error
 from flowtt_torchrec.tt.svd import tt_svd
 
 Model = TypeVar("Model", bound=nn.Module)
-# The configs that each collection is to have. A table stays as it is where its config is the same object as now.
+# The configs that each collection or `BareTable` is to have. A table stays where it keeps its config object.
 Plan = dict[Any, list[BaseEmbeddingConfig]]
 
 COLLECTIONS = (EmbeddingBagCollection, EmbeddingCollection)
+TT_EMBEDDINGS = (TTEmbedding, TTEmbeddingBag)
+# Modules that read their tables themselves. TorchRec's fused and quantized collections have only the interfaces.
+_HOLDERS = (EmbeddingBagCollectionInterface, EmbeddingCollectionInterface)
 # These reach into the rows of the tables that they wrap. They go by name, since not every TorchRec has them all.
 _ROW_WRAPPERS = {"ITEPEmbeddingBagCollection", "ITEPEmbeddingCollection", "PECEmbeddingCollection"}
 
@@ -41,7 +52,7 @@ _ROW_WRAPPERS = {"ITEPEmbeddingBagCollection", "ITEPEmbeddingCollection", "PECEm
 class Built:
     """What a swap has made, before any of it is put into the model."""
 
-    # The collection that replaces each old one.
+    # What replaces each old collection or plain embedding.
     collections: dict[nn.Module, nn.Module] = field(default_factory=dict)
     # The name and relative error of each table whose cores were fitted to its weights.
     errors: list[tuple[str, float]] = field(default_factory=list)
@@ -70,6 +81,10 @@ class Swap:
         }
         built = Built()
         for collection, configs in self.plan.items():
+            if isinstance(collection, BareTable):
+                kept = hot_ids.get(collection.name)
+                built.collections[collection.module] = _swapped(collection, configs[0], from_weights, kept, built)
+                continue
             twin = _empty_collection(collection, configs, allow_tf32)
             for old, new in zip(configs_of(collection), configs, strict=True):
                 table = tables_of(collection)[old.name]
@@ -82,15 +97,16 @@ class Swap:
                 twin.derive()
             else:
                 internals.set_device(twin, collection.device)
+            Attachments.of_collection_alone(collection).give_to(twin)
             built.collections[collection] = twin.train(collection.training)
         return built
 
 
 def decompress(model: Model) -> Model:
-    """Replace every TT collection in `model` with a stock one of equal output, and return the model.
+    """Replace every TT collection or embedding in `model` with a stock one of equal output, and return the model.
 
     Each table is rebuilt on the device of its cores; dense tables keep their parameters.
-    `model` is changed in place, unless it is itself a collection. On an error it is left as it was.
+    `model` is changed in place, unless it is itself one of those. On an error it is left as it was.
 
     Raises:
         ValueError: if the model is sharded, a table hashes its ids, or the dense tables would not fit their device.
@@ -100,9 +116,11 @@ def decompress(model: Model) -> Model:
         torch.save(decompress(model).state_dict(), "dense.pt")
     """
     advice = "load its checkpoint into an unsharded model, and decompress that"
-    collections = find_collections(model, (TTEmbeddingBagCollection, TTEmbeddingCollection), advice)
+    collections, bare = find_tables(model, (TTEmbeddingBagCollection, TTEmbeddingCollection), TT_EMBEDDINGS, advice)
     refuse_subclasses(collections)
-    return replace_modules(model, {collection: _stock(collection) for collection in collections})
+    refuse_obstacles(model, bare)
+    replacements = {collection: _stock(collection) for collection in collections}
+    return replace_modules(model, replacements | {each.module: _stock_embedding(each) for each in bare})
 
 
 def find_collections(model: nn.Module, kinds: tuple[type, ...], if_sharded: str) -> list[Any]:
@@ -113,6 +131,39 @@ def find_collections(model: nn.Module, kinds: tuple[type, ...], if_sharded: str)
     if not collections:
         raise ValueError(f"{type(model).__name__} holds no {' or '.join(kind.__name__ for kind in kinds)}")
     return collections
+
+
+def find_tables(
+    model: nn.Module, kinds: tuple[type, ...], plain_kinds: tuple[type, ...], if_sharded: str
+) -> tuple[list[Any], list[BareTable]]:
+    """As `find_collections`, and also the embeddings of `plain_kinds` that belong to no collection."""
+    found = find_collections(model, (*kinds, *plain_kinds), if_sharded)
+    holders = [module for module in model.modules() if isinstance(module, _HOLDERS)]
+    held = {table for holder in holders for table in holder.modules()}
+    bare = [
+        BareTable(path, module)
+        for path, module in model.named_modules()
+        if isinstance(module, plain_kinds) and module not in held
+    ]
+    return [module for module in found if isinstance(module, kinds)], bare
+
+
+def obstacles(model: nn.Module, tables: Iterable[BareTable]) -> dict[BareTable, str]:
+    """Those of the model's `tables` whose place no other kind of table can take, each with the reason."""
+    uses = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+    found = {}
+    for table in tables:
+        reason = table.obstacle()
+        if reason is None and uses[_first_parameter(table.module)] > 1:
+            reason = "it shares its weight with another module, which TT cores cannot do"
+        if reason is not None:
+            found[table] = reason
+    return found
+
+
+def refuse_obstacles(model: nn.Module, tables: Iterable[BareTable]) -> None:
+    for table, reason in obstacles(model, tables).items():
+        raise ValueError(f"table {table.name!r} cannot be swapped: {reason}")
 
 
 def refuse_subclasses(collections: Iterable[nn.Module]) -> None:
@@ -154,7 +205,10 @@ def _most_used(config: Any, counts: Tensor, from_weights: bool) -> Tensor:
     return ids[most > 0]
 
 
-def _check_swappable(model: nn.Module, collection: nn.Module, names: list[str]) -> None:
+def _check_swappable(model: nn.Module, collection: Any, names: list[str]) -> None:
+    if isinstance(collection, BareTable):
+        refuse_obstacles(model, [collection])
+        return
     if _is_subclass(collection):
         raise ValueError(f"table {names[0]!r} is in a {type(collection).__name__}, whose own methods would be lost")
     for module in model.modules():
@@ -163,6 +217,7 @@ def _check_swappable(model: nn.Module, collection: nn.Module, names: list[str]) 
     children = (child for module in model.modules() for child in internals.every_child(module))
     uses = Counter(parameter for module in (model, *children) for parameter in module.parameters(recurse=False))
     for name in names:
+        refuse_table_hooks(name, tables_of(collection)[name])
         if uses[_first_parameter(tables_of(collection)[name])] > 1:
             raise ValueError(f"table {name!r} shares its weight with another module, which TT cores cannot do")
 
@@ -194,6 +249,23 @@ def _new_table(config: BaseEmbeddingConfig, old: nn.Module, on_meta: nn.Module) 
         table = table_for(config, parameter.device)
     else:
         table = on_meta.to_empty(device=parameter.device)
+    return _trained_like(table, parameter)
+
+
+def _swapped(bare: BareTable, config: Any, from_weights: bool, hot_ids: Tensor | None, built: Built) -> Any:
+    """The table of `config` that replaces a plain embedding."""
+    old = bare.module
+    parameter = _first_parameter(old)
+    table = _trained_like(bare.empty(config, parameter.device), parameter)
+    _start(config, table, old, from_weights, hot_ids, built)
+    if old.padding_idx is not None:
+        padding_row(table).copy_(padding_row(old))
+    Attachments.of(old).give_to(table)
+    return table
+
+
+def _trained_like(table: nn.Module, parameter: nn.Parameter) -> Any:
+    """Returns `table`, now frozen if `parameter` is, and with its in-backward optimizers."""
     has_hooks = bool(internals.optimizer_hooks(parameter))
     for kind, arguments in internals.tagged_arguments(parameter):
         internals.apply_optimizer_in_backward(kind, table.parameters(), arguments, has_hooks)
@@ -230,6 +302,8 @@ def fit_table(name: str, table: TTTable, weight: Tensor, kept: Tensor | None) ->
         raise ValueError(f"table {name!r}: {error}") from None
     for core, values in zip(table.cores, cores, strict=True):
         core.copy_(values)
+    if isinstance(table, PlainTable) and table.padding_idx is not None:
+        table.padding_row.copy_(weight[table.padding_idx])
     corrected = 0.0 if kept is None else float(table.keep_rows(kept, weight[kept]).square().sum())
     return relative_error(cores, table.shape, weight, table.order, corrected)
 
@@ -238,14 +312,24 @@ def _stock(collection: TTCollection) -> Any:
     stock = meta_twin(collection, list(map(stock_config, configs_of(collection))), tt=False)
     for name, table in tables_of(collection).items():
         if isinstance(table, TTTable):
-            if table.hashed:
-                raise ValueError(f"table {name!r} has tt_hash_ids, which a stock table cannot do")
-            trains = any(core.requires_grad for core in table.parameters())
-            size = 4 * table.shape.rows * table.shape.dim
-            require_memory(f"table {name!r}, decompressed,", size, table.cores[0].device)
-            rows = table.rebuild()
-            tables_of(stock)[name].weight = nn.Parameter(rows.to(tables_of(stock)[name].weight.dtype), trains)
+            tables_of(stock)[name].weight = _dense_weight(name, table, tables_of(stock)[name].weight.dtype)
         else:
             tables_of(stock)[name] = table
     internals.set_device(stock, collection.device)
+    Attachments.of_collection_alone(collection).give_to(stock)
     return stock.train(collection.training)
+
+
+def _stock_embedding(bare: BareTable) -> Any:
+    stock = bare.empty(stock_config(bare.config), "meta")
+    stock.weight = _dense_weight(bare.name, bare.module, bare.dtype)
+    Attachments.of(bare.module).give_to(stock)
+    return stock
+
+
+def _dense_weight(name: str, table: TTTable, dtype: torch.dtype) -> nn.Parameter:
+    if table.hashed:
+        raise ValueError(f"table {name!r} has tt_hash_ids, which a stock table cannot do")
+    trains = any(core.requires_grad for core in table.parameters())
+    require_memory(f"table {name!r}, decompressed,", 4 * table.shape.rows * table.shape.dim, table.cores[0].device)
+    return nn.Parameter(table.rebuild().to(dtype), trains)

@@ -197,7 +197,7 @@ def _fit(table: Any, rows: Tensor, name: str) -> None:
     target = rows.float().clone()
     if table.padding_idx is not None:
         # The cores' own row there is never read, and is the likeliest to keep the ranks.
-        target[table.padding_idx] = table.rebuild()[table.padding_idx]
+        target[table.padding_idx] = rebuild(list(table.cores), table.shape, table.order)[table.padding_idx]
     cores = tt_svd(target, table.shape, table.order)
     error = _without_padding(table, rebuild(cores, table.shape, table.order) - target).abs().max()
     if not error <= _TOLERANCE * target.abs().max():

@@ -229,7 +229,7 @@ def test_fusing_the_optimizer_does_not_undo_the_swap():
 
 def test_compress_names_the_large_tables_that_it_leaves():
     sequences = EmbeddingCollection([EmbeddingConfig(rows, 8, f"t{rows}") for rows in (10, 60_000)], device=META)
-    model = nn.ModuleDict({"ec": sequences, "plain": nn.Embedding(70_000, 8, device=META)})
+    model = nn.ModuleDict({"ec": sequences, "plain": nn.Embedding(70_000, 8, max_norm=1, device=META)})
     model["bags"] = EmbeddingBagCollection([dense("big", 60_000)], device=META)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")

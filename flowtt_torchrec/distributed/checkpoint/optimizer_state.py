@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
@@ -20,6 +21,7 @@ from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.internals import fbgemm_steps, set_fbgemm_steps, tagged_optimizers, wrapped_optimizer
 from flowtt_torchrec.modules.collection import TTCollection
 from flowtt_torchrec.modules.in_backward import fit_optimizers
+from flowtt_torchrec.modules.plain_table import PlainTable
 
 _FIRST_MOMENT = "momentum1"
 # These classes differ only in their weight decay, and sharding may put one in the place of the other.
@@ -121,10 +123,16 @@ class Slot:
 
 def find_slots(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Slot]:
     """This rank's slots in the model's fused and in-backward optimizers, and in `optimizers`."""
+    for module in model.modules():
+        # After a call without a backward pass, FSDP may still show other parameters than the optimizers hold.
+        if isinstance(module, FSDPModule):
+            module.reshard()
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     elsewhere = [table for table in model.modules() if isinstance(table, ShardedTTTable) and not table.is_local]
     stand_ins = {id(core) for table in elsewhere for core in table.cores}
-    with_cores = {name.rsplit(".", 3)[0] for name in names.values() if name.endswith(".cores.0")}
+    bare = {id(table.cores[0]) for table in model.modules() if isinstance(table, PlainTable) and not table.collection()}
+    first_cores = [name for key, name in names.items() if name.endswith(".cores.0") and key not in bare]
+    with_cores = {name.rsplit(".", 3)[0] for name in first_cores}
     slots: dict[int, Slot] = {}
     fit_optimizers(model)
     tagged = [each for own in tagged_optimizers(model.parameters()) for each in own]

@@ -1,0 +1,106 @@
+"""Times `TTEmbedding` beside a collection, and `top_k` beside a dense product: python -m benchmarks.embeddings"""
+
+import argparse
+import functools
+import statistics
+import time
+
+import torch
+from torchrec import KeyedJaggedTensor
+
+from benchmarks.markdown import print_header, print_row
+from flowtt_torchrec import TTEmbedding, TTEmbeddingCollection, TTEmbeddingConfig
+from flowtt_torchrec.timing import synchronize
+
+DIM, QUERIES, K = 64, 256, 100
+SEQUENCE_LENGTH = 64
+
+
+def median_ms(calls, device, repeats):
+    """The median time of each of `calls`. They take turns, so that a change of clock rate meets them alike."""
+    times = [[] for _ in calls]
+    for _ in range(2 + repeats):
+        for call, own in zip(calls, times, strict=True):
+            synchronize(device)
+            start = time.perf_counter()
+            call()
+            synchronize(device)
+            own.append(1000 * (time.perf_counter() - start))
+    return [statistics.median(own[2:]) for own in times]
+
+
+def run(module, look_up, gradient):
+    """A call without gradients, or with `gradient` a forward and a backward pass."""
+    if gradient is None:
+        with torch.no_grad():
+            look_up()
+        return
+    module.zero_grad()
+    rows = look_up()
+    rows.backward(gradient.view(rows.shape))
+
+
+def lookup_times(rows, count, device, repeats):
+    """Yield the lines of the table for `count` uniform ids."""
+    collection = TTEmbeddingCollection([TTEmbeddingConfig(rows, DIM, "item", feature_names=["item"])], device)
+    plain = TTEmbedding(rows, DIM, device=device)
+    padded = TTEmbedding(rows, DIM, padding_idx=0, device=device)
+    ids = torch.randint(rows, (count // SEQUENCE_LENGTH, SEQUENCE_LENGTH), device=device)
+    lengths = torch.full([len(ids)], SEQUENCE_LENGTH, device=device)
+    features = KeyedJaggedTensor(["item"], ids.flatten(), lengths=lengths)
+    subjects = {
+        collection: lambda: collection(features)["item"].values(),
+        plain: lambda: plain(ids),
+        padded: lambda: padded(ids),
+    }
+    for name, gradient in ("Forward", None), ("Forward and backward", torch.randn(count, DIM, device=device)):
+        calls = [functools.partial(run, module, look_up, gradient) for module, look_up in subjects.items()]
+        base, *others = median_ms(calls, device, repeats)
+        yield [name, f"{count:,}", f"{base:.3f}", *(f"{ms:.3f} ({ms / base:.2f})" for ms in others)]
+
+
+def peak_mb(call, device):
+    """What `call` allocates on a GPU beyond what was there before."""
+    if device.type != "cuda":
+        return "not measured"
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return f"{(torch.cuda.max_memory_allocated(device) - before) / 1e6:,.0f}"
+
+
+@torch.no_grad()
+def top_k_times(rows, device):
+    table = TTEmbedding(rows, DIM, device=device)
+    queries = torch.randn(QUERIES, DIM, device=device)
+    # Before any other call, so that the peak counts the lookup's scratch memory too.
+    peak = peak_mb(lambda: table.top_k(queries, K), device)
+    dense = table.weight.clone()
+    calls = [lambda: table.top_k(queries, K), lambda: (queries @ dense.T).topk(K), lambda: queries @ dense.T]
+    torch.testing.assert_close(calls[0]()[0], calls[1]()[0], rtol=1e-4, atol=0)
+    peaks = [peak, *(peak_mb(call, device) for call in calls[1:])]
+    names = ["`top_k`", "Dense product and `topk`", "Dense product alone"]
+    held = [sum(core.nbytes for core in table.cores), dense.nbytes, dense.nbytes]
+    lines = zip(names, median_ms(calls, device, 5), peaks, held, strict=True)
+    return [[name, f"{ms:.1f}", mb, f"{size / 1e6:,.1f}"] for name, ms, mb, size in lines]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cuda:0")
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--ids", type=int, nargs="+", default=[4096, 65_536, 1_048_576])
+    parser.add_argument("--repeats", type=int, default=50)
+    options = parser.parse_args()
+    print_header("Call", "Ids", "Collection, ms", "`TTEmbedding`, ms (ratio)", "With `padding_idx`")
+    for count in options.ids:
+        for line in lookup_times(options.rows, count, options.device, options.repeats):
+            print_row(*line)
+    print()
+    print_header(f"Top {K} for {QUERIES} queries", "ms", "Peak, MB", "Table, MB")
+    for line in top_k_times(options.rows, options.device):
+        print_row(*line)
+
+
+if __name__ == "__main__":
+    main()
