@@ -35,7 +35,8 @@ def plan_like(model: nn.Module, found: Sequence[nn.Module], bare: Sequence[BareT
     routes |= {table: (*_names(table.path), _BARE) for table in bare}
     saved = _by_route(saved_tables(source), bare)
     # The saved part of the model may hold just its collections.
-    for holders in [*found, *bare], found or bare:
+    attempts: list[Sequence[Any]] = [[*found, *bare], found or bare]
+    for holders in attempts:
         try:
             chosen = _best_match(holders, [routes[holder] for holder in holders], saved)
             break

@@ -62,8 +62,8 @@ def _of_state_dict(state: Mapping[str, Any]) -> dict[str, SavedTable]:
 def _of_checkpoint(reader: Reader) -> dict[str, SavedTable]:
     sizes = {key: reader.size(key) or () for key in reader.entries}
     values = reader.read(key for key in sizes if _describes_cores(key, sizes))
-    tables = _tables({key: size for key, size in sizes.items() if key.startswith("model.")}, values)
-    return {path.removeprefix("model").removeprefix("."): table for path, table in tables.items()}
+    tables = _tables(sizes, values)
+    return {f"{path}.".removeprefix("model.").removesuffix("."): table for path, table in tables.items()}
 
 
 def _of_frozen_model(folder: Folder) -> dict[str, SavedTable]:

@@ -40,7 +40,7 @@ def grow(model: Model, num_embeddings: Mapping[str, int], optimizer: Optimizer |
     """
     advice = "grow it before sharding, and load its checkpoint with allow_growth=True"
     collections, bare = find_tables(model, (TTCollection,), TT_EMBEDDINGS, advice)
-    planned = {
+    planned: dict[Any, list[Any]] = {
         collection: [_grown(config, num_embeddings.get(config.name)) for config in configs_of(collection)]
         for collection in [*collections, *bare]
     }

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
@@ -68,7 +69,7 @@ class Slot:
             raise self._mismatch(rule or "no optimizer", self.rule)
         if not values and not isinstance(self.optimizer, FusedOptimizer):
             # Most optimizers make their state in the first step.
-            return {key: reader.empty(key, self._device_of(kind)) for kind, key in saved.items()}
+            return {key: self._new_state(reader, kind, key) for kind, key in saved.items()}
         if self.is_dense_table and not saved and self._starts_without_state():
             return {}
         # Some rules have a step count only in torch.optim, and older checkpoints lack FBGEMM's.
@@ -104,6 +105,12 @@ class Slot:
         for kind in list(state):
             if kind.rpartition(".")[2] not in saved:
                 del state[kind]
+
+    def _new_state(self, reader: Reader, kind: str, key: str) -> Any:
+        """Under FSDP, a state with an entry for each weight is split over the ranks as the parameter is."""
+        if isinstance(self.parameter, DTensor) and reader.size(key) == tuple(self.parameter.shape):
+            return torch.zeros_like(self.parameter)
+        return reader.empty(key, self._device_of(kind))
 
     def _starts_without_state(self) -> bool:
         """Of a dense table. FBGEMM and the Adagrads make its state when they are built."""
