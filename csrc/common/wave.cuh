@@ -51,7 +51,7 @@ struct alignas(16) Cache {
   const float* rows;
 };
 
-// The hot rows of one table; hot.cuh reads the index.
+// The hot rows of one table; hot.cuh reads the index, or hot/packed.cuh if they have `codes`.
 struct alignas(16) Hot {
   float* weight;
   i64* index;
@@ -62,6 +62,8 @@ struct alignas(16) Hot {
   i64 first_ballot;  // for upkeep.cu
   u64 reciprocal;    // (2^64 - 1) / buckets
   int ways, spare;   // slots / buckets, and the remainder, which is below 16
+  u32* codes;        // null for fp32 rows
+  i64 unused;
 };
 
 struct Wave {

@@ -7,6 +7,11 @@
 #include "common/hot.cuh"
 #include "common/shape.cuh"
 
+// Whether any table has hot rows of 8 bits.
+#ifdef PACKED
+#include "hot/packed.cuh"
+#endif
+
 constexpr int WARPS = THREADS / WARP;
 
 // Adds weight * C[i][s] * D[s][c] to sums[i * Q3 + c].
@@ -61,6 +66,9 @@ class BagColumns {
         continue;
       }
       if constexpr (HOT) add_hot(wave_.hots[feature_.table], row, weight, sums);
+#ifdef PACKED
+      add_packed(wave_.hots[feature_.table], row, weight, sums);
+#endif
       const RowDigits place = digits_of(table, row);
       const Core* b = table.core[1] + i64(place.d2) * B_FLOATS + j_ * R2;
       add_row(table.core[0] + place.d1 * A_FLOATS, b, table.core[2] + place.d3 * D_FLOATS, weight, sums);
@@ -81,14 +89,31 @@ class BagColumns {
   DEVICE int column_at(int i) const { return (i / Q3 * Q2 + j_) * Q3 + i % Q3; }
 
   DEVICE void add_hot(const Hot& hot, i64 row, float weight, float (&sums)[Q1 * Q3]) const {
-    const int slot = hot.slots ? HotIndex(hot).find(row) : -1;
+    const int slot = hot.slots && !hot.codes ? HotIndex(hot).find(row) : -1;
     if (slot >= 0) add_dense(hot.weight + i64(slot) * hot.width, hot.width, weight, sums);
   }
 
-  // Each column goes to the sum of one lane. The columns beyond `width` are padding.
+#ifdef PACKED
+  DEVICE void add_packed(const Hot& hot, i64 row, float weight, float (&sums)[Q1 * Q3]) const {
+    const PackedRows rows(hot);
+    const int slot = hot.codes ? rows.find(row) : -1;
+    if (slot < 0) return;
+    const float factor = weight * unit_of(rows.scales[slot]);
+    const auto* codes = reinterpret_cast<const signed char*>(&rows.word(slot, 0));
+    add_columns([&](int column) { return column < hot.width ? factor * codes[column] : 0.f; }, sums);
+  }
+#endif
+
+  // The columns beyond `width` are padding.
   DEVICE void add_dense(const float* row, int width, float weight, float (&sums)[Q1 * Q3]) const {
+    add_columns([&](int column) { return weight * __ldg(row + least(column, width - 1)); }, sums);
+  }
+
+  // Each column goes to the sum of one lane.
+  template <typename Value>
+  DEVICE void add_columns(Value value_at, float (&sums)[Q1 * Q3]) const {
     UNROLL for (int base = 0; base < Q1 * Q3; base += WARP) {
-      const float value = weight * __ldg(row + least(column_at(base + lane_id()), width - 1));
+      const float value = value_at(column_at(base + lane_id()));
       UNROLL for (int i = base; i < least(base + WARP, Q1 * Q3); ++i) sums[i] += lane_id() == i - base ? value : 0.f;
     }
   }

@@ -173,6 +173,8 @@ def _config_like(collection: nn.Module, config: BaseEmbeddingConfig, saved: Save
         "tt_ranks": saved.definition.shape.ranks,
         "tt_hash_ids": bool(saved.definition.hash_version),
         "hot_rows": saved.definition.hot_rows,
+        "hot_bits": 8 if saved.definition.hot_width else 32,
+        "hot_width": saved.definition.hot_width or None,
         "tt_order": saved.order,
     }
     if isinstance(config, TTConfig):

@@ -129,7 +129,7 @@ class ShardedTTCollection(internals.StockSharded):
     def broadcast_cores(self) -> None:
         """Give every replica the values of the first."""
         for group in self._core_groups:
-            group.replicas.broadcast(group.cores)
+            group.broadcast()
 
     def _replicated_tensors(self) -> list[Tensor]:
         """The entries of the TT tables' state dicts that every rank holds."""
@@ -171,7 +171,24 @@ class ShardedTTCollection(internals.StockSharded):
             for name, table in group.tables.items():
                 if table.has_cores and not table.cores[0].is_meta and name not in self._given:
                     table.initialize(self.tt_configs[name])
-            group.replicas.broadcast(group.cores)
+            group.broadcast()
+
+    def drop_hot_rows(self, ids: Mapping[str, Tensor]) -> None:
+        """Free the slots of these ids, by table, on every replica. All ranks call it together, with their own."""
+        for group in self._core_groups:
+            tables = {name: table for name, table in group.tables.items() if table.hot_rows}
+            nothing = torch.empty(0, dtype=torch.int64, device=self._tt_device)
+            each = [ids.get(name, nothing).long() for name in tables]
+            sizes = list(map(len, each))
+            if group.peers:
+                sizes = group.peers.largest(sizes)
+            for table, own, size in zip(tables.values(), each, sizes, strict=True):
+                if group.peers and size:
+                    # The largest id stands in for the padding.
+                    joined = group.peers.gather(own, size, -1)
+                    own = torch.where(joined < 0, joined.max(), joined)
+                if size:
+                    table.drop_hot_rows(own)
 
     def check_ids(self) -> None:
         """Wait for the GPU and report the bad ids that this rank has looked up and not reported yet."""

@@ -26,16 +26,19 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.default_rule import DefaultRule
-from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING, is_replicated
+from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING, TABLE_WISE, is_replicated
 from flowtt_torchrec.distributed.settings import TableSettings
 from flowtt_torchrec.distributed.table import FusedCoreOptimizer, Replicas, ShardedTTTable
 from flowtt_torchrec.modules.adapter import cut_columns, flatten_by_rank, to_batch
 from flowtt_torchrec.modules.clipping import clamp_gradient
 from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
+from flowtt_torchrec.modules.replicas import Counting
 from flowtt_torchrec.modules.table import ModuleTables
+from flowtt_torchrec.modules.upkeep import OwnOptimizerUpkeep
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
+from flowtt_torchrec.ops.peers import Peers
 from flowtt_torchrec.ops.stepper import Sharing
 from flowtt_torchrec.ops.store import Store, refuse_compiled_autograd
 
@@ -103,6 +106,11 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         cores = dict(sorted((pair for name in self._names for pair in named[name].items()), key=_is_hot_weight))
         self.cores = list(cores.values())
         self.replicas = Replicas.of(env, kind, replicated)
+        # Table-wise, the other ranks of a sharding group hold at most stand-ins, which look nothing up.
+        readers = Replicas.of(env, kind, replicated and kind != TABLE_WISE)
+        self.peers = None
+        if readers.group and any(table.hot_rows for table in self.tables.values()):
+            self.peers = Peers(readers.group, readers.divisor)
         choices = {}
         unnamed = []
         tagged = []
@@ -123,7 +131,9 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         shapes, sequences = [self.tables[name].shape for name in self._names], isinstance(source, TTEmbeddingCollection)
         hot_rows = [self.tables[name].hot_rows for name in self._names]
         options: dict[str, Any] = source.options | {"on_bad_id": common.on_bad_id or source.on_bad_id}
+        options["hot_widths"] = [self.tables[name].hot_width for name in self._names]
         self.lookup = Lookup(self._names, shapes, features, **options, sequences=sequences, hot_rows=hot_rows)
+        self._upkeep: OwnOptimizerUpkeep | None = None
         self._columns = [feature.columns for feature in self.lookup.layout.features]
         self._keys, self._is_weighted = tuple(range(len(features))), not sequences and source.is_weighted()
         # Weights come from replicated modules, whose gradients DDP averages after TorchRec has already divided them.
@@ -135,7 +145,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes a store of its own."""
-        return super().__getstate__() | {"_store": None}
+        return super().__getstate__() | {"_store": None, "_upkeep": None}
 
     @property
     def fused_optimizer(self) -> FusedCoreOptimizer:
@@ -151,13 +161,13 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         if not self._keys:
             # Backward must reach this output, or the rank would miss the all-reduce that the others enter.
             offsets = torch.zeros(1, dtype=torch.int64, device=store.tables.device)
-            out = store(Batch(offsets[:0], offsets, None, features.stride(), ()))
+            out = self._look_up(store, Batch(offsets[:0], offsets, None, features.stride(), ()))
             return out.flatten() if variable or sequences else out
         weights = features.weights().float() if self._is_weighted else None
         if weights is not None and weights.requires_grad:
             weights = CommOpGradientScaling.apply(weights, self._weight_scale)
         grouping = ahead.take(features, internals.version_of(self._order_clock)) if ahead else None
-        out = store(to_batch(features, self._keys, weights), grouping)
+        out = self._look_up(store, to_batch(features, self._keys, weights), grouping)
         if self._gradient_bound is not None:
             clamp_gradient(out, self._gradient_bound)
         if sequences:
@@ -172,13 +182,31 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         done = torch.cuda.current_stream(tables.device).record_event() if batch.ids.is_cuda else None
         return GroupedAhead(grouping, done, internals.version_of(self._order_clock))
 
+    def broadcast(self) -> None:
+        """Give every replica the cores and the hot rows of the first."""
+        tables = [self.tables[name] for name in self._names]
+        self.replicas.broadcast([core for table in tables for core in table.cores])
+        for table in tables:
+            for tensor in table.hot.stored_tensors().values() if table.hot_rows else ():
+                self.replicas.broadcast([tensor])
+
+    def _look_up(self, store: Store, batch: Batch, grouping: Any = None) -> Tensor:
+        if self._upkeep is not None and torch.is_grad_enabled():
+            self._upkeep.follow_steps_by_hand()
+        out = store(batch, grouping)
+        if store.unstepped_hot_tables and out.requires_grad:
+            self._upkeep = self._upkeep or OwnOptimizerUpkeep(self.lookup)
+            list_tables = functools.partial(ModuleTables, self.tables, self.lookup.layout, self._has_orders)
+            self._upkeep.count_at_next_step(out, batch, Counting(store.unstepped_hot_tables, self.peers), list_tables)
+        return out
+
     def _create_store(self) -> Store:
         """It steps the cores that `self._optimizer.holders` has. An earlier store must have been released."""
         holders = self._optimizer.holders
         optimizers = [[holders[core]] if core in holders else [] for core in self.cores]
-        shares = [self.replicas.share(self.tables[name]) for name in self._names for _ in self.tables[name].cores]
-        shares += [1] * (len(self.cores) - len(shares))  # Hot rows have one owner.
-        sharing = Sharing(self.replicas.reduce if self.replicas.group else None, shares, self._default_rule.hand_over)
+        shares = [self.replicas.share(self.tables[self._names[place]]) for place in self.lookup.layout.parameter_tables]
+        reduce = self.replicas.reduce if self.replicas.group else None
+        sharing = Sharing(reduce, shares, self._default_rule.hand_over, self.peers)
         list_tables = functools.partial(ModuleTables, self.tables, self.lookup.layout, self._has_orders)
         return Store(self.lookup, list_tables, optimizers, sharing)
 

@@ -26,14 +26,9 @@ from flowtt_torchrec.modules.config import TTConfig
 
 class _Sharded(internals.StockShardedCollisions):
     def reset_rows(self, evictions: dict[str, Tensor]) -> None:
-        dense = {}
-        for name, slots in evictions.items():
-            if name in self.collection.tt_configs:
-                # A table with hot rows has one shard, so its local slots are its ids.
-                self.collection.table_modules[name].drop_hot_rows(slots)
-            else:
-                dense[name] = slots
-        super().reset_rows(dense)
+        hot = {name: slots for name, slots in evictions.items() if name in self.collection.tt_configs}
+        self.collection.drop_hot_rows({name: slots + self.first_slot(name) for name, slots in hot.items()})
+        super().reset_rows({name: slots for name, slots in evictions.items() if name not in hot})
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
         """The ids are distributed by their collision modules, and not by the collection."""
@@ -77,11 +72,11 @@ class _Sharder:
             return super().shard(module, params, env, device, module_fqn)  # type: ignore[misc]
         for config in configs_of(collection):
             if isinstance(config, TTConfig):
-                _check_table(config, params, env)
+                _check_table(config, env)
         return self.sharded_class(module, params, self._inner, _RemappingSharder(), env, device or torch.device("cuda"))
 
 
-def _check_table(config: TTConfig, plan: dict[str, ParameterSharding], env: ShardingEnv) -> None:
+def _check_table(config: TTConfig, env: ShardingEnv) -> None:
     name = config.name
     if config.tt_hash_ids:
         raise ValueError(f"table {name!r} gets slots from its collision module, so it takes no tt_hash_ids")
@@ -90,11 +85,6 @@ def _check_table(config: TTConfig, plan: dict[str, ParameterSharding], env: Shar
             f"table {name!r} is a TT table under ZCH, which does not work with 2D parallelism: each sharding group "
             "gives an id another slot, and TT rows cannot be moved to merge them. Use DistributedModelParallel, "
             "or tt_hash_ids=True in place of the collision module."
-        )
-    if config.hot_rows and name in plan and len(plan[name].ranks) > 1:
-        raise ValueError(
-            f"table {name!r} has hot_rows, which need one rank that sees all of its ids, but ZCH splits them over "
-            f"{len(plan[name].ranks)} ranks. Give it no hot_rows, or tt_hash_ids=True in place of the collision module."
         )
 
 

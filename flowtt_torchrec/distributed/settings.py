@@ -6,7 +6,7 @@ from typing import Any
 
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.distributed.comm_ops import get_gradient_division
-from torchrec.distributed.types import ParameterSharding, ShardingEnv, ShardingEnv2D
+from torchrec.distributed.types import ParameterSharding, ShardingEnv
 
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, is_replicated
 from flowtt_torchrec.modules.config import TTConfig
@@ -55,11 +55,11 @@ class TableSettings:
                 raise ValueError(f"table {name!r} has {field}=True, but a TT table cannot {promise}. Leave it dense.")
         choices = [choose_optimizer(name, table, parameter, fused_params) for parameter in table.parameters()]
         unnamed = [has_default_optimizer(parameter, fused_params) for parameter in table.parameters()]
-        if table.hot_rows:
-            _check_hot_rows(name, table, sharding, choices, env)
+        if table.hot_rows and not table.hot_width:
+            # fp32 hot rows are too large to replicate on the chance that the job will step them itself.
             unnamed = [False] * len(unnamed)
         # All ranks need the gradient of a core that the job's own optimizer steps, to clip it alike.
-        may_step_outside = not table.hot_rows and (any(unnamed) or not all(choices))
+        may_step_outside = any(unnamed) or not all(choices)
         replicated = may_step_outside or is_replicated(sharding.sharding_type, sharding.ranks)
 
         options = table_options(name, table, fused_params)
@@ -78,21 +78,3 @@ class TableSettings:
         """Tables of one sharding type share a lookup if this is equal. It is a valid name for a module."""
         holder = "replicated" if self.replicated else "owned"
         return f"{holder} {self.gradient_bound} {self.on_bad_id}".replace(".", "_")
-
-
-def _check_hot_rows(
-    name: str, table: TTTable, sharding: ParameterSharding, choices: list[Choice | None], env: ShardingEnv
-) -> None:
-    """Hot rows need one owner, which sees all of the table's ids and steps them itself."""
-    is_2d = isinstance(env, ShardingEnv2D)
-    if is_2d or sharding.sharding_type == DATA_PARALLEL or len(sharding.ranks) > 1:
-        kind = "2D" if is_2d else sharding.sharding_type
-        raise ValueError(
-            f"table {name!r} has hot_rows, so it takes only table_wise sharding, but it is given {kind} sharding. "
-            "Plan with flowtt_torchrec.make_planner, or constrain its sharding_types."
-        )
-    if any(each.requires_grad and not choice for each, choice in zip(table.parameters(), choices, strict=True)):
-        raise ValueError(
-            f"table {name!r} has hot_rows, so it is updated in backward, and does not take EmbOptimType.NONE. "
-            "Give all its parameters an optimizer by apply_optimizer_in_backward."
-        )

@@ -17,6 +17,7 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection, Embedding
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.collection import ShardedTTEmbeddingBagCollection, ShardedTTEmbeddingCollection
 from flowtt_torchrec.distributed.managed_collision import TTCollisionBagsSharder, TTCollisionSequencesSharder
+from flowtt_torchrec.distributed.offers import ShardableParameters, offered_types
 from flowtt_torchrec.distributed.placement import proxy_parameter
 from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingBagCollection, TTEmbeddingCollection, tables_of
 from flowtt_torchrec.modules.table import TTTable
@@ -56,7 +57,8 @@ class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         """The CPU is offered the types that the stock sharder keeps for CUDA."""
-        return super().sharding_types("cuda" if compute_device_type == "cpu" else compute_device_type)
+        device_type = "cuda" if compute_device_type == "cpu" else compute_device_type
+        return offered_types(super().sharding_types(device_type))  # type: ignore[no-any-return]
 
     @property
     def module_type(self) -> type[TTEmbeddingBagCollection]:
@@ -96,6 +98,9 @@ class TTEmbeddingCollectionSharder(EmbeddingCollectionSharder):
     def shardable_parameters(self, module: TTEmbeddingCollection) -> dict[str, nn.Parameter]:
         return _shardable_parameters(module)
 
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        return offered_types(super().sharding_types(compute_device_type))  # type: ignore[no-any-return]
+
     @property
     def module_type(self) -> type[TTEmbeddingCollection]:
         return TTEmbeddingCollection
@@ -133,10 +138,12 @@ def _options_of(sharder: BaseEmbeddingSharder) -> dict[str, Any]:
 
 
 def _shardable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    return {
-        name: proxy_parameter(table) if isinstance(table, TTTable) else table.weight
-        for name, table in tables_of(module).items()
+    tables = tables_of(module)
+    parameters = {
+        name: proxy_parameter(table) if isinstance(table, TTTable) else table.weight for name, table in tables.items()
     }
+    with_hot_rows = {name for name, table in tables.items() if isinstance(table, TTTable) and table.hot_rows}
+    return ShardableParameters(parameters, with_hot_rows)
 
 
 def get_default_sharders(

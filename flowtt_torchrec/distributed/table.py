@@ -22,12 +22,10 @@ from torchrec.optim.fused import FusedOptimizer
 
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL
 from flowtt_torchrec.distributed.state import Replicated, assembled
-from flowtt_torchrec.internals import sharded_tensor
-from flowtt_torchrec.modules.hot_rows import HotRows
+from flowtt_torchrec.internals import plain, sharded_tensor
 from flowtt_torchrec.modules.mismatch import like_advice
 from flowtt_torchrec.modules.optimizer_rule import Choice
-from flowtt_torchrec.modules.table import TTTable
-from flowtt_torchrec.ops.hot import index_words
+from flowtt_torchrec.modules.table import TTTable, hot_module
 
 
 class ShardedTTTable(TTTable):
@@ -50,14 +48,17 @@ class ShardedTTTable(TTTable):
         is_local: bool,
         shadowed: bool,
     ) -> None:
-        super().__init__(source.shape, torch.device("meta"), source.order, source.hashed, source.hot_rows)
+        super().__init__(
+            source.shape, torch.device("meta"), source.order, source.hashed, source.hot_rows, source.hot_width
+        )
         self.is_local, self.owner, self.group = is_local, owner, group
         self.has_cores = is_local or shadowed
         for k, core in enumerate(source.cores):
             values = torch.empty(core.shape if self.has_cores else 0, dtype=torch.float32, device=device)
             self.cores[k] = nn.Parameter(values, core.requires_grad)
         if self.hot_rows:
-            self.hot = HotRows(self.hot_rows if is_local else 0, self.shape.dim, self.shape.rows, device)
+            self._hot_sizes = {name: tuple(each.shape) for name, each in self.hot.stored_tensors().items()}
+            self.hot = hot_module(self.hot_rows if self.has_cores else 0, self.hot_width, self.shape, device)
             self.hot.requires_grad_(source.hot.weight.requires_grad)
         self.register_state_dict_post_hook(_wrap_owned)
 
@@ -66,8 +67,8 @@ class ShardedTTTable(TTTable):
         for k, (core, size) in enumerate(zip(self.cores, self.shape.core_shapes, strict=True)):
             yield f"cores.{k}", core.detach(), size
         if self.hot_rows:
-            yield "hot.weight", self.hot.weight.detach(), (self.hot_rows, self.shape.dim)
-            yield "hot.index", self.hot.index, (index_words(self.hot_rows),)
+            for name, tensor in self.hot.stored_tensors().items():
+                yield f"hot.{name}", tensor, self._hot_sizes[name]
 
     @torch.no_grad()
     def agree_on_order(self, source: TTTable, device: torch.device, group: dist.ProcessGroup | None) -> None:
@@ -159,6 +160,9 @@ class Replicas:
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Give every replica the values of the first."""
         if self.group is None or not tensors or tensors[0].is_meta:
+            return
+        if len(tensors) == 1:
+            dist.broadcast(plain(tensors[0]), group=self.group, group_src=0)
             return
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         dist.broadcast(flat, group=self.group, group_src=0)

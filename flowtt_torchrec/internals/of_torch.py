@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import chain, repeat
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
@@ -215,6 +216,15 @@ def module_dict(name: str, module: nn.Module) -> nn.ModuleDict:
 class ModuleWithState(nn.Module):
     """A module that keeps more than its parameters in a state dict."""
 
+    # If not, `save_state` adds what stands for them, unless the caller wants the parameters themselves.
+    saves_parameters = True
+
+    def converted(self, convert: Any, tensor: Tensor) -> Tensor:
+        """What a parameter, a gradient or a buffer becomes when the module is moved or converted."""
+        # PyTorch may wrap the result in a new `Parameter`, which takes no subclass of that.
+        result: Tensor = convert(tensor)
+        return plain(result) if result is tensor and isinstance(result, nn.Parameter) else result
+
     def save_state(self, state: dict[str, Any], prefix: str) -> None:
         """Add this module's entries."""
 
@@ -236,18 +246,17 @@ class ModuleWithState(nn.Module):
             self._parameters.on_change()
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        def converted(tensor: Tensor) -> Tensor:
-            # PyTorch may wrap the result in a new `Parameter`, which takes no subclass of that.
-            result = fn(tensor)
-            return plain(result) if result is tensor and isinstance(result, nn.Parameter) else result
-
-        module = super()._apply(converted, recurse)  # type: ignore[no-untyped-call]
+        # The children get `fn` as it is, since each has its own `converted`.
+        for child in self.children() if recurse else ():
+            child._apply(fn if isinstance(child, ModuleWithState) else partial(self.converted, fn))  # type: ignore[no-untyped-call]
+        module = super()._apply(partial(self.converted, fn), recurse=False)  # type: ignore[no-untyped-call]
         self.follow_conversion(fn)
         self.follow_parameters()
         return module
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.saves_parameters or keep_vars:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
         self.save_state(destination, prefix)
 
     def _load_from_state_dict(

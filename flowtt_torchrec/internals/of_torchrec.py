@@ -200,10 +200,15 @@ class StockShardedCollisions:
     """Public names for a subclass of a sharded managed-collision collection."""
 
     _embedding_module: Any
+    _managed_collision_collection: Any
 
     @property
     def collection(self) -> Any:
         return self._embedding_module
+
+    def first_slot(self, table: str) -> int:
+        """Of this rank's shard. Evicted slots count from it."""
+        return int(self._managed_collision_collection._table_to_offset[table])
 
     def reset_rows(self, evictions: dict[str, Tensor]) -> None:
         """Give fresh values to the rows of each dense table's evicted slots."""

@@ -19,6 +19,7 @@ from torchrec.modules.embedding_configs import (
 
 from flowtt_torchrec.modules.added_fields import keep_added_fields
 from flowtt_torchrec.modules.init_fn import starting_moments
+from flowtt_torchrec.ops import packed
 from flowtt_torchrec.ops.hot import MAX_HOT_ROWS, hot_bytes
 from flowtt_torchrec.tt.init import INITS, init_cores
 from flowtt_torchrec.tt.ordering import MAX_ORDERED_ROWS
@@ -40,6 +41,9 @@ class TTConfig(BaseEmbeddingConfig):
         tt_order: a permutation of the ids, kept with the table at 4 bytes a row: id `i` names row `tt_order[i]`.
         tt_hash_ids: takes any int64 as an id, and hashes it to one below `num_embeddings`.
         hot_rows: this many trainable dense rows are added to those of the ids that were most frequent of late.
+        hot_bits: 32, or 8 for hot rows that are trained, stored and served in 8 bits. Those come in sixteens, and
+            there must be 16 for every 32,767 rows.
+        hot_width: the first columns to which 8-bit hot rows add, a multiple of 4; half of them by default.
     """
 
     tt_ranks: int | Sequence[int] = 32
@@ -49,22 +53,54 @@ class TTConfig(BaseEmbeddingConfig):
     tt_order: Tensor | None = field(default=None, repr=False, compare=False)
     tt_hash_ids: bool = False
     hot_rows: int = 0
+    hot_bits: int = 32
+    hot_width: int | None = None
 
     def __post_init__(self) -> None:
         _ = self.tt_shape
         super().__post_init__()
         if self.tt_order is not None:
             self.tt_order = checked_order(f"table {self.name!r}: tt_order", self.tt_order, self.num_embeddings)
-        most = min(self.num_embeddings, MAX_HOT_ROWS)
-        if not isinstance(self.hot_rows, numbers.Integral) or not 0 <= self.hot_rows <= most:
-            raise ValueError(f"table {self.name!r}: hot_rows must be an integer from 0 to {most}, got {self.hot_rows}")
-        self.hot_rows = int(self.hot_rows)
+        self._check_hot_fields()
         if self.tt_init not in INITS:
             raise ValueError(f"table {self.name!r}: tt_init must be one of {INITS}, got {self.tt_init!r}")
         low = super().get_weight_init_min()
         high = self.get_weight_init_max()
         if low > high:
             raise ValueError(f"table {self.name!r}: weight_init_min {low} is above weight_init_max {high}")
+
+    def _check_hot_fields(self) -> None:
+        table = f"table {self.name!r}"
+        if self.hot_bits not in (8, 32):
+            raise ValueError(f"{table}: hot_bits must be 8 or 32, got {self.hot_bits}")
+        is_integer = isinstance(self.hot_rows, numbers.Integral)
+        if self.hot_bits == 32:
+            most = min(self.num_embeddings, MAX_HOT_ROWS)
+            if not is_integer or not 0 <= self.hot_rows <= most:
+                raise ValueError(f"{table}: hot_rows must be an integer from 0 to {most}, got {self.hot_rows}")
+        else:
+            allowed = packed.slot_range(self.num_embeddings)
+            if not is_integer or (self.hot_rows and int(self.hot_rows) not in allowed):
+                raise ValueError(
+                    f"{table}: with hot_bits=8 and {self.num_embeddings} rows, hot_rows must be 0 or a multiple of "
+                    f"{allowed.step} from {allowed.start} to {allowed[-1]}, got {self.hot_rows}"
+                )
+        self.hot_rows = int(self.hot_rows)
+        if self.hot_width is None:
+            return
+        widths = range(packed.VECTOR, self.embedding_dim + packed.VECTOR, packed.VECTOR)
+        if self.hot_bits != 8 or not isinstance(self.hot_width, numbers.Integral) or self.hot_width not in widths:
+            raise ValueError(
+                f"{table}: hot_width needs hot_bits=8, and must be a multiple of {widths.step} from {widths.start} to "
+                f"{widths[-1]}, got {self.hot_width}"
+            )
+
+    @property
+    def packed_width(self) -> int:
+        """The width of its 8-bit hot rows; 0 if it has none."""
+        if not self.hot_rows or self.hot_bits != 8:
+            return 0
+        return int(self.hot_width or packed.half_width(self.embedding_dim))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -182,7 +218,7 @@ def table_bytes(table: BaseEmbeddingConfig) -> int:
     if not isinstance(table, TTConfig):
         return dense_bytes(table)
     order_bytes = 0 if table.tt_order is None else table.tt_order.nbytes
-    return 4 * table.tt_shape.numel + order_bytes + hot_bytes(table.hot_rows, table.embedding_dim)
+    return 4 * table.tt_shape.numel + order_bytes + hot_bytes(table.hot_rows, table.embedding_dim, table.packed_width)
 
 
 def dense_bytes(table: BaseEmbeddingConfig) -> int:

@@ -75,11 +75,11 @@ def load_fbtt(
             loaded[name] = _shaped(saved, shape, name)
             if (cache := _cache(state, prefix, shape, len(names))) is None:
                 continue
-            if cached_rows == "refuse" and len(cache.ids) > _target(collection, name).hot_rows:
+            if cached_rows == "refuse" and len(cache.ids) > _exact_hot_rows(_target(collection, name)):
                 raise ValueError(
                     f"table {name!r}: {len(cache.ids)} rows were trained in FBTT's cache, and its cores lack that "
-                    f"training. Give its config hot_rows={len(cache.ids)} or more to keep them exactly, or pass "
-                    "cached_rows='refit' to fit them in, or 'skip' to load the cores alone"
+                    f"training. Give its config hot_rows={len(cache.ids)} or more, in 32 bits, to keep them exactly, "
+                    "or pass cached_rows='refit' to fit them in, or 'skip' to load the cores alone"
                 )
             caches[name] = cache
             if cached_rows == "refit":
@@ -88,7 +88,7 @@ def load_fbtt(
         table = _target(collection, name)
         for core, values in zip(table.cores, cores, strict=True):
             core.copy_(values)
-        if table.hot_rows and name in caches and cached_rows == "refuse":
+        if _exact_hot_rows(table) and name in caches and cached_rows == "refuse":
             table.keep_rows(*caches[name])
         elif table.hot_rows:
             table.hot.reset_parameters()
@@ -105,6 +105,10 @@ def _read(path: str | os.PathLike[str]) -> Mapping[str, Any]:
         raise ValueError(f"{path}: holds a {type(state).__name__}, not a state dict")
     # DLRM's training script nests the model's state under this key.
     return state.get("state_dict", state)
+
+
+def _exact_hot_rows(table: TTTable) -> int:
+    return 0 if table.hot_width else table.hot_rows
 
 
 def _target(collection: TTCollection, name: str) -> TTTable:

@@ -26,7 +26,8 @@ def lookup_for(
     names = [config.name for config in configs]
     shapes = [config.tt_shape for config in configs]
     hot_rows = [config.hot_rows for config in configs]
-    return Lookup(names, shapes, features, **options, sequences=sequences, hot_rows=hot_rows)
+    widths = [config.packed_width for config in configs]
+    return Lookup(names, shapes, features, **options, sequences=sequences, hot_rows=hot_rows, hot_widths=widths)
 
 
 class LookupHost(nn.Module):
@@ -102,9 +103,9 @@ class LookupHost(nn.Module):
             self._update.clipping.apply(out, batch)
         if counting:
             modules = self.held_tables()
-            self._replication.refuse_to_train(modules, [self.lookup.layout.names[place] for place in counting])
             list_tables = functools.partial(ModuleTables, modules, self.lookup.layout, self._has_orders)
-            self._upkeep.count_at_next_step(out, batch, counting, list_tables)
+            for each in self._replication.countings(modules, self.lookup.layout.names, counting):
+                self._upkeep.count_at_next_step(out, batch, each, list_tables)
         return out
 
     def needs_graph(self, operand: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The module that holds a table's hot rows."""
+"""The module that holds a table's hot rows in fp32."""
 
 import functools
 from typing import Any
@@ -52,6 +52,23 @@ class HotRows(internals.ModuleWithState):
     @property
     def parts(self) -> hot.Index:
         return hot.Index.of(self.index, self.slots)
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """The memory behind each of its entries in a state dict."""
+        return {"weight": self.weight.detach(), "index": self.index}
+
+    def held(self) -> tuple[Tensor, Tensor]:
+        """The hot rows, and their fp32 addends."""
+        rows, slots = self.parts.held()
+        return rows, internals.plain(self.weight)[slots].float()
+
+    def keep(self, rows: Tensor, values: Tensor) -> Tensor:
+        """Make the distinct `rows` the only hot ones. Returns the addends that they get, which are `values`."""
+        hot.fill(self.weight, self.parts, rows, values)
+        return values
+
+    def drop(self, rows: Tensor) -> None:
+        hot.drop(internals.plain(self.weight), self.parts, rows)
 
     def follow_parameters(self) -> None:
         index = self.index

@@ -15,7 +15,7 @@ _ROUNDING = 1e-6
 
 def averaging_error(key: str) -> ValueError:
     return ValueError(
-        f"{key} must be int32 or int64 values that name rows, so it cannot be averaged. Average only the "
+        f"{key} must be integers that name or encode rows, so it cannot be averaged. Average only the "
         "floating-point entries of a state dict, and copy the others from the latest one."
     )
 

@@ -1,7 +1,7 @@
 """Chooses the optimizer that updates a TT table's parameters in backward.
 
 A sharded table follows the FBGEMM rule that TorchRec would have given the dense table. An unsharded one is stepped by
-the class that it was given, as the dense one was.
+the class that it was given, as the dense one was. For 8-bit hot rows, a row rule then stands for that optimizer.
 """
 
 import inspect
@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 import torchrec.optim
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
@@ -19,6 +20,7 @@ from flowtt_torchrec.modules.fbgemm_options import check_options, gradient_bound
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.decay import core_decay, share_decay, shrinks
 from flowtt_torchrec.ops.member import DecoupledAdagrad
+from flowtt_torchrec.ops.row_rules import ROW_RULES
 
 # TorchRec's classes that cannot step, and only name an FBGEMM rule.
 _PLACEHOLDERS: dict[type, EmbOptimType] = {
@@ -75,6 +77,13 @@ def choose_optimizer(
     name: str, table: TTTable, parameter: Tensor, fused_params: Mapping[str, Any] | None
 ) -> Choice | None:
     """What updates a parameter of the sharded table `name` in backward, or None if it is to get `.grad`."""
+    choice = _choose_like_torchrec(name, table, parameter, fused_params)
+    return _by_rows(choice) if choice and _is_packed(table, parameter) else choice
+
+
+def _choose_like_torchrec(
+    name: str, table: TTTable, parameter: Tensor, fused_params: Mapping[str, Any] | None
+) -> Choice | None:
     kind, arguments = _tag_of(name, parameter)
     shared = _torch_names(fused_params or {})
     own = _torch_names(arguments)
@@ -126,11 +135,34 @@ def fitted(name: str, table: TTTable, parameter: Tensor) -> None:
     for place, (_, arguments) in enumerate(internals.tagged_arguments(parameter)):
         given = optimizers[place]
         choice = _stand_in(name, type(given), _torch_names(arguments), factors)
+        if choice is not None and _is_packed(table, parameter):
+            choice = _by_rows(choice)
+        elif type(given) in ROW_RULES and _is_packed(table, parameter):
+            choice = _row_rule(type(given), given.defaults, factors)
         if choice is not None:
             # Both hold the same group, so a scheduler that already has the given optimizer keeps working.
             optimizers[place] = choice.build(getattr(given, "param_groups", [parameter]))
         else:
             share_decay(given, _choice(type(given), given.defaults, factors).decay_factors)
+
+
+def _is_packed(table: TTTable, parameter: Tensor) -> bool:
+    return bool(table.hot_width) and parameter is table.hot.weight
+
+
+def _by_rows(choice: Choice) -> Choice:
+    """The row rule that stands for `choice`, or `choice` itself if its class has none."""
+    if choice.kind not in ROW_RULES:
+        return choice
+    # The class checks the arguments, and fills in its defaults.
+    options = choice.kind([torch.zeros(1, device="cpu")], **choice.arguments).defaults
+    return _row_rule(choice.kind, options, choice.decay_factors)
+
+
+def _row_rule(kind: type, options: dict[str, Any], factors: int) -> Choice:
+    if kind is DecoupledAdagrad:
+        options = options | {"decoupled_weight_decay": True}
+    return Choice(ROW_RULES[kind], options, factors)
 
 
 def _stand_in(name: str, kind: type, arguments: dict[str, Any], factors: int) -> Choice | None:

@@ -106,7 +106,9 @@ class PlainTable(TTTable, LookupHost):
         """`attributes` are the other ones of the stock class."""
         if on_bad_id not in ON_BAD_ID:
             raise ValueError(f"on_bad_id must be one of {ON_BAD_ID}, got {on_bad_id!r}")
-        TTTable.__init__(self, config.tt_shape, device, config.tt_order, config.tt_hash_ids, config.hot_rows)
+        TTTable.__init__(
+            self, config.tt_shape, device, config.tt_order, config.tt_hash_ids, config.hot_rows, config.packed_width
+        )
         self.cores = Cores(self.cores)
         self._collection: Callable[[], Any] | None = None
         self.output_dtype = dtype or torch.get_default_dtype()

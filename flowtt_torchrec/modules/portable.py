@@ -16,6 +16,7 @@ from flowtt_torchrec.modules.adapter import places_of, pooled_output
 from flowtt_torchrec.modules.attachments import copy_with
 from flowtt_torchrec.modules.bags import bag_input, counted_ids, flat_ids, shaped_like
 from flowtt_torchrec.modules.collection import adapter_for, configs_of, tables_of
+from flowtt_torchrec.modules.portable_packed import PackedAddends
 from flowtt_torchrec.modules.swap import (
     TT_EMBEDDINGS,
     Model,
@@ -125,12 +126,13 @@ class _TTRows(nn.Module):
         self.rows, self.dim, self.hashed = shape.rows, shape.dim, table.hashed
         strides = [int(torch.tensor(shape.p[k + 1 :]).prod()) for k in range(len(shape.p))]
         self.cores = nn.ModuleList(map(_Core, table.cores, strides))
-        self.has_order, self.has_hot_rows = table.order is not None, bool(table.hot_rows)
+        self.has_order, self.has_hot_rows = table.order is not None, bool(table.hot_rows and not table.hot_width)
+        self.packed = PackedAddends(table.hot.rows, shape.dim) if table.hot_width else None
         order = torch.zeros(1, dtype=torch.int32) if table.order is None else table.order
         self.order = nn.Buffer(order.to(device, copy=True))
         # Sorted by row, and ended by a row beyond the table.
         keys, addends = torch.tensor([shape.rows], device=device), torch.zeros(1, shape.dim, device=device)
-        if table.hot_rows:
+        if self.has_hot_rows:
             rows, slots = table.hot.parts.held()
             keys, by_row = torch.cat([rows, keys]).sort()
             addends = torch.cat([table.hot.weight.detach()[slots], addends])[by_row]
@@ -157,6 +159,8 @@ class _TTRows(nn.Module):
         if self.has_hot_rows:
             slots = torch.searchsorted(self.hot_keys, rows)
             values = values + torch.where((self.hot_keys[slots] == rows)[:, None], self.hot_weight[slots], 0.0)
+        if self.packed is not None:
+            values = values + self.packed(rows)
         return values.float()
 
 

@@ -1,12 +1,27 @@
 """Keeps the ranks' copies of an unsharded collection equal under DDP and FSDP, in what is no parameter or buffer."""
 
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.ops.peers import Peers
+
+
+class Counting(NamedTuple):
+    """Tables, by place, whose hot rows count the batches of the same ranks.
+
+    Attributes:
+        peers: those ranks, or None for this one alone.
+        is_under_fsdp: whether FSDP shards their weights. The ranks are then those of the weights' mesh.
+    """
+
+    tables: Sequence[int]
+    peers: Peers | None = None
+    is_under_fsdp: bool = False
 
 
 class Replication:
@@ -15,14 +30,16 @@ class Replication:
     def __init__(self) -> None:
         self._ddp: Any = lambda: None
         self._replicated: set[str] = set()
+        self._peers: Peers | None = None
 
     def follow_ddp(self, tables: Any) -> None:
-        """In the first call under a DDP: send the first rank's orders and hot indexes after its weights."""
+        """In the first call under a DDP: send the first rank's orders and hot rows after its weights."""
         ddp = internals.running_ddp()
         if ddp is None or ddp is self._ddp():
             return
         self._ddp = weakref.ref(ddp)
         self._replicated = set()
+        self._peers = None
         if ddp.process_group.size() == 1:
             return
         held = set(map(id, internals.ddp_parameters(ddp)))
@@ -34,17 +51,22 @@ class Replication:
             if order is not None:
                 dist.broadcast(order, group=ddp.process_group, group_src=0)
             if table.hot_rows:
-                dist.broadcast(table.hot.index, group=ddp.process_group, group_src=0)
+                self._peers = self._peers or Peers(ddp.process_group)
+                for tensor in table.hot.stored_tensors().values():
+                    dist.broadcast(internals.plain(tensor), group=ddp.process_group, group_src=0)
 
-    def refuse_to_train(self, tables: Any, names: list[str]) -> None:
-        """Raise if the hot rows of one of the named tables have copies on other ranks."""
-        if any(internals.is_under_fsdp(tables[name].hot) for name in names):
-            wrapper = "FSDP"
-        elif self._ddp() is not None and self._replicated.intersection(names):
-            wrapper = "DistributedDataParallel"
-        else:
-            return
-        raise RuntimeError(
-            f"the hot rows of the tables {names} would hold other ids on each rank, so {wrapper} cannot average their "
-            "gradients. Use DistributedModelParallel."
-        )
+    def countings(self, tables: Any, names: Sequence[str], places: Sequence[int]) -> list[Counting]:
+        """Divide the `places` among `names` by the wrapper that replicates their tables."""
+        sharded = [place for place in places if internals.is_under_fsdp(tables[names[place]].hot)]
+        refused = [names[place] for place in sharded if not tables[names[place]].hot_width]
+        if refused:
+            raise RuntimeError(
+                f"the fp32 hot rows of the tables {refused} do not train under FSDP. Give them hot_bits=8, or use "
+                "DistributedDataParallel or DistributedModelParallel."
+            )
+        replicated = []
+        if self._ddp() is not None:
+            replicated = [place for place in places if names[place] in self._replicated]
+        alone = sorted(set(places).difference(sharded, replicated))
+        each = Counting(alone), Counting(replicated, self._peers), Counting(sharded, is_under_fsdp=True)
+        return [counting for counting in each if counting.tables]

@@ -5,8 +5,9 @@ state dict also has a table's definition, as an int64 tensor that is saved witho
 
     version 1:  1, rows, dim, p, q, ranks, and with an order its version
     version 2:  2, rows, dim, p, q, ranks, the order's version or 0, the hash's or 0, the hot index's or 0, hot rows
+    version 3:  as version 2, and then the width of 8-bit hot rows
 
-Version 1 has three cores, no hash and no hot rows. It is still written for such tables.
+Each table is written in the lowest version that can hold it. Version 1 has three cores, no hash and no hot rows.
 """
 
 import functools
@@ -22,6 +23,7 @@ from flowtt_torchrec.modules.config import TTConfig, checked_order
 from flowtt_torchrec.modules.hot_rows import HotRows
 from flowtt_torchrec.modules.labels import Labels, averaging_error, is_average_of_equals
 from flowtt_torchrec.modules.mismatch import like_advice
+from flowtt_torchrec.modules.packed_rows import PackedRows
 from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import hashed_ids
 from flowtt_torchrec.ops.layout import Layout
@@ -30,13 +32,13 @@ from flowtt_torchrec.ops.watch import watched
 from flowtt_torchrec.tt.rebuild import chosen_rows, ids_by_row, rebuild
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # The state dict's `order` is int32, and holds the row of each id.
 ORDER_VERSION = 1
 # Ids go through `hashed_ids`.
 HASH_VERSION = 1
-# The state dict's `hot.index` is laid out as `hot.Index` says.
-HOT_VERSION = 1
+# The state dict's `hot.index` is laid out as `hot.Index` says, or for 8-bit rows as `packed.Index` does.
+HOT_VERSION, PACKED_VERSION = 1, 2
 
 
 class Definition(NamedTuple):
@@ -45,12 +47,15 @@ class Definition(NamedTuple):
     hash_version: int
     hot_version: int
     hot_rows: int
+    hot_width: int = 0
 
     def encode(self) -> Tensor:
         shape = self.shape
         record = [shape.rows, shape.dim, *shape.p, *shape.q, *shape.ranks]
         if len(shape.p) == NUM_CORES and not self.hash_version and not self.hot_rows:
             return torch.tensor([1, *record, *filter(None, [self.order_version])], device="cpu")
+        if not self.hot_width:
+            return torch.tensor([2, *record, *self[1:-1]], device="cpu")
         return torch.tensor([FORMAT_VERSION, *record, *self[1:]], device="cpu")
 
     @classmethod
@@ -62,9 +67,9 @@ class Definition(NamedTuple):
                 f"table {table_name(key)!r} was saved in format version {version}, "
                 f"but this release reads versions 1 to {FORMAT_VERSION}"
             )
-        depth = NUM_CORES if version == 1 else len(rest) // 3 - 1
+        depth = NUM_CORES if version == 1 else (len(rest) - 3) // 3
         p, q, ranks = rest[:depth], rest[depth : 2 * depth], rest[2 * depth : 3 * depth - 1]
-        return cls(TTShape(rows, dim, p, q, ranks), *[*rest[3 * depth - 1 :], 0, 0, 0, 0][:4])  # type: ignore[arg-type]
+        return cls(TTShape(rows, dim, p, q, ranks), *[*rest[3 * depth - 1 :], 0, 0, 0, 0, 0][:5])  # type: ignore[arg-type]
 
     def has_grown_from(self, saved: "Definition") -> bool:
         """Whether it is another table that has the rows of `saved` in their places."""
@@ -78,6 +83,7 @@ class Definition(NamedTuple):
         text += f"tt_p_shapes={shape.p}, tt_q_shapes={shape.q}, tt_ranks={shape.ranks}"
         text += f" and a tt_order (format version {self.order_version})" if self.order_version else ""
         text += f" and hot_rows={self.hot_rows} (format version {self.hot_version})" if self.hot_rows else ""
+        text += f" and hot_bits=8, hot_width={self.hot_width}" if self.hot_width else ""
         return text + (f" and tt_hash_ids (format version {self.hash_version})" if self.hash_version else "")
 
 
@@ -98,11 +104,20 @@ def check_definition(key: str, saved: Tensor, current: Tensor, folder: str | os.
     raise ValueError(f"table {table_name(key)!r} was saved with {found}, but the model has {expected}. {advice}")
 
 
+def hot_module(slots: int, packed_width: int, shape: TTShape, device: torch.device | None) -> HotRows | PackedRows:
+    if packed_width:
+        return PackedRows(slots, packed_width, shape.rows, device)
+    return HotRows(slots, shape.dim, shape.rows, device)
+
+
 class TTTable(internals.ModuleWithState):
-    """Holds `cores.<k>`, uninitialized, and with `hot_rows` also `hot`. Its collection looks up all at once."""
+    """Holds `cores.<k>`, uninitialized, and with `hot_rows` also `hot`. Its collection looks up all at once.
+
+    With a `hot_width`, the hot rows have 8 bits and that many columns.
+    """
 
     # For a table that was pickled before there were these.
-    hashed, hot_rows = False, 0
+    hashed, hot_rows, hot_width = False, 0, 0
     __jit_unused_properties__ = ("order_bytes", "hot_bytes")
 
     def __init__(
@@ -112,23 +127,26 @@ class TTTable(internals.ModuleWithState):
         order: Tensor | None = None,
         hashed: bool = False,
         hot_rows: int = 0,
+        hot_width: int = 0,
     ) -> None:
         # A subclass may also derive from a stock embedding, whose constructor would make the dense weight.
         nn.Module.__init__(self)
         self.hashed, self.hot_rows = hashed, hot_rows
+        self.hot_width = hot_width
         self.cores = nn.ParameterList(
             torch.empty(core, dtype=torch.float32, device=device) for core in shape.core_shapes
         )
         if hot_rows:
-            self.hot = HotRows(hot_rows, shape.dim, shape.rows, device)
+            self.hot: Any = hot_module(hot_rows, hot_width, shape, device)
         self.define(shape, None if order is None else order.clone())
         self.follow_parameters()
 
     def define(self, shape: TTShape, order: Tensor | None) -> None:
         # Not buffers: materializing a meta model would zero them.
         self.shape, self.order = shape, order
-        versions = ORDER_VERSION * (order is not None), HASH_VERSION * self.hashed, HOT_VERSION * bool(self.hot_rows)
-        self.definition = Definition(shape, *versions, self.hot_rows).encode()
+        hot_version = PACKED_VERSION if self.hot_width else HOT_VERSION * bool(self.hot_rows)
+        versions = ORDER_VERSION * (order is not None), HASH_VERSION * self.hashed, hot_version
+        self.definition = Definition(shape, *versions, self.hot_rows, self.hot_width).encode()
         if self.hot_rows:
             self.hot.table_rows = shape.rows
 
@@ -144,11 +162,13 @@ class TTTable(internals.ModuleWithState):
 
     @torch.no_grad()
     def keep_rows(self, ids: Tensor, values: Tensor) -> Tensor:
-        """Make the distinct `ids` the only hot ones, with these values. Returns their addends."""
+        """Make the distinct `ids` the only hot ones, with these values. Returns the addends that they get.
+
+        8-bit rows round them, cut them to their width, and take only the first 16 ids that share a bucket.
+        """
         rows = self.rows_of(ids.to(self.hot.weight.device))
         addends = values.to(rows.device, torch.float64) - chosen_rows(list(self.cores), self.shape, rows)
-        hot.fill(self.hot.weight, self.hot.parts, rows, addends)
-        return addends
+        return self.hot.keep(rows, addends)  # type: ignore[no-any-return]
 
     @torch.compiler.disable
     def drop_hot_rows(self, ids: Tensor) -> None:
@@ -160,16 +180,17 @@ class TTTable(internals.ModuleWithState):
             ids = ids.to(self.hot.weight.device)
             if self.hashed:
                 ids = hashed_ids(ids, self.shape.rows)
-            hot.drop(internals.plain(self.hot.weight), self.hot.parts, self.rows_of(ids))
+            self.hot.drop(self.rows_of(ids))
 
     @torch.no_grad()
     def rebuild(self) -> Tensor:
         """The whole table, on the device of the cores."""
         table = rebuild(list(self.cores), self.shape, self.order)
         if self.hot_rows and not table.is_meta:
-            rows, slots = self.hot.parts.held()
+            rows, addends = self.hot.held()
+            width = min(addends.shape[1], self.shape.dim)
             ids = ids_by_row(self.shape, self.order, rows.device)
-            table.index_add_(0, rows if ids is None else ids[rows], self.hot.weight[slots].float())
+            table[:, :width].index_add_(0, rows if ids is None else ids[rows], addends[:, :width])
         return table
 
     @property
@@ -178,7 +199,7 @@ class TTTable(internals.ModuleWithState):
 
     @property
     def hot_bytes(self) -> int:
-        return hot.hot_bytes(self.hot_rows, self.shape.dim)
+        return hot.hot_bytes(self.hot_rows, self.shape.dim, self.hot_width)
 
     def order_on(self, device: torch.device) -> Tensor | None:
         """The order, which follows the cores to `device` when they are first used there."""
@@ -199,7 +220,7 @@ class TTTable(internals.ModuleWithState):
             self.order.share_memory_()  # type: ignore[no-untyped-call]
 
     def list_tensors(self, lists: list[list[Tensor]]) -> None:
-        """For graphs and scripts: add to the lists of cores, hot weights, orders and hot indexes."""
+        """For graphs and scripts: add to the lists of cores, hot weights, orders, and hot indexes with their codes."""
         for core in self.cores:
             lists[0].append(core)
         last, order = lists[0][-1], self.order
@@ -207,6 +228,8 @@ class TTTable(internals.ModuleWithState):
         if hasattr(self, "hot"):
             lists[1].append(self.hot.weight)
             lists[3].append(self.hot.stored_index.to(last.device))
+            if hasattr(self.hot, "codes"):
+                lists[3].append(self.hot.codes.to(last.device))
 
     def save_state(self, state: dict[str, Any], prefix: str) -> None:
         # A copy, because distributed checkpoints are read into the tensors of a state dict.
@@ -270,7 +293,8 @@ class ModuleTables(Tables):
     def tensors(self) -> list[Tensor]:
         if not (self._has_orders or self.hot_tensors):
             return self.cores
-        return self.parameters + self.orders + [index for _, _, index in self.hot_tensors]
+        indexes = [index for _, _, index in self.hot_tensors]
+        return self.parameters + self.orders + indexes + [codes for _, codes in self._codes]
 
     @property
     def orders(self) -> list[Tensor]:
@@ -278,18 +302,18 @@ class ModuleTables(Tables):
 
     @functools.cached_property
     def each(self) -> list[Table]:  # type: ignore[override]
-        return tt_tables(self.cores, self._orders, self._layout.depths, self.hot_tensors)
+        return tt_tables(self.cores, self._orders, self._layout.depths, self.hot_tensors, self._codes)
 
     @functools.cached_property
     def hot_tensors(self) -> list[tuple[int, Tensor, Tensor]]:
         weights = internals.own_parameters(self._hot_rows)
-        indexes = map(HotRows.index_beside, self._hot_rows, weights)
+        indexes = [rows.index_beside(weight) for rows, weight in zip(self._hot_rows, weights, strict=True)]
         return list(zip(self._layout.hot_place, weights, indexes, strict=True))
 
     def training_hot_tables(self) -> list[int]:
         places = []
         for rows, (place, weight, _) in zip(self._hot_rows, self.hot_tensors, strict=True):
-            if rows.training and weight.requires_grad and self._layout.features_of[place]:
+            if rows.training and weight.requires_grad:
                 places.append(place)
         return places
 
@@ -299,6 +323,12 @@ class ModuleTables(Tables):
         for name in self._names:
             for module in self._bags[name].modules():
                 internals.wrap_members(module, wrap)
+
+    @functools.cached_property
+    def _codes(self) -> list[tuple[int, Tensor]]:
+        """Listing `hot_tensors` has brought them to the weights' device."""
+        places = self._layout.packed_place if self.hot_tensors else {}
+        return [(table, self._hot_rows[place].codes) for table, place in places.items()]
 
     @functools.cached_property
     def _hot_rows(self) -> list[Any]:

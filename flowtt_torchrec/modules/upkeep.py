@@ -7,21 +7,25 @@ looks among the living objects for those that hold it, and puts step hooks on ju
 import collections
 import functools
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.ops import hot
+from flowtt_torchrec.modules.replicas import Counting
+from flowtt_torchrec.ops import hot, packed
 from flowtt_torchrec.ops.addends import slots_of
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.living import living_optimizers
 from flowtt_torchrec.ops.lookup import Lookup
 from flowtt_torchrec.ops.member import Group
+from flowtt_torchrec.ops.peers import Peers
 from flowtt_torchrec.ops.table import Tables
 
 # A step counts at most this many of the latest batches. The bound matters for hot rows that nothing ever steps.
@@ -30,11 +34,15 @@ MAX_WAITING_BATCHES = 64
 
 @dataclass
 class _Waiting:
-    """A batch whose gradient has reached the hot rows of `tables`, which are still to be stepped."""
+    """A batch whose gradient has reached the hot rows of `tables`, which are still to be stepped.
+
+    One that `is_global` has the ids of all replicas, from `HotBackend.global_batch`.
+    """
 
     batch: Batch
     tables: set[int]
     backward_pass: int
+    is_global: bool
 
 
 class OwnOptimizerUpkeep:
@@ -47,7 +55,7 @@ class OwnOptimizerUpkeep:
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def count_at_next_step(
-        self, out: Tensor, batch: Batch, counting: Collection[int], list_tables: Callable[[], Tables]
+        self, out: Tensor, batch: Batch, counting: Counting, list_tables: Callable[[], Tables]
     ) -> None:
         """Once backward has passed through `out`, let the next step of the `counting` tables count its `batch`."""
         self._list_tables = list_tables
@@ -66,16 +74,20 @@ class OwnOptimizerUpkeep:
         self._keep_up(tables, stepped, stepped)
 
     @internals.never_compiled_alone
-    def _note_gradient(self, batch: Batch, counting: Collection[int], _grad: Tensor) -> None:
-        tables = self._list_tables()
+    def _note_gradient(self, batch: Batch, counting: Counting, _grad: Tensor) -> None:
         running = internals.backward_pass_id()
+        if counting.is_under_fsdp:
+            # Only by then has FSDP put the sharded weights back, which are those that the optimizers hold.
+            internals.after_backward(functools.partial(self._note_sharded_gradient, batch, counting, running))
+            return
+        tables = self._list_tables()
         # The batches of a gradient that was cleared before any step do not count.
         cleared = {place for place, weight, _ in tables.hot_tensors if weight.grad is None}
         for waiting in self._waiting:
             if waiting.backward_pass != running:
                 waiting.tables -= cleared
         self._drop_counted_batches()
-        self._waiting.append(_Waiting(batch, set(counting), running))
+        self._wait(tables, batch, counting, running)
 
         has_new_optimizer = False
         for slots in filter(None, (slots_of(weight) for _, weight, _ in tables.hot_tensors)):
@@ -84,6 +96,29 @@ class OwnOptimizerUpkeep:
             slots.was_stepped = False
         if has_new_optimizer:
             self._hook_optimizers(tables)
+
+    @internals.never_compiled_alone
+    def _note_sharded_gradient(self, batch: Batch, counting: Counting, running: int) -> None:
+        tables = self._list_tables()
+        weight = tables.each[counting.tables[0]].hot_weight
+        if not isinstance(weight, DTensor):
+            raise RuntimeError(
+                "under FSDP, hot rows train only with fully_shard, and only if it reshards after backward. "
+                "Use that, or give the tables no hot rows."
+            )
+        mesh = weight.device_mesh
+        group: Any = mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
+        self._wait(tables, batch, counting._replace(peers=Peers(group)), running)
+        followed = {place for optimizer in self._optimizers for place in _groups_by_table(optimizer, tables)}
+        if not followed.issuperset(counting.tables):
+            self._hook_optimizers(tables)
+
+    def _wait(self, tables: Tables, batch: Batch, counting: Counting, running: int) -> None:
+        """Replicas exchange their ids here, since DDP may step on a thread that takes no collectives."""
+        if counting.peers:
+            with torch.no_grad(), internals.without_subclasses():
+                batch = self._lookup.hot_backend(tables.device).global_batch(tables, batch, counting.peers)
+        self._waiting.append(_Waiting(batch, set(counting.tables), running, counting.peers is not None))
 
     def _hook_optimizers(self, tables: Tables) -> None:
         for optimizer in living_optimizers(self, tables.cores[0]):
@@ -113,15 +148,27 @@ class OwnOptimizerUpkeep:
     def _keep_up(self, tables: Tables, stepped: set[int], moved: set[int], skipped: Tensor | None = None) -> None:
         """The `stepped` tables are done with the waiting batches, and those that have `moved` count them."""
         with torch.no_grad(), internals.without_subclasses():
+            backend = self._lookup.hot_backend(tables.device)
+            # FSDP's working copies.
+            copies: dict[Any, packed.Rows] = {
+                weight: packed.Rows.of(tables.each[place].hot_codes, index)  # type: ignore[arg-type]
+                for place, weight, index in tables.hot_tensors
+                if place in moved and isinstance(weight, DTensor)
+            }
+            for weight, rows in copies.items():
+                rows.write(weight.full_tensor())
             for waiting in self._waiting:
                 chosen = tuple(sorted(waiting.tables & moved))
                 if chosen:
-                    self._lookup.upkeep(tables, waiting.batch, chosen, skipped)
+                    counter = backend.joined if waiting.is_global else backend.local
+                    counter.upkeep(tables, waiting.batch, chosen, skipped)
                 waiting.tables -= stepped
+            for weight, rows in copies.items():
+                weight.copy_(hot.sharded_like(weight, rows.values()))
             for place, weight, index in tables.hot_tensors:
                 if place in moved and weight.grad is not None:
                     # The job may go on accumulating into a gradient that evicted rows have a part in.
-                    weight.grad.masked_fill_(hot.stale_slots(weight, index)[:, None], 0)
+                    hot.fill_rows(weight.grad, hot.stale_slots(weight, index), 0)
         self._drop_counted_batches()
 
     def _drop_counted_batches(self) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from flowtt_torchrec.modules.sizing import require_memory
+from flowtt_torchrec.ops.hot import keys_of
 from flowtt_torchrec.tt.shape import TTShape
 
 # `best_rows` passes over a block's scores once, for the highest of each run of this many.
@@ -82,8 +83,9 @@ def _candidates(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def _with_hot_rows(rows: Tensor, hot: Any, weight: Tensor) -> Tensor:
     """An empty slot adds zeros to the first row, which spares waiting for the number of hot rows."""
-    keys = hot.stored_index[1 : 1 + hot.slots].to(rows.device)
+    keys = keys_of(hot.stored_index, hot.slots).to(rows.device)
     addends = torch.where((keys > 0)[:, None], weight.to(rows.dtype), 0.0)
+    addends = torch.nn.functional.pad(addends, (0, rows.shape[1] - addends.shape[1]))
     return rows.index_add(0, (keys - 1).clamp(min=0), addends)
 
 

@@ -21,6 +21,8 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "true_divide", "neg", "lerp", "copy"}
 _REDUCTIONS = {"mean", "sum"}
 # The in-place functions by which a hand-written update steps a parameter.
 _STEPS = {"add", "sub", "addcdiv", "addcmul"}
+# The attributes of a parameter that its pickle leaves out. A store sets the second.
+NOT_PICKLED = "slots", "held_by_store"
 
 
 @dataclass(eq=False)
@@ -30,6 +32,7 @@ class Slots:
     Attributes:
         is_live: whether `index` is a table's own, which changes in place. Any other never changes.
         is_blended: whether the addends were computed from several tensors, so that `index` may be a new one.
+        codes: the values of a table's own packed rows; else None.
         may_have_new_optimizer, was_stepped: what modules/upkeep.py needs to know about a table's own.
     """
 
@@ -37,6 +40,7 @@ class Slots:
     count: int
     is_live: bool = False
     is_blended: bool = False
+    codes: Tensor | None = None
     may_have_new_optimizer: bool = True
     was_stepped: bool = False
 
@@ -86,7 +90,7 @@ class HotWeight(Addends, nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         ordinary = nn.Parameter(internals.plain(self), self.requires_grad)
-        vars(ordinary).update({name: value for name, value in vars(self).items() if name != "slots"})
+        vars(ordinary).update({name: value for name, value in vars(self).items() if name not in NOT_PICKLED})
         return ordinary.__reduce_ex__(protocol)
 
 
@@ -115,7 +119,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
     if function.__name__ == "__set__":
         if name == "data" and args[0].data_ptr() != args[1].data_ptr():
-            _note_new_data(*args)
+            note_new_data(*args)
         return function(*args)
     if name == "stack":
         return _stack(function, args, kwargs)
@@ -148,7 +152,7 @@ def _carry(result: Any, slots: Slots | None) -> None:
         vars(result)["slots"] = slots
 
 
-def _note_new_data(target: Tensor, values: Tensor) -> None:
+def note_new_data(target: Tensor, values: Tensor) -> None:
     own = slots_of(target)
     given = slots_of(values)
     if own is not None and given is None:
@@ -232,14 +236,14 @@ def _stack(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _later(first: Slots, second: Slots) -> Slots:
     """The index that has counted more ids, or else the second. It is chosen without waiting for the device."""
     other = second.index.to(first.index.device)
-    is_first = hot.Index.of(first.index, first.count).clock > hot.Index.of(other, first.count).clock
+    is_first = hot.clock_of(first.index) > hot.clock_of(other)
     return Slots(torch.where(is_first, first.index, other), first.count, is_blended=True)
 
 
 def _arranged(values: Tensor, source: Slots, target: Slots) -> Tensor:
     """The addends `values`, which lie in the slots of `source`, in those of `target`."""
-    held = hot.Index.of(source.index, source.count).keys.to(values.device)
-    wanted = hot.Index.of(target.index, target.count).keys.to(values.device)
+    held = hot.keys_of(source.index, source.count).to(values.device)
+    wanted = hot.keys_of(target.index, target.count).to(values.device)
     ascending, by_key = held.sort()
     found = by_key[torch.searchsorted(ascending, wanted).clamp_(max=source.count - 1)]
     found = torch.where(held == wanted, torch.arange(source.count, device=values.device), found)

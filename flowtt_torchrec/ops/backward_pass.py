@@ -11,7 +11,9 @@ from torch import Tensor
 from flowtt_torchrec import internals
 from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import Batch
-from flowtt_torchrec.ops.layout import split_gradient
+from flowtt_torchrec.ops.entries import Entries
+from flowtt_torchrec.ops.hot_backend import HotBackend
+from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.table import Tables
 
 
@@ -24,6 +26,7 @@ class ForwardCall:
         linked: the indexes of those whose gradient goes through autograd.
         counted: the tables whose hot rows were in training mode.
         version: that of the store's clock, or None once `tables` are a copy that cannot change.
+        has_learned_weights: whether its per-sample weights need a gradient.
     """
 
     backend: Any
@@ -33,6 +36,7 @@ class ForwardCall:
     linked: Sequence[int]
     counted: Collection[int]
     version: int | None
+    has_learned_weights: bool
 
 
 class Found(NamedTuple):
@@ -80,7 +84,7 @@ class BackwardPass:
             return call.trained
         return call.trained & self.named.indexes
 
-    def gradient_of_lookups(self, present: Tables) -> tuple[Tensor | None, frozenset[int]]:
+    def gradient_of_lookups(self, layout: Layout, present: Tables) -> tuple[Tensor | None, frozenset[int]]:
         """The sum of the lookups' flat gradients, and the indexes of the parameters that have a part in it."""
         total = None
         indexes: frozenset[int] = frozenset()
@@ -88,11 +92,11 @@ class BackwardPass:
             if flat is None:
                 flat = call.backend.core_gradient(call.tables, batch, grad, call.grouping)
             if call.tables is not present:
-                _drop_evicted_rows(flat, call.tables, present)
+                _drop_evicted_rows(layout, flat, call.tables, present)
             trained = self.trained_by(call)
             is_alone = len(self.lookups) == 1 and not self.others
             if not is_alone and len(trained) < len(call.tables.parameters):
-                for index, part in enumerate(split_gradient(flat, call.tables.parameters)):
+                for index, part in enumerate(layout.split_gradient(flat)):
                     if index not in trained:
                         part.zero_()
             if total is None:
@@ -102,6 +106,18 @@ class BackwardPass:
                 total.add_(flat)
                 indexes = indexes if trained is indexes else indexes | trained
         return total, indexes
+
+    def entries_of_lookups(self, layout: Layout, backend: HotBackend, present: Tables) -> Entries:
+        """Those of the packed hot rows that each lookup trains, unsorted. The pass must have a lookup."""
+        parts = []
+        for call, batch, grad, _ in self.lookups:
+            entries = backend.entries(present, batch, grad)
+            is_alone = len(self.lookups) == 1 and not self.others
+            untrained = () if is_alone else layout.packed_parameters - self.trained_by(call)
+            if untrained:
+                entries = entries.without([index - len(layout.core_shapes) for index in untrained])
+            parts.append(entries)
+        return Entries.joined(parts)
 
     @contextlib.contextmanager
     def in_turn_with_other_streams(self, device: torch.device) -> Iterator[None]:
@@ -115,9 +131,11 @@ class BackwardPass:
             stream.wait_stream(torch.cuda.current_stream(device))
 
 
-def _drop_evicted_rows(flat_gradient: Tensor, earlier: Tables, present: Tables) -> None:
+def _drop_evicted_rows(layout: Layout, flat_gradient: Tensor, earlier: Tables, present: Tables) -> None:
     """The gradient was taken at the `earlier` tables, some of whose hot slots may hold other rows by now."""
-    parts = split_gradient(flat_gradient, earlier.parameters)[len(earlier.cores) :]
+    parts = layout.split_gradient(flat_gradient)[len(earlier.cores) :]
     for part, (_, _, before), (_, _, now) in zip(parts, earlier.hot_tensors, present.hot_tensors, strict=True):
+        if not len(part):
+            continue
         is_evicted = hot.Index.of(before, len(part)).keys != hot.Index.of(now, len(part)).keys
         part.masked_fill_(is_evicted[:, None], 0)

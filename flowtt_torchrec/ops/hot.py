@@ -1,8 +1,10 @@
-"""Hot rows: trainable dense addends for the rows of a TT table that were looked up most of late.
+"""Hot rows in fp32: trainable dense addends for the rows of a TT table that were looked up most of late.
 
 A row can sit only in the slots of the bucket that it hashes to. Each upkeep counts a sample of a batch, and may replace
 the least used slot of each bucket by a row that missed. Everything is integer arithmetic on hashes, so every device
 comes to the same index. csrc/common/hot.cuh and csrc/backward/upkeep.cu do the same on a GPU.
+
+ops/packed.py has the 8-bit form. The functions that take a stored index serve both forms.
 """
 
 from collections.abc import Sequence
@@ -10,7 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
+from flowtt_torchrec.ops import packed
 from flowtt_torchrec.ops.batch import hashed_ids
 from flowtt_torchrec.ops.member import Group
 
@@ -48,7 +52,10 @@ def index_words(slots: int) -> int:
     return 1 + slots + -(-(4 * slots + 4 * (buckets_of(slots) + 1) + slots) // 8)
 
 
-def hot_bytes(slots: int, dim: int) -> int:
+def hot_bytes(slots: int, dim: int, packed_width: int = 0) -> int:
+    """Those of fp32 rows of `dim` columns, or with a `packed_width` those of 8-bit rows."""
+    if packed_width:
+        return packed.packed_bytes(slots, packed_width)
     return slots and 4 * slots * dim + 8 * index_words(slots)
 
 
@@ -178,8 +185,25 @@ def drop(weight: Tensor, index: Index, rows: Tensor) -> None:
     weight.data.masked_fill_(dropped[:, None], 0)
 
 
+def is_packed(stored_index: Tensor, slots: int) -> bool:
+    return slots % packed.WAYS == 0 and len(stored_index) == packed.index_words(slots)
+
+
+def clock_of(stored_index: Tensor) -> Tensor:
+    return stored_index.data[0]
+
+
+def keys_of(stored_index: Tensor, slots: int) -> Tensor:
+    """For each slot one more than its row, or 0."""
+    if is_packed(stored_index, slots):
+        return packed.Index.of(stored_index).keys
+    return Index.of(stored_index, slots).keys
+
+
 def stale_slots(weight: Tensor, stored_index: Tensor) -> Tensor:
     """Whether each slot has been given to another row since `restart_state`."""
+    if is_packed(stored_index, len(weight)):
+        return packed.Index.of(stored_index).scales == 0
     return (Index.of(stored_index, len(weight)).flags & STALE).bool()
 
 
@@ -188,12 +212,25 @@ def starting_state(name: str, options: dict[str, Any]) -> Any:
     return options.get({"sum": "initial_accumulator_value", "step_size": "lr"}.get(name, ""), 0)
 
 
+def fill_rows(values: Tensor, chosen: Tensor, value: float) -> None:
+    """Set the `chosen` rows of `values`, which FSDP may have sharded."""
+    by_row = chosen.view(-1, *[1] * (values.dim() - 1)).to(values.device)
+    values.masked_fill_(sharded_like(values, by_row), value)
+
+
+def sharded_like(model: Tensor, whole: Tensor) -> Tensor:
+    """`whole`, which every rank has, with the placement of `model` if that is a `DTensor`."""
+    if not isinstance(model, DTensor):
+        return whole
+    return distribute_tensor(whole, model.device_mesh, model.placements, src_data_rank=None)
+
+
 def restart_state(weight: Tensor, stored_index: Tensor, groups: Sequence[Group]) -> None:
     """See to it that the optimizers of `groups` step no row with the state of the row whose slot it took."""
     stale = stale_slots(weight, stored_index)
     for group in groups:
         for name, value in group.optimizer.state.get(weight, {}).items():
             if isinstance(value, Tensor) and value.shape[:1] == stale.shape:
-                by_row = stale.view(-1, *[1] * (value.dim() - 1))
-                value.masked_fill_(by_row.to(value.device), starting_state(name, group.options))
-    Index.of(stored_index, len(weight)).flags.zero_()
+                fill_rows(value, stale, starting_state(name, group.options))
+    if not is_packed(stored_index, len(weight)):
+        Index.of(stored_index, len(weight)).flags.zero_()

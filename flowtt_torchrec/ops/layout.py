@@ -56,6 +56,8 @@ class Layout:
     A pooled output has a row for each sample, with the features side by side. That of `sequences` has a row for each
     id, at the id's position, so each key must have exactly one feature. Its rows are whole, with the padding of `q`,
     and the caller cuts out each feature's columns.
+
+    `hot_widths` has the width of each table's packed hot rows, or 0. Those have no part in the flat gradient.
     """
 
     def __init__(
@@ -65,10 +67,13 @@ class Layout:
         features: Sequence[Feature],
         sequences: bool = False,
         hot_rows: Sequence[int] = (),
+        hot_widths: Sequence[int] = (),
     ) -> None:
         self.hot_rows = tuple(hot_rows) or (0,) * len(shapes)
         # The place of each table that has hot rows among those that do.
         self.hot_place = dict(zip(itertools.compress(itertools.count(), self.hot_rows), itertools.count()))
+        self.hot_widths = tuple(hot_widths) or (0,) * len(shapes)
+        self.packed_place = {table: place for table, place in self.hot_place.items() if self.hot_widths[table]}
         self.sequences, self._given = sequences, features
         self.names = tuple(names)
         self.shapes = tuple(shapes)
@@ -91,12 +96,26 @@ class Layout:
             widest = max((math.prod(each.q) if isinstance(each, TTShape) else each.dim for each in shapes), default=0)
             self.width = widest + -widest % ALIGNMENT
         self.core_shapes = [core for shape in self.tt_shapes.values() for core in shape.core_shapes]
-        hot_shapes = [(self.hot_rows[table], shapes[table].dim) for table in self.hot_place]
-        *self.gradient_offsets, self.gradient_size = gradient_offsets([*self.core_shapes, *hot_shapes])
+        hot_shapes = [(0, 0) if self.hot_widths[table] else self.hot_shape(table) for table in self.hot_place]
+        self._gradient_shapes = [*self.core_shapes, *hot_shapes]
+        *self.gradient_offsets, self.gradient_size = gradient_offsets(self._gradient_shapes)
         # The table of each core, and then that of each hot weight.
         self.parameter_tables = [table for table, shape in self.tt_shapes.items() for _ in shape.p]
         self.parameter_tables += self.hot_place
         self.outer_gradient_size = self.gradient_offsets[1] if self.core_shapes else 0
+        self.packed_parameters = frozenset(map(self.hot_parameter, self.packed_place))
+
+    def hot_shape(self, table: int) -> tuple[int, int]:
+        return self.hot_rows[table], self.hot_widths[table] or self.shapes[table].dim
+
+    def hot_parameter(self, table: int) -> int:
+        """The index of its hot weight in `Tables.parameters`."""
+        return len(self.core_shapes) + self.hot_place[table]
+
+    def split_gradient(self, flat: Tensor) -> list[Tensor]:
+        """Views of a flat gradient, one for each parameter. That of a packed weight is empty."""
+        each = zip(self.gradient_offsets, self._gradient_shapes, strict=True)
+        return [flat[at : at + math.prod(shape)].view(shape) for at, shape in each]
 
     def features_in(self, tables: Iterable[int]) -> list[PlacedFeature]:
         """The features that read `tables`, table by table."""
@@ -108,7 +127,14 @@ class Layout:
     def reduced(self) -> "Layout":
         """The same lookup from three cores for each table."""
         shapes = [shape.reduced if isinstance(shape, TTShape) else shape for shape in self.shapes]
-        return Layout(self.names, shapes, self._given, self.sequences, self.hot_rows)
+        return Layout(self.names, shapes, self._given, self.sequences, self.hot_rows, self.hot_widths)
+
+    def without_cores(self, pooled: Sequence[Feature] | None = None) -> "Layout":
+        """For work on the hot rows alone: the same features, or else the `pooled` ones."""
+        shapes = [DenseShape(shape.rows, shape.dim) for shape in self.shapes]
+        if pooled is None:
+            return Layout(self.names, shapes, self._given, self.sequences, self.hot_rows, self.hot_widths)
+        return Layout(self.names, shapes, pooled, False, self.hot_rows, self.hot_widths)
 
 
 def _part(table: str, part: range | None, size: int) -> range:
@@ -135,9 +161,3 @@ def gradient_offsets(shapes: Sequence[Sequence[int]]) -> list[int]:
         size = math.prod(shapes[index])
         offsets[index], end = end, end + size + -size % ALIGNMENT
     return [*offsets, end]
-
-
-def split_gradient(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Views of a flat gradient, one per parameter."""
-    offsets = gradient_offsets([each.shape for each in parameters])
-    return [flat[at : at + each.numel()].view(each.shape) for at, each in zip(offsets, parameters, strict=False)]

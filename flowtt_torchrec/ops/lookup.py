@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import json
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,7 +16,8 @@ from flowtt_torchrec.ops.batch import FORGIVING, ON_BAD_ID, Batch, ImmediateRepo
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.decay import OwnOptimizerDecay
-from flowtt_torchrec.ops.layout import Feature, Layout, split_gradient
+from flowtt_torchrec.ops.hot_backend import HotBackend
+from flowtt_torchrec.ops.layout import Feature, Layout
 from flowtt_torchrec.ops.reduced import ReducedBackend
 from flowtt_torchrec.ops.table import Tables, tt_tables
 from flowtt_torchrec.ops.torch_backend import TorchBackend
@@ -31,17 +33,11 @@ class Backend(Protocol):
     def group(self, tables: Tables, batch: Batch) -> Any:
         """Start grouping the ids for a later `forward`, and return that; or None, where it would gain nothing."""
 
-    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...], skipped: Tensor | None = None) -> None:
-        """Count the batch for the hot rows of the `chosen` tables, and admit and evict rows.
-
-        `skipped` is int32, with an entry for each table. A table whose entry is nonzero is left as it is.
-        """
-
     def forward(self, tables: Tables, batch: Batch, trains: bool, grouping: Any = None) -> tuple[Tensor, Any]:
         """The output, and if it `trains`, the grouping of the ids for the gradients to reuse."""
 
     def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:
-        """The flat gradient of all parameters. `grouping` comes from `forward`, or is None."""
+        """The flat gradient, which leaves out packed hot rows. `grouping` comes from `forward`, or is None."""
 
     def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:
         """The gradient of the per-sample weights."""
@@ -83,20 +79,22 @@ class Lookup:
         allow_tf32: bool = False,
         sequences: bool = False,
         hot_rows: Sequence[int] = (),
+        hot_widths: Sequence[int] = (),
     ) -> None:
         if on_bad_id not in ON_BAD_ID + FORGIVING:
             raise ValueError(f"on_bad_id must be one of {ON_BAD_ID}, got {on_bad_id!r}")
         if workspace_bytes < MIN_WORKSPACE_BYTES:
             raise ValueError(f"workspace_bytes must be at least {MIN_WORKSPACE_BYTES}, got {workspace_bytes}")
-        self.layout = Layout(names, shapes, features, sequences, hot_rows)
+        self.layout = Layout(names, shapes, features, sequences, hot_rows, hot_widths)
         self.options = (on_bad_id, int(workspace_bytes))
         self.backends: dict[torch.device, Backend] = {}
         self.decay = OwnOptimizerDecay()
+        self._hot_backends: dict[torch.device, HotBackend] = {}
         self._counted_keys: tuple[tuple[int, ...], int] = (), 0
         # Everything above as text, because an operator cannot take Python objects.
         listed = ([dataclasses.astuple(item) for item in items] for items in (shapes, features))
         self.spec = json.dumps(
-            [names, *listed, (*self.options, bool(allow_tf32), sequences, hot_rows)],
+            [names, *listed, (*self.options, bool(allow_tf32), sequences, hot_rows, hot_widths)],
             default=lambda part: [part.start, part.stop],
         )
 
@@ -111,15 +109,24 @@ class Lookup:
             out, grouping = backend.forward(tables, batch, trains)
         if not trains:
             return out
-        return _LookupFunction.apply([out], (backend, tables, grouping), batch, batch.weights, *tables.parameters)
+        return _LookupFunction.apply([out], (self, backend, tables, grouping), batch, batch.weights, *tables.parameters)
 
     def group(self, tables: Tables, batch: Batch) -> Any:
         """Start grouping the ids of a later call, so that the device has work meanwhile."""
         return self.backend_for(tables, batch).group(tables, batch)
 
-    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...], skipped: Tensor | None = None) -> None:
-        """After a step from `batch`: let it decide which rows of the `chosen` tables, which have features, are hot."""
-        self.backend_for(tables, batch).upkeep(tables, batch, chosen, skipped)
+    def hot_backend(self, device: torch.device) -> HotBackend:
+        if device not in self._hot_backends:
+            self._hot_backends[device] = HotBackend(self.layout, device)
+        return self._hot_backends[device]
+
+    def packed_gradients(self, tables: Tables, batch: Batch, grad: Tensor, indexes: Iterable[int]) -> dict[int, Tensor]:
+        """The dense gradients of the packed weights among the parameters at `indexes`, by index."""
+        wanted = self.layout.packed_parameters.intersection(indexes)
+        if not wanted:
+            return {}
+        backend = self.hot_backend(tables.device)
+        return backend.dense_gradients(tables, backend.entries(tables, batch, grad).sorted(), sorted(wanted))
 
     def backend_for(self, tables: Tables, batch: Batch) -> Backend:
         """Check `batch`, and return the backend for the device of `tables`."""
@@ -182,14 +189,17 @@ class _LookupFunction(torch.autograd.Function):
     def forward(
         ctx: Any,
         out: list[Tensor],
-        call: tuple[Backend, Tables, Any],
+        call: tuple[Lookup, Backend, Tables, Any],
         batch: Batch,
         weights: Tensor | None,
         *parameters: Tensor,
     ) -> Tensor:
-        ctx.backend, ctx.tables, ctx.grouping = call
+        ctx.lookup, ctx.backend, ctx.tables, ctx.grouping = call
         ctx.form = batch.size, batch.keys
-        ctx.save_for_backward(batch.ids, batch.offsets, weights, *parameters)
+        # A hook on saved tensors would unpack a packed weight, whose values no gradient of a parameter needs.
+        packed = ctx.lookup.layout.packed_parameters
+        saved = [None if index in packed else each for index, each in enumerate(parameters)] if packed else parameters
+        ctx.save_for_backward(batch.ids, batch.offsets, weights, *saved)
         return out[0]
 
     @staticmethod
@@ -199,29 +209,51 @@ class _LookupFunction(torch.autograd.Function):
             return torch.autograd.function.once_differentiable(_LookupFunction.backward)(ctx, grad)  # type: ignore[no-any-return]
         ids, offsets, weights, *parameters = ctx.saved_tensors
         tables = ctx.tables
+        for index in ctx.lookup.layout.packed_parameters:
+            parameters[index] = tables.parameters[index]
         if any(saved is not held for saved, held in zip(parameters, tables.parameters, strict=True)):
             # A hook on saved tensors, as under checkpointing or offloading, has given back other ones.
             tables = tables.with_parameters(parameters)
         arguments = tables, Batch(ids, offsets, weights, *ctx.form), grad, ctx.grouping
         ctx.grouping = None
         d_weights = None
-        d_parameters: Sequence[Tensor | None] = [None] * len(parameters)
+        d_parameters: list[Any] = [None] * len(parameters)
         with internals.without_subclasses():
             if ctx.needs_input_grad[3]:
                 d_weights = ctx.backend.weight_gradient(*arguments)
             if any(ctx.needs_input_grad[4:]):
-                d_parameters = split_gradient(ctx.backend.core_gradient(*arguments), parameters)
+                d_parameters = ctx.lookup.layout.split_gradient(ctx.backend.core_gradient(*arguments))
+                packed = ctx.lookup.layout.packed_parameters
+                wanted = [index for index in packed if ctx.needs_input_grad[4 + index]]
+                dense = ctx.lookup.packed_gradients(*arguments[:3], wanted)
+                for index in packed:
+                    d_parameters[index] = dense.get(index)
         return None, None, None, d_weights, *d_parameters
 
 
 def _tables(parameters: list[Tensor], indexes: list[Tensor], spec: str) -> Tables:
-    """`indexes` has each table's order, empty in place of None, or one empty order for all; then the hot rows'."""
+    """`indexes` has each table's order, empty in place of None, or one empty order for all.
+
+    Each hot index follows, and after a packed one its codes.
+    """
     layout = _layout_of(spec)
-    cores, orders = len(layout.core_shapes), len(indexes) - len(layout.hot_place)
+    cores = len(layout.core_shapes)
+    orders = len(indexes) - len(layout.hot_place) - len(layout.packed_place)
     listed = [order if order.numel() else None for order in indexes[:orders]]
     listed = listed if any(order is not None for order in listed) else []
-    hots = zip(layout.hot_place, parameters[cores:], indexes[orders:], strict=True)
-    return Tables(tt_tables(parameters[:cores], listed, layout.depths, hots), parameters[0].device)
+    rest = iter(indexes[orders:])
+    hots = []
+    codes = []
+    for table, weight in zip(layout.hot_place, parameters[cores:], strict=True):
+        hots.append((table, weight, next(rest)))
+        if table in layout.packed_place:
+            codes.append((table, next(rest)))
+    return Tables(tt_tables(parameters[:cores], listed, layout.depths, hots, codes), parameters[0].device)
+
+
+def _graph_gradient_sizes(layout: Layout) -> list[int]:
+    """A graph's gradient is the flat one, and then that of each packed weight."""
+    return [layout.gradient_size, *(math.prod(layout.hot_shape(table)) for table in layout.packed_place)]
 
 
 # Graphs and scripts hold this operator, with `Lookup.spec` as its last argument.
@@ -258,7 +290,11 @@ def _lookup_backward(
     lookup = _lookup_of_model(parameters[0], spec)
     lookup.decay.follow_optimizers(tables)
     backend = lookup.backend_for(tables, batch)
-    return (backend.weight_gradient if of_weights else backend.core_gradient)(tables, batch, grad, None)
+    if of_weights:
+        return backend.weight_gradient(tables, batch, grad, None)
+    flat = backend.core_gradient(tables, batch, grad, None)
+    packed = lookup.packed_gradients(tables, batch, grad, lookup.layout.packed_parameters)
+    return torch.cat([flat, *map(torch.flatten, packed.values())]) if packed else flat
 
 
 @_lookup.register_fake
@@ -281,7 +317,7 @@ def _(
     indexes: Any,
     spec: str,
 ) -> Tensor:
-    return grad.new_empty(ids.shape if of_weights else (_layout_of(spec).gradient_size,))
+    return grad.new_empty(ids.shape if of_weights else (sum(_graph_gradient_sizes(_layout_of(spec))),))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -293,7 +329,11 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     ids, offsets, weights, *parameters = ctx.saved_tensors
     arguments = (parameters, ids, offsets, weights, ctx.size, ctx.keys, ctx.indexes, ctx.spec)
     d_weights = _lookup_backward(grad, True, *arguments) if ctx.needs_input_grad[3] else None
-    d_parameters = split_gradient(_lookup_backward(grad, False, *arguments), parameters)
+    layout = _layout_of(ctx.spec)
+    flat, *packed = _lookup_backward(grad, False, *arguments).split(_graph_gradient_sizes(layout))
+    d_parameters = layout.split_gradient(flat)
+    for table, gradient in zip(layout.packed_place, packed, strict=True):
+        d_parameters[layout.hot_parameter(table)] = gradient.view(layout.hot_shape(table))
     return d_parameters, None, None, d_weights, None, None, [None] * len(ctx.indexes), None
 
 

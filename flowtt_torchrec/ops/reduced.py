@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.ops.batch import Batch
-from flowtt_torchrec.ops.layout import Layout, split_gradient
+from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.tt.reduction import gradients_from_three, to_three
 from flowtt_torchrec.tt.shape import NUM_CORES
@@ -19,31 +19,29 @@ class ReducedBackend:
     """Wraps `create(layout, tables)` for the reduced ones."""
 
     def __init__(self, layout: Layout, tables: Tables, create: Callable[[Layout, Tables], Any]) -> None:
-        self._gradient_size = layout.gradient_size
+        self._layout = layout
+        self._reduced_layout = layout.reduced()
         self._other_depths = [place for place, depth in enumerate(layout.depths) if depth != NUM_CORES]
         # A derived core stays at one address, which spares describing it to the kernels in every call. It belongs to
         # the storage of the first core that it is derived from, so that two models never share one.
         self._derived: weakref.WeakKeyDictionary[Any, dict[tuple[int, int], Tensor]] = weakref.WeakKeyDictionary()
         self._of_staying: weakref.WeakKeyDictionary[Tables, Tables] = weakref.WeakKeyDictionary()
-        self._inner = create(layout.reduced(), self._reduce(tables))
+        self._inner = create(self._reduced_layout, self._reduce(tables))
 
     def group(self, tables: Tables, batch: Batch) -> None:
         """Grouping ahead would write the derived cores on another stream."""
-
-    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...], skipped: Tensor | None = None) -> None:
-        self._inner.upkeep(self._reduce(tables), batch, chosen, skipped)
 
     def forward(self, tables: Tables, batch: Batch, trains: bool, grouping: None = None) -> tuple[Tensor, Any]:
         return self._inner.forward(self._reduce(tables), batch, trains)  # type: ignore[no-any-return]
 
     def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:
         reduced = self._reduce(tables)
-        found = split_gradient(self._inner.core_gradient(reduced, batch, grad, grouping), reduced.parameters)
+        found = self._reduced_layout.split_gradient(self._inner.core_gradient(reduced, batch, grad, grouping))
         parts = []
         for place, table in enumerate(tables.each):
             parts += gradients_from_three(table.cores, found[NUM_CORES * place : NUM_CORES * (place + 1)])
-        flat = grad.new_zeros(self._gradient_size)
-        internals.copy_all(split_gradient(flat, tables.parameters), parts + found[len(reduced.cores) :])
+        flat = grad.new_zeros(self._layout.gradient_size)
+        internals.copy_all(self._layout.split_gradient(flat), parts + found[len(reduced.cores) :])
         return flat
 
     def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: Any) -> Tensor:

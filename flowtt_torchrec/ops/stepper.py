@@ -11,6 +11,7 @@ from flowtt_torchrec import internals
 from flowtt_torchrec.ops.backward_pass import BackwardPass
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.lookup import Lookup
+from flowtt_torchrec.ops.peers import Peers
 from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.ops.update import Update, members_of
 
@@ -22,11 +23,13 @@ class Sharing(NamedTuple):
         reduce: combines the flat gradients of the ranks that hold the same cores, in place; None for one rank.
         shares: for each parameter, what scales a gradient that did not come from a lookup, before `reduce`.
         on_new_optimizer: is called with a parameter that the job seems to be giving to an optimizer.
+        peers: the ranks that look up replicas of the same hot rows, or None.
     """
 
     reduce: Callable[[Tensor], None] | None
     shares: Sequence[float]
     on_new_optimizer: Callable[[Tensor], None] | None = None
+    peers: Peers | None = None
 
 
 class Stepper:
@@ -52,6 +55,7 @@ class Stepper:
         self._parameters = parameters
         self._optimizers = optimizers
         self._sharing = sharing
+        self._peers = sharing.peers if sharing else None
         self._clock = clock
         self._stepped: frozenset[int] | None = None
         self.is_delivering = False
@@ -101,7 +105,7 @@ class Stepper:
         for call, batch, _, _ in running.lookups:
             chosen = update.moving_hot_tables(call.counted)
             if chosen:
-                self._lookup.upkeep(tables, batch, chosen, update.skipped)
+                self._lookup.hot_backend(tables.device).upkeep(tables, batch, chosen, update.skipped, self._peers)
                 has_counted = True
         if has_counted:
             update.restart_state()
@@ -140,36 +144,63 @@ class Stepper:
         if update.kernels is None or not update.suits_backward_kernel or self._unstepped:
             return None
         update.kernels.prepare()
-        outer = backend.step_used_parts(tables, batch, grad, call.grouping, update.kernels.rates, update.skipped)
+        row_rules = update.packed.records if update.packed else None
+        rates = *update.kernels.rates, row_rules.address if row_rules else 0
+        outer = backend.step_used_parts(tables, batch, grad, call.grouping, rates, update.skipped)
         update.kernels.update_outer_cores(outer)
+        if row_rules:
+            row_rules.count_step(update.skipped)
         return update
 
     def _step_from_flat_gradient(self, running: BackwardPass, tables: Tables, hooked: Collection[int]) -> Update:
-        gradient, trained = running.gradient_of_lookups(tables)
+        layout = self._lookup.layout
+        gradient, trained = running.gradient_of_lookups(layout, tables)
         if gradient is None:
-            gradient = tables.cores[0].new_zeros(self._lookup.layout.gradient_size)
+            gradient = tables.cores[0].new_zeros(layout.gradient_size)
+        backend = self._lookup.hot_backend(tables.device) if layout.packed_parameters else None
+        entries = None
+        if backend and not layout.packed_parameters.isdisjoint(trained):
+            entries = running.entries_of_lookups(layout, backend, tables)
+        # The gradients of the packed weights that need a dense one, by index.
+        dense = {}
         for index in running.others:
             parameter = self._parameters[index]
             share = self._sharing.shares[index] if self._sharing else 1
-            self._part(gradient, index).add_(parameter.grad, alpha=share)  # type: ignore[arg-type]
+            assert parameter.grad is not None
+            if index in layout.packed_parameters:
+                dense[index] = parameter.grad * share
+            else:
+                self._part(gradient, index).add_(parameter.grad, alpha=share)
             parameter.grad = None
         if running.others:
             trained |= running.others
-        if self._sharing and self._sharing.reduce:
-            self._sharing.reduce(gradient)
         update = self._begin(tables, trained)
+        delivered = trained.intersection(hooked) if self._sharing else frozenset()
+        wanted = layout.packed_parameters & update.needs_dense_gradient.union(dense, delivered, self._unstepped)
+        if backend and entries and wanted:
+            for index, part in backend.dense_gradients(tables, entries.sorted(), wanted).items():
+                dense[index] = part.add_(dense[index]) if index in dense else part
+        if self._sharing and self._sharing.reduce:
+            for each in gradient, *map(dense.get, sorted(dense)):
+                self._sharing.reduce(each)  # type: ignore[arg-type]
         if self._sharing:
-            self._deliver(gradient, trained.intersection(hooked))
+            self._deliver(gradient, dense, delivered)
         update.apply(gradient)
+        if dense:
+            update.apply_to_packed(dense)
+        if backend and entries and update.packed:
+            entries = entries.of_all(self._peers) if self._peers else entries
+            left_out = [layout.parameter_tables[index] for index in dense]
+            update.packed.apply(backend, tables, entries.sorted(), update.skipped, left_out)
         return update
 
-    def _deliver(self, gradient: Tensor, hooked: frozenset[int]) -> None:
+    def _deliver(self, gradient: Tensor, dense: dict[int, Tensor], hooked: frozenset[int]) -> None:
         """Do for sharded cores what autograd does for others: run hooks, and fill the `.grad` of unstepped ones."""
         self.is_delivering = True
         try:
             for index in sorted(hooked | self._unstepped):
                 parameter = self._parameters[index]
-                part = self._part(gradient, index)
+                part = dense[index] if index in dense else self._part(gradient, index)
                 if index in hooked:
                     parameter.backward(part.clone())
                 elif parameter.grad is None:

@@ -11,7 +11,7 @@ A step looks at no table. Instead everything that a step relies on reports its c
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from operator import is_
 from typing import Any
 
@@ -23,7 +23,6 @@ from flowtt_torchrec import internals
 from flowtt_torchrec.ops import stored
 from flowtt_torchrec.ops.backward_pass import BackwardPass, ForwardCall, Found, Named
 from flowtt_torchrec.ops.batch import Batch
-from flowtt_torchrec.ops.layout import split_gradient
 from flowtt_torchrec.ops.lookup import Lookup
 from flowtt_torchrec.ops.stepper import Sharing, Stepper
 from flowtt_torchrec.ops.table import Tables
@@ -71,7 +70,7 @@ class Store:
         self._trained: frozenset[int] = frozenset()
         self._hooked: list[int] = []
         self._linked: list[int] = []
-        self._counted: Collection[int] = ()
+        self._counted: tuple[int, ...] = ()
         self.unstepped_hot_tables: list[int] = []
 
         self._used: set[int] = set()
@@ -159,10 +158,11 @@ class Store:
         if trained != self._trained:
             self._trained = trained
         layout = self.lookup.layout
-        self._counted = tuple(listed.training_hot_tables())
-        hot_weights = {table: len(layout.core_shapes) + place for table, place in layout.hot_place.items()}
+        # A rank with no shard of a table still counts the other ranks' ids.
+        has_peers = bool(self._sharing and self._sharing.peers)
+        self._counted = tuple(table for table in listed.training_hot_tables() if has_peers or layout.features_of[table])
         self.unstepped_hot_tables = [
-            table for table in self._counted if hot_weights[table] not in self._stepper.stepped
+            table for table in self._counted if layout.hot_parameter(table) not in self._stepper.stepped
         ]
         listed.watch(weak_listener(self.outdate))
         self._followed_changes = self.changes
@@ -198,7 +198,8 @@ class Store:
         if not trains:
             return out
         version = internals.version_of(self.clock)
-        call = ForwardCall(backend, tables, grouping, self._trained, self._linked, self._counted, version)
+        learns = batch.weights is not None and batch.weights.requires_grad
+        call = ForwardCall(backend, tables, grouping, self._trained, self._linked, self._counted, version, learns)
         self._open.add(call)
         placeholder = self._from_host
         if placeholder.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -299,10 +300,18 @@ class Store:
                 call.grouping = None
 
     def _return_gradients(self, running: BackwardPass, named: Named) -> None:
-        gradient, indexes = running.gradient_of_lookups(self.tables)
-        if gradient is not None:
-            parts = split_gradient(gradient, self.tables.parameters)
-            named.gradients.update({index: parts[index] for index in indexes})
+        layout = self.lookup.layout
+        tables = self.tables
+        gradient, indexes = running.gradient_of_lookups(layout, tables)
+        if gradient is None:
+            return
+        parts = layout.split_gradient(gradient)
+        named.gradients.update({index: parts[index] for index in indexes})
+        packed = indexes & layout.packed_parameters
+        if packed:
+            backend = self.lookup.hot_backend(tables.device)
+            entries = running.entries_of_lookups(layout, backend, tables).sorted()
+            named.gradients.update(backend.dense_gradients(tables, entries, packed))
 
     def _step(self, running: BackwardPass) -> None:
         self._copy_tables_for_open_calls()
@@ -318,7 +327,9 @@ class Store:
             return
         version = internals.version_of(self.clock)
         calls = [call for call in self._open if call.version == version]
-        copy = self.tables.copy() if calls else self.tables
+        if not calls:
+            return
+        copy = self.tables.copy(with_packed_rows=any(call.has_learned_weights for call in calls))
         for call in calls:
             call.tables = copy
             call.version = None
@@ -359,8 +370,9 @@ class _StoredLookup(torch.autograd.Function):
         d_linked = []
         if call.linked:
             flat = call.backend.core_gradient(*arguments)
-            parts = split_gradient(flat, call.tables.parameters)
-            d_linked = [parts[index].clone() for index in call.linked]
+            parts = store.lookup.layout.split_gradient(flat)
+            packed = store.lookup.packed_gradients(store.tables, batch, grad, call.linked)
+            d_linked = [packed[index] if index in packed else parts[index].clone() for index in call.linked]
         placeholder, _ = ctx.next_functions[-1 - len(call.linked)]
         if internals.backward_reaches(placeholder):
             store.receive(Found(call, batch, grad, flat))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.ops import addends
+from flowtt_torchrec.ops import addends, packed_weight
 
 _HOLD = "held_by_store"
 _ALIASING = "detach", "T", "mT"
@@ -41,7 +41,12 @@ class _Hold(NamedTuple):
 def hold(parameter: Tensor, store: Owner, index: int) -> None:
     """Make `parameter` report to `store`. It stays the same object, with the same memory."""
     vars(parameter)[_HOLD] = _Hold(weakref.ref(store), index, type(parameter))
-    parameter.__class__ = StoredHotWeight if isinstance(parameter, addends.HotWeight) else StoredParameter
+    if isinstance(parameter, packed_weight.PackedWeight):
+        parameter.__class__ = StoredPackedWeight
+    elif isinstance(parameter, addends.HotWeight):
+        parameter.__class__ = StoredHotWeight
+    else:
+        parameter.__class__ = StoredParameter
 
 
 def release(parameters: Sequence[Tensor]) -> None:
@@ -66,13 +71,16 @@ def store_of(parameter: Tensor) -> Any:
 class StoredParameter(nn.Parameter):
     """An ordinary leaf of autograd, whose every use through PyTorch passes `__torch_function__`."""
 
-    # `Addends` leaves a call with both kinds of tensor to this class.
+    # `Addends` and `PackedValues` leave a call with both kinds of tensor to this class.
     takes_calls_of_addends = True
+    reports_to_store = True
 
     @classmethod
     @internals.never_compiled_alone
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling() and StoredPackedWeight in types:
+            return packed_weight.call_while_compiling(function, args, kwargs)
         with internals.without_subclasses():
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
@@ -81,7 +89,7 @@ class StoredParameter(nn.Parameter):
             if function is torch.autograd.grad:
                 return _grad(*args, **kwargs)
             has_addends = any(issubclass(kind, addends.Addends) for kind in types)
-            return _report(addends.call if has_addends else _call, function, args, kwargs)
+            return _report(packed_weight.call if has_addends else _call, function, args, kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         store = store_of(self)
@@ -94,7 +102,7 @@ class StoredParameter(nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         ordinary = nn.Parameter(internals.plain(self), self.requires_grad)
-        vars(ordinary).update({name: value for name, value in vars(self).items() if name not in (_HOLD, "slots")})
+        vars(ordinary).update({name: value for name, value in vars(self).items() if name not in addends.NOT_PICKLED})
         return ordinary.__reduce_ex__(protocol)
 
 
@@ -102,7 +110,15 @@ class StoredHotWeight(StoredParameter, addends.HotWeight):
     """A hot weight that a store holds."""
 
 
+class StoredPackedWeight(StoredParameter, packed_weight.PackedWeight):
+    """The weight of packed hot rows that a store holds."""
+
+    __deepcopy__ = packed_weight.PackedWeight.__deepcopy__  # type: ignore[assignment]
+    __reduce_ex__ = packed_weight.PackedWeight.__reduce_ex__  # type: ignore[assignment]
+
+
 internals.allow_foreach(StoredParameter)
+internals.allow_foreach(StoredPackedWeight)
 internals.allow_foreach(StoredHotWeight)
 
 
@@ -114,7 +130,7 @@ def _stored_among(values: Sequence[Any]) -> Iterator[StoredParameter]:
     for value in values:
         if isinstance(value, list | tuple):
             yield from _stored_among(value)
-        elif type(value) in (StoredParameter, StoredHotWeight) and store_of(value) is not None:
+        elif isinstance(value, StoredParameter) and store_of(value) is not None:
             yield value
 
 

@@ -23,7 +23,8 @@ class Table(NamedTuple):
         order: int32, the cores' row for each id.
         rows: uncompressed rows: those that `cells` lists, or without cores the whole table.
         cells: the index that says which ids have one of `rows`, from `build_index`.
-        hot_weight, hot_index: addends to some rows of the cores, and the `hot.Index` that says which.
+        hot_weight, hot_index: addends to some rows of the cores, and the index that says which.
+        hot_codes: the int8 values of packed hot rows. `hot_weight` then stands for them, unless they are frozen.
     """
 
     cores: Sequence[Tensor] = ()
@@ -32,6 +33,7 @@ class Table(NamedTuple):
     cells: Tensor | None = None
     hot_weight: Tensor | None = None
     hot_index: Tensor | None = None
+    hot_codes: Tensor | None = None
 
     @property
     def is_present(self) -> bool:
@@ -93,12 +95,15 @@ class Tables:
             each.append(Table([convert(core) for core in cores], *converted))
         return Tables(each, self.device, stays=stays)
 
-    def copy(self) -> "Tables":
-        """The same tables with a copy of all that a step changes."""
-        copies = self.with_parameters([parameter.clone() for parameter in self.parameters])
-        each = list(copies.each)
-        for place, _, index in self.hot_tensors:
-            each[place] = each[place]._replace(hot_index=index.clone())
+    def copy(self, with_packed_rows: bool) -> "Tables":
+        """The same tables with a copy of what a step changes. Only per-sample weights' gradients read packed rows."""
+        each = []
+        for table in self.each:
+            names = ["hot_weight", "hot_index"]
+            if table.hot_codes is not None:
+                names = ["hot_codes", "hot_index"] if with_packed_rows else []
+            copies = {name: getattr(table, name).clone() for name in names if getattr(table, name) is not None}
+            each.append(table._replace(cores=[core.clone() for core in table.cores], **copies))
         return Tables(each, self.device, stays=True)
 
     def training_hot_tables(self) -> list[int]:
@@ -114,16 +119,20 @@ def tt_tables(
     orders: Sequence[Tensor | None] = (),
     depths: Sequence[int] = (),
     hots: Iterable[tuple[int, Tensor, Tensor]] = (),
+    codes: Iterable[tuple[int, Tensor]] = (),
 ) -> list[Table]:
     """The tables that have `depths` of `cores` each, or three.
 
-    `orders` is empty, or has an entry for each. `hots` has the place, weight and index of those with hot rows.
+    `orders` is empty, or has an entry for each. `hots` has the place, weight and index of those with hot rows, and
+    `codes` the place and the codes of those whose hot rows are packed.
     """
     ends = itertools.accumulate(depths or [NUM_CORES] * (len(cores) // NUM_CORES), initial=0)
     parts = [cores[start:end] for start, end in itertools.pairwise(ends)]
     tables = list(map(Table, parts, orders or itertools.repeat(None)))
     for place, weight, index in hots:
         tables[place] = tables[place]._replace(hot_weight=weight, hot_index=index)
+    for place, own in codes:
+        tables[place] = tables[place]._replace(hot_codes=own)
     return tables
 
 

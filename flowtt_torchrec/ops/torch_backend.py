@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from flowtt_torchrec.ops import hot
+from flowtt_torchrec.ops import hot, packed
 from flowtt_torchrec.ops.batch import (
     BAD_OFFSETS,
     Batch,
@@ -27,7 +27,7 @@ from flowtt_torchrec.ops.batch import (
     hashed_ids,
     with_sound_offsets,
 )
-from flowtt_torchrec.ops.layout import Layout, PlacedFeature, split_gradient
+from flowtt_torchrec.ops.layout import Layout, PlacedFeature
 from flowtt_torchrec.ops.table import Table, Tables, cached_slots
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
@@ -164,10 +164,12 @@ class _UniqueRows:
 
     def find_hot(self, table: Table, slots: slice) -> tuple[Tensor, Tensor]:
         """The places among `slots` of the rows that are hot at present, and their hot slots."""
-        assert table.hot_weight is not None
         assert table.hot_index is not None
         (p1, p2, p3), keys = self.shape.p, self._keys[slots]
         rows = (keys // p3 % p1 * p2 + keys // (p1 * p3)) * p3 + keys % p3
+        if table.hot_codes is not None:
+            return packed.Index.of(table.hot_index).find(rows)
+        assert table.hot_weight is not None
         return hot.Index.of(table.hot_index, len(table.hot_weight)).find(rows)
 
     def rebuild(self, table: Table, slots: slice) -> Tensor:
@@ -178,12 +180,19 @@ class _UniqueRows:
         for own, chunk in self.chunks(slots):
             target = rows[own.start - slots.start : own.stop - slots.start]
             chunk.write_rows(cores, target)
-            if table.hot_weight is not None:
+            if table.hot_index is not None:
                 places, found = self.find_hot(table, own)
-                target.index_add_(
-                    0, places, _turn(table.hot_weight[found].to(dtype), self.shape, slice(self.shape.dim))
-                )
+                addends = _hot_values(table, found)[:, : self.shape.dim].to(dtype)
+                target.index_add_(0, places, _turn(addends, self.shape, slice(addends.shape[1])))
         return rows
+
+
+def _hot_values(table: Table, slots: Tensor) -> Tensor:
+    assert table.hot_index is not None
+    if table.hot_codes is not None:
+        return packed.Rows.of(table.hot_codes, table.hot_index).values(slots)
+    assert table.hot_weight is not None
+    return table.hot_weight[slots]
 
 
 class _Span(NamedTuple):
@@ -240,25 +249,6 @@ class TorchBackend:
     def group(self, tables: Tables, batch: Batch) -> None:
         """A CPU has nothing to overlap grouping with."""
 
-    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...], skipped: Tensor | None = None) -> None:
-        if not has_sound_offsets(batch):
-            raise ValueError(BAD_OFFSETS)
-        for table in chosen:
-            if skipped is not None and skipped[table]:
-                continue
-            _, order, _, _, weight, stored = tables.each[table]
-            assert weight is not None
-            assert stored is not None
-            index, rows, draws = hot.Index.of(stored, len(weight)), [], []
-            for feature in self._layout.features_in([table]):
-                ids = batch.ids[bags_of(batch, feature.key)[0]]
-                ids = ids[hot.sample(len(ids), int(index.clock), ids.device)].long()
-                ids = hashed_ids(ids, len(feature.rows)) if feature.hashed else ids
-                draws.append(((ids >= 0) & (ids < len(feature.rows))).nonzero()[:, 0])
-                ids = ids[draws[-1]] + feature.rows.start
-                rows.append(ids if order is None else order[ids].long())
-            hot.upkeep(weight, index, torch.cat(rows), torch.cat(draws))
-
     def forward(
         self, tables: Tables, batch: Batch, trains: bool, grouping: None = None
     ) -> tuple[Tensor, list[_Span] | None]:
@@ -289,7 +279,7 @@ class TorchBackend:
     @_full_precision
     def core_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[_Span] | None) -> Tensor:
         flat = grad.new_zeros(self._layout.gradient_size)
-        gradients = split_gradient(flat, tables.parameters)
+        gradients = self._layout.split_gradient(flat)
         for span in grouping or self._spans(tables, batch):
             table, unique, weights = span.feature.table, span.unique, span.weights(batch)
             assert unique is not None
@@ -305,8 +295,8 @@ class TorchBackend:
                 counts = starts.new_zeros(chunk.padded_size + 1).index_copy_(0, chunk.places + 1, unique.counts[slots])
                 d_rows = _pool(bags[own], d_bags, counts.cumsum(0), None if weights is None else weights[own])
                 chunk.add_gradients(tables.each[table].cores, d_rows, gradients[first : first + NUM_CORES])
-                if (place := self._layout.hot_place.get(table)) is not None:
-                    d_hot = gradients[len(tables.cores) + place]
+                if table in self._layout.hot_place and table not in self._layout.packed_place:
+                    d_hot = gradients[self._layout.hot_parameter(table)]
                     places, found = unique.find_hot(tables.each[table], slots)
                     d_found = _turn_back(d_rows[chunk.places[places]], unique.shape, slice(d_hot.shape[1]))
                     d_hot.index_add_(0, found, d_found)
@@ -331,6 +321,9 @@ class TorchBackend:
 
     def check_ids(self) -> None:
         """Nothing is pending: a call raises or reports at once."""
+
+    def poll_reports(self) -> None:
+        """As `check_ids`."""
 
     def _spans(self, tables: Tables, batch: Batch) -> Iterator[_Span]:
         if not has_sound_offsets(batch):

@@ -1,6 +1,7 @@
 """Steps a store's parameters from a gradient. A table whose gradient is not finite skips the step."""
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.ops import hot
+from flowtt_torchrec.ops import hot, packed_weight
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.optimizer import OptimizerKernels
 from flowtt_torchrec.ops.layout import HOT, OUTER, Layout, kind_of
 from flowtt_torchrec.ops.member import Group, Member
+from flowtt_torchrec.ops.packed_update import PackedUpdate, has_row_rule
+from flowtt_torchrec.ops.row_rules import RowRule
 from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.ops.watch import OptimizerWatch
 
@@ -43,10 +46,11 @@ class Update:
     """Steps `members`. It is made for their present addresses and optimizer state, and `refresh` says if it still fits.
 
     On a GPU, SGD, Adagrad, Adam and AdamW go through `kernels`. Any other optimizer, and every one on a CPU, takes its
-    own `step()`.
+    own `step()`. Packed hot rows with a row rule go through `packed`.
 
     Attributes:
         skipped: int32, with an entry for each table, which is nonzero if the table has skipped the latest step.
+        needs_dense_gradient: the indexes of the packed weights that have no row rule.
         suits_backward_kernel: whether the backward kernel can step the middle cores and hot rows, by `kernels.rates`.
         uses_only_kernels: whether no optimizer takes its own `step()`, whose options a CUDA graph could not follow.
     """
@@ -55,6 +59,14 @@ class Update:
         gpu = runtime.gpu_of(device)
         # For each group, the parameters whose state the kernels know by its address.
         parameters: dict[Group, list[Tensor]] = {group: [] for member in members for group in member.groups}
+        hot_members = [member for member in members if member.kind == HOT]
+        self._packed = {layout.hot_parameter(each.table): each for each in hot_members if layout.hot_widths[each.table]}
+        self.needs_dense_gradient = frozenset(index for index, each in self._packed.items() if not has_row_rule(each))
+        by_rows = list(filter(has_row_rule, self._packed.values()))
+        self.packed = PackedUpdate(gpu, layout, by_rows) if by_rows else None
+        for member in by_rows:
+            parameters[member.groups[0]].append(member.parameter)
+        members = [member for member in members if member.kind != HOT or not layout.hot_widths[member.table]]
         for member in members:
             if member.has_kernel:
                 member.groups[0].create_state(member.parameter)
@@ -67,10 +79,9 @@ class Update:
         self._by_own_code = [member for member in members if not (self.kernels and member.has_kernel)]
         inner = [member for member in members if member.kind != OUTER]
         is_sparse = all(member.groups[0].follows_gradient for member in inner)
-        self.suits_backward_kernel = bool(inner) and is_sparse and not self._by_own_code
-        self.uses_only_kernels = not self._by_own_code
+        self.uses_only_kernels = not self._by_own_code and not self.needs_dense_gradient
+        self.suits_backward_kernel = bool(inner) and is_sparse and self.uses_only_kernels
 
-        hot_members = [member for member in members if member.kind == HOT]
         self._moving_hot_tables = {each.table for each in hot_members if not all(g.rests for g in each.groups)}
         self._last_counted: tuple[Collection[int], tuple[int, ...]] = (), ()
         self._watch = OptimizerWatch(parameters)
@@ -85,6 +96,8 @@ class Update:
             return False
         if changed and self.kernels:
             self.kernels.change_settings(changed)
+        if self.packed:
+            self.packed.follow(changed)
         return True
 
     def moving_hot_tables(self, among: Collection[int]) -> tuple[int, ...]:
@@ -101,6 +114,29 @@ class Update:
         if self._by_own_code:
             with internals.without_subclasses():
                 self._step_by_own_code(flat_gradient)
+
+    def apply_to_packed(self, gradients: Mapping[int, Tensor]) -> None:
+        """After `apply`: step packed weights by their optimizers' own code, from these dense gradients by index."""
+        with internals.without_subclasses():
+            for index, gradient in gradients.items():
+                if index in self._packed:
+                    self._step_packed(self._packed[index], gradient)
+
+    def _step_packed(self, member: Member, gradient: Tensor) -> None:
+        assert member.hot_index is not None
+        parameter = member.parameter
+        skips = (self.skipped[member.table] != 0) | ~_is_finite(gradient)
+        if not runtime.gpu_of(gradient.device) and skips:
+            return
+        hot.restart_state(parameter, member.hot_index, member.groups)
+        optimizers = [group.optimizer for group in member.groups]
+        parameter.grad = gradient.to(parameter.dtype)
+        undo = _Undo(parameter, optimizers, skips)
+        for optimizer in optimizers:
+            with contextlib.nullcontext() if isinstance(optimizer, RowRule) else packed_weight.working_copy(parameter):
+                optimizer.step()
+        undo()
+        parameter.grad = None
 
     def restart_state(self) -> None:
         """Give the hot rows that have taken another's slot the optimizer state of a new parameter."""
@@ -147,7 +183,11 @@ class _Undo:
         assert parameter.grad is not None
         parameter.grad = parameter.grad.masked_fill(skips, 0)
         state = [value for optimizer in optimizers for value in optimizer.state.get(parameter, {}).values()]
-        tensors = [parameter, *(each for each in state if torch.is_tensor(each) and each.device == parameter.device)]
+        tensors = [each for each in state if torch.is_tensor(each) and each.device == parameter.device]
+        if isinstance(parameter, packed_weight.PackedWeight):
+            tensors += [parameter.slots.index, packed_weight.rows_of(parameter).codes]
+        else:
+            tensors.append(parameter)
         self._before = [(tensor.data, tensor.data.clone()) for tensor in tensors]
         self._skips = skips
 

@@ -21,6 +21,7 @@ _DESCRIPTION = re.compile(
     r"(, tt_p_shapes=\((?P<p>[\d, ]+)\), tt_q_shapes=\((?P<q>[\d, ]+)\), tt_ranks=\((?P<ranks>[\d, ]+)\))?"
     r"( and a tt_order \(format version (?P<order_version>\d+)\))?"
     r"( and hot_rows=(?P<hot_rows>\d+) \(format version (?P<hot_version>\d+)\))?"
+    r"( and hot_bits=8, hot_width=(?P<hot_width>\d+))?"
     r"( and tt_hash_ids \(format version (?P<hash_version>\d+)\))?"
     r", feature_names=.* and (?P<pooling>[\w ]+) pooling"
 )
@@ -63,7 +64,7 @@ def read_description(text: str) -> Described:
     definition = None
     if match["p"] is not None:
         shape = TTShape(rows, dim, _numbers(match["p"]), _numbers(match["q"]), _numbers(match["ranks"]))
-        optional = ("order_version", "hash_version", "hot_version", "hot_rows")
+        optional = ("order_version", "hash_version", "hot_version", "hot_rows", "hot_width")
         definition = Definition(shape, **{name: int(match[name] or 0) for name in optional})
     return Described(rows, dim, match["pooling"] != "no", definition)
 

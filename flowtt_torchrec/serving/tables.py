@@ -60,7 +60,9 @@ class Weights(NamedTuple):
             if isinstance(bag, TTTable):
                 cores = to_three([core.detach() for core in bag.cores])
                 table = Table(cores, bag.order)
-                if bag.hot_rows:
+                if bag.hot_width:
+                    table = table._replace(hot_index=bag.hot.index, hot_codes=bag.hot.codes)
+                elif bag.hot_rows:
                     table = table._replace(hot_weight=internals.plain(bag.hot.weight).float(), hot_index=bag.hot.index)
                 tables.append(table)
                 errors.append(_rounding_error(name, cores, bag.shape.reduced, core_dtype))
@@ -82,7 +84,8 @@ class FrozenTables:
         self.workspace_bytes = getattr(source, "workspace_bytes", DEFAULT_WORKSPACE_BYTES)
         shapes = [bag.shape.reduced if isinstance(bag, TTTable) else DenseShape(*bag.weight.shape) for bag in bags]
         names, hot_rows = [config.name for config in configs], [getattr(bag, "hot_rows", 0) for bag in bags]
-        self.layout = Layout(names, shapes, features, isinstance(source, EmbeddingCollection), hot_rows)
+        hot_widths = [getattr(bag, "hot_width", 0) for bag in bags]
+        self.layout = Layout(names, shapes, features, isinstance(source, EmbeddingCollection), hot_rows, hot_widths)
         on_bad_id = getattr(source, "on_bad_id", "warn")
         self.reports = Reports(self.layout, on_bad_id, self.gpu.pinned) if self.gpu else None
 
@@ -167,10 +170,12 @@ def _row_lookup(
     table: Table, shape: TTShape, device: torch.device, reports: Reports | None, workspace_bytes: int
 ) -> Callable[[Tensor], Tensor]:
     """A function from valid ids to their rows."""
-    hot_rows = [0 if table.hot_weight is None else len(table.hot_weight)]
-    lookup = FrozenLookup(
-        Layout([""], [shape], [Feature(0, 0)], hot_rows=hot_rows), [table], device, reports, workspace_bytes
-    )
+    hot_rows = 0 if table.hot_weight is None else len(table.hot_weight)
+    hot_width = 0
+    if table.hot_codes is not None:
+        hot_rows, hot_width = table.hot_codes.shape
+    layout = Layout([""], [shape], [Feature(0, 0)], hot_rows=[hot_rows], hot_widths=[hot_width])
+    lookup = FrozenLookup(layout, [table], device, reports, workspace_bytes)
     return lambda ids: lookup(Batch(ids, torch.arange(len(ids) + 1, device="cpu"), None, len(ids), (0,)))
 
 

@@ -4,12 +4,10 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.planner import Topology
-from torchrec.distributed.planner.types import PlannerError
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
 
@@ -87,18 +85,6 @@ def evict_sharded(device):
 
 def test_an_evicted_slot_loses_its_hot_row_when_sharded(ranks):
     ranks(1).run(evict_sharded)
-
-
-def split_hot_rows(device):
-    model, sharders = collisions("meta", hot_share=0.7), get_default_sharders()
-    with pytest.raises(PlannerError, match="table 'item' has hot_rows, which need one rank"):
-        make_planner(Topology(dist.get_world_size(), device.type)).plan(model, sharders)
-    with pytest.raises(ValueError, match="table 'item' has hot_rows, which need one rank"):
-        models.shard(model, device, "row_wise", next(each for each in sharders if each.module_type is type(model[0])))
-
-
-def test_hot_rows_under_zch_are_refused_on_several_ranks(gloo_ranks):
-    gloo_ranks(2).run(split_hot_rows)
 
 
 def in_two_groups(device):

@@ -1,11 +1,9 @@
-"""A sharded table with hot rows trains as the unsharded one does, resumes, and is refused where it could not."""
+"""A sharded table with hot rows trains as the unsharded one does, resumes, and keeps its replicas equal."""
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.planner import ParameterConstraints, Topology
-from torchrec.distributed.planner.types import PlannerError
 
 from flowtt_torchrec import get_default_sharders, load_checkpoint, make_planner, save_checkpoint
 from tests.distributed import models
@@ -84,17 +82,22 @@ def test_sharding_keeps_trained_hot_rows_and_empties_new_ones(gloo_ranks):
     gloo_ranks(2).run(shard_trained_and_meta_models)
 
 
-def refusals(device):
-    for kind in "data_parallel", "row_wise", "column_wise":
-        with pytest.raises(ValueError, match=f"table 'item' has hot_rows, .* given {kind} sharding"):
-            models.shard(tagged(SGD), device, KINDS | {"item": kind})
-    model = Model(tables())
-    with pytest.raises(RuntimeError, match="DistributedDataParallel cannot average"):
-        DistributedDataParallel(model)(models.local_batches(model)[0])
+def train_replicas(device, kind):
+    model = tagged(SGD)
+    wrapped = models.shard(model, device, KINDS | {"item": kind})
+    optimizer = torch.optim.SGD(model.head.parameters(), models.LR)
+    for batch in models.local_batches(model, range(10)):
+        wrapped(batch)[0].backward()
+        optimizer.step()
+    rows = model.bags.embedding_bags["item"].hot
+    assert rows.weight.any()
+    return rows.index.tolist(), rows.weight.tolist()
 
 
-def test_what_would_give_ranks_other_hot_rows_is_refused(gloo_ranks):
-    gloo_ranks(2).run(refusals)
+@pytest.mark.parametrize("kind", ["data_parallel", "row_wise", "column_wise"])
+def test_replicas_hold_the_same_hot_rows(gloo_ranks, kind):
+    first, second = gloo_ranks(2).run(train_replicas, kind)
+    assert first == second
 
 
 def reduced_floats(device, hot_rows):
@@ -112,7 +115,7 @@ def test_communication_does_not_grow_with_the_hot_rows(gloo_ranks):
     assert gloo_ranks(2).run(reduced_floats, 4) == gloo_ranks(2).run(reduced_floats, 100)
 
 
-def test_the_planner_gives_them_one_owner_and_counts_their_bytes():
+def test_the_planner_counts_their_bytes():
     def plan(hot_rows, **constraint):
         model = models.tag(Model([tt("item", 10**7, hot_rows=hot_rows)], device=torch.device("meta")), *[ADAGRAD] * 2)
         constraints = {"item": ParameterConstraints(pooling_factors=[500], **constraint)}
@@ -120,9 +123,6 @@ def test_the_planner_gives_them_one_owner_and_counts_their_bytes():
         kind = planner.plan(model, get_default_sharders()).plan["bags"]["item"].sharding_type
         return kind, planner._best_plan[0].shards[0].storage.hbm
 
-    assert plan(0)[0] != "table_wise"
-    (kind, size), (_, without) = plan(10**6), plan(0, sharding_types=["table_wise"])
-    assert kind == "table_wise"
+    (_, size), (_, without) = (plan(hot_rows, sharding_types=["table_wise"]) for hot_rows in (10**6, 0))
     assert size - without == pytest.approx(10**6 * (2 * 16 * 4 + 13.25), rel=1e-3)
-    with pytest.raises(PlannerError, match="with hot_rows it takes only table_wise"):
-        plan(10, sharding_types=["row_wise"])
+    assert plan(10**6, sharding_types=["data_parallel"])[1] > 10**6 * 3 * 16 * 4

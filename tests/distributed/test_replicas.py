@@ -27,18 +27,25 @@ class Checkpointed(Net):
         return checkpoint(lambda by: by * Net.forward(self, ids), one, use_reentrant=True)
 
 
-def train_replicas(_device, how):
-    if how == "FSDP":
-        net = fully_shard(Net(hot_rows=64), mesh=init_device_mesh("cpu", (2,)))
-    else:
-        net = DistributedDataParallel(Checkpointed(hot_rows=64))
-    with pytest.raises(RuntimeError, match=f"hot rows .* so {how} cannot average"):
+def train_replicas(_device):
+    net = train(DistributedDataParallel(Checkpointed(hot_rows=64)), 4, first=100 * dist.get_rank())
+    assert net.module.tables.embedding_bags["t"].hot.weight.any()
+    return whole(net.module).tolist()
+
+
+def test_replicas_under_activation_checkpointing_hold_the_same_hot_rows(gloo_ranks):
+    first, second = gloo_ranks(2).run(train_replicas)
+    assert first == second
+
+
+def train_under_fsdp(_device):
+    net = fully_shard(Net(hot_rows=64), mesh=init_device_mesh("cpu", (2,)))
+    with pytest.raises(RuntimeError, match=r"fp32 hot rows .* do not train under FSDP"):
         train(net, 2, first=100 * dist.get_rank())
 
 
-@pytest.mark.parametrize("how", ["FSDP", "DistributedDataParallel"])
-def test_replicas_that_would_hold_other_hot_rows_are_refused(gloo_ranks, how):
-    gloo_ranks(2).run(train_replicas, how)
+def test_fp32_hot_rows_are_refused_under_fsdp(gloo_ranks):
+    gloo_ranks(2).run(train_under_fsdp)
 
 
 def of_rank(rank):

@@ -14,7 +14,7 @@
 
 #include <utility>
 
-extern "C" float sqrtf(float), expm1f(float), log1pf(float), fabsf(float), powf(float, float);
+extern "C" float sqrtf(float), expm1f(float), log1pf(float), fabsf(float), floorf(float), powf(float, float);
 
 #define __device__
 #define __global__
@@ -263,7 +263,8 @@ T atomicMax(T* address, T value) {
   return atomicExch(address, most(*address, value));
 }
 
-inline int atomicCAS(int* address, int expected, int value) {
+template <typename T>
+T atomicCAS(T* address, T expected, T value) {
   return atomicExch(address, *address == expected ? value : *address);
 }
 

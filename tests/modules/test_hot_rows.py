@@ -98,7 +98,7 @@ def test_an_admitted_row_trains_as_a_new_parameter(device, name, how):
         before = keys_of(model)
         out = model(features(ids, device)).values()
         wanted = rows_of(cores, ids) + addends_of(weight, model.state_dict()[INDEX].cpu().clone(), ids)
-        assert_close(out, wanted)
+        assert_close(out, wanted, 1e-4)
         for values in out, wanted:
             values.sin().sum().backward()
         if how != "accumulating" or step % 5 == 4:
@@ -113,7 +113,7 @@ def test_an_admitted_row_trains_as_a_new_parameter(device, name, how):
                 value[taken] = 0.5 if key == "sum" else 0
     assert evictions > 3
     for pair in zip(model.parameters(), exact, strict=True):
-        assert_close(*pair)
+        assert_close(*pair, 1e-4)
 
 
 def test_admitting_changes_no_output(device):

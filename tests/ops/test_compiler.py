@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from flowtt_torchrec.ops import hot
-from flowtt_torchrec.ops.cuda import compiler, optimizer, tiling
+from flowtt_torchrec.ops.cuda import compiler, hot_kernels, optimizer, tiling
 from flowtt_torchrec.ops.cuda.kernels import Kernels, Variant
 
 ARCHITECTURES = 80, 86, 89, 90, 100
@@ -17,6 +17,8 @@ OPTIMIZER = compiler.SOURCES / "backward/optimizer.cu"
 OTHERS = {
     "backward/optimizer.cu": optimizer.CONSTANTS,
     "backward/upkeep.cu": hot.CONSTANTS | {"THREADS": 256},
+    "hot/upkeep.cu": hot_kernels.upkeep_constants(hashed=True),
+    "hot/entries.cu": hot_kernels.entry_constants(64, hashed=True, sequences=False),
     "forward/gather.cu": {"THREADS": 256, "VECTOR": 4},
     "forward/restage.cu": {"THREADS": 256},
 }
@@ -41,7 +43,7 @@ def assert_compile(sources, architecture):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_source_compiles(architecture):
-    sources = sources_of((4, 4, 8), (32, 32), hot_vector=4) | OTHERS
+    sources = sources_of((4, 4, 8), (32, 32), hot_vector=4, packed_width=64) | OTHERS
     assert set(sources) == {path.relative_to(compiler.SOURCES).as_posix() for path in compiler.SOURCES.rglob("*.cu")}
     assert_compile(sources, architecture)
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda.family import BITMAP, SORT, SPARSE
+from flowtt_torchrec.ops.hot_torch import TorchHotRows
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES, Lookup
 from flowtt_torchrec.ops.table import Tables, tt_tables
-from flowtt_torchrec.ops.torch_backend import TorchBackend
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case, draw_ids
 from tests.ops.test_kernel_paths import group_by
@@ -101,7 +101,7 @@ def test_frozen_hot_rows_stay(kernel_device, frozen):
 def test_the_kernels_come_to_the_same_index_as_pytorch(kernel_device, count, steps):
     features = [Feature(0, 0), Feature(0, 1), Feature(1, 1), Feature(2, 0, hashed=True)]
     lookup = Lookup(["a", "b", "c"], SHAPES, features, hot_rows=[37, 0, 100])
-    twin, order = TorchBackend(lookup.layout, MIN_WORKSPACE_BYTES), torch.randperm(900).int()
+    twin, order = TorchHotRows(lookup.layout), torch.randperm(900).int()
 
     def tables_on(device):
         cores = [torch.zeros(shape, device=device) for shape in lookup.layout.core_shapes]
@@ -114,8 +114,8 @@ def test_the_kernels_come_to_the_same_index_as_pytorch(kernel_device, count, ste
         batch = Batch(ids, torch.tensor([0, 9, count, count, count + 50]), None, 2, (0, 1))
         for table in (*ours.each[::2], *theirs.each[::2]):
             table.hot_weight.add_(1)
-        lookup.upkeep(ours, batch.map(lambda part: part.to(kernel_device)), (0, 2))
-        twin.upkeep(theirs, batch, (0, 2))
+        lookup.hot_backend(kernel_device).upkeep(ours, batch.map(lambda part: part.to(kernel_device)), (0, 2))
+        twin.upkeep(theirs, batch, (0, 2), None)
         for found, wanted in zip(ours.tensors, theirs.tensors, strict=True):
             assert torch.equal(found.cpu(), wanted), step
     index = hot.Index.of(theirs.each[0].hot_index, 37)

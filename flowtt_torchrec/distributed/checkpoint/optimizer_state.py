@@ -136,7 +136,7 @@ def find_slots(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Slot]:
             module.reshard()
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     elsewhere = [table for table in model.modules() if isinstance(table, ShardedTTTable) and not table.is_local]
-    stand_ins = {id(core) for table in elsewhere for core in table.cores}
+    stand_ins = {id(core) for table in elsewhere for core in table.parameters()}
     bare = {id(table.cores[0]) for table in model.modules() if isinstance(table, PlainTable) and not table.collection()}
     first_cores = [name for key, name in names.items() if name.endswith(".cores.0") and key not in bare]
     with_cores = {name.rsplit(".", 3)[0] for name in first_cores}

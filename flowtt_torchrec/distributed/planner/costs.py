@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torchrec.distributed.planner.types import ParameterConstraints, Perf, ShardingOption, Storage, Topology
@@ -13,10 +13,16 @@ from flowtt_torchrec.distributed.planner.cost_model import CostModel, call_terms
 from flowtt_torchrec.distributed.planner.work import Work
 from flowtt_torchrec.modules.collection import TTCollection, TTEmbeddingCollection, tables_of
 from flowtt_torchrec.modules.optimizer_rule import Choice, choose_optimizer, has_default_optimizer
+from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.member import follows_gradient
+from flowtt_torchrec.ops.row_rules import RowRule
 from flowtt_torchrec.tt.shape import TTShape
 
 FLOAT_BYTES, ID_BYTES = 4, 8
+# What replicas of hot rows exchange for each id: its key for the upkeep, and for 8-bit rows an entry for the step.
+KEY_BYTES, ENTRY_BYTES = 8, 16
+# Each rank sorts those. That holds about four copies of them, and moves them about twenty times.
+SORT_COPIES, SORT_TRAFFIC = 4, 20
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,8 @@ class TableCost:
     workspace_bytes: int
     sequences: bool
     hot_rows: int
+    hot_width: int  # of 8-bit hot rows, or 0
+    replica_gradient_bytes: int  # the gradient of fp32 hot rows that an owner would do without
 
     @classmethod
     def of(
@@ -37,23 +45,70 @@ class TableCost:
     ) -> "TableCost":
         table = tables_of(collection)[name]
         choice = choose_optimizer(name, table, table.cores[0], fused_params)
-        if has_default_optimizer(table.cores[0], fused_params) and not table.hot_rows:
-            choice = None  # The job's own optimizer may still take the cores.
-        copies = 2 + _state_copies(choice)
+        has_fp32_rows = bool(table.hot_rows) and not table.hot_width
+        # The job's own optimizer may still take such a table.
+        may_step_outside = has_default_optimizer(table.cores[0], fused_params) and not has_fp32_rows
+        copies = 2 + _state_copies(None if may_step_outside else choice)
         size = table.shape.numel * FLOAT_BYTES
         update_ms = model.train_ms(table_terms(table.shape))
         held = copies * size + table.order_bytes + table.hot_bytes
+        hot = _HotTraining(0, 0)
         if table.hot_rows:
-            choice = choose_optimizer(name, table, table.hot.weight, fused_params)
-            hot_size = table.hot.weight.nbytes
-            # Only the used hot rows are stepped, with no gradient of their own size, where that gives the same.
-            is_sparse = choice is not None and follows_gradient(choice.kind, choice.arguments)
-            is_sparse &= topology.compute_device != "cpu"
-            held += (_state_copies(choice) + (not is_sparse)) * hot_size
-            update_ms += 0 if is_sparse else model.train_ms({"core_elements": hot_size / FLOAT_BYTES})
-        sequences = isinstance(collection, TTEmbeddingCollection)
-        all_reduce_ms = _all_reduce_ms(size, topology)
-        return cls(table.shape, held, update_ms, all_reduce_ms, collection.workspace_bytes, sequences, table.hot_rows)
+            choice = None if may_step_outside else choose_optimizer(name, table, table.hot.weight, fused_params)
+            hot = _HotTraining.of(table, choice, topology)
+        if hot.gradient_bytes:
+            update_ms += model.train_ms({"core_elements": hot.gradient_bytes / FLOAT_BYTES})
+        # Replicas all-reduce the whole gradient of fp32 hot rows, whatever their optimizer.
+        reduced = size + (table.hot.weight.nbytes if has_fp32_rows else hot.gradient_bytes)
+        return cls(
+            table.shape,
+            held + hot.state_bytes + hot.gradient_bytes,
+            update_ms,
+            _all_reduce_ms(reduced, topology),
+            collection.workspace_bytes,
+            isinstance(collection, TTEmbeddingCollection),
+            table.hot_rows,
+            table.hot_width,
+            reduced - size - hot.gradient_bytes,
+        )
+
+    def exchange(self, lookups: float, gradient_rows: float, topology: Topology) -> "Exchange":
+        """What a replica of its hot rows spends on the `lookups` of all ranks, which have these rows of gradient."""
+        if not self.hot_rows:
+            return Exchange(0, 0, 0)
+        sorted_bytes = lookups * (KEY_BYTES + ENTRY_BYTES * bool(self.hot_width))
+        gradient_bytes = gradient_rows * self.hot_width * FLOAT_BYTES
+        traffic = SORT_TRAFFIC * sorted_bytes + lookups * self.hot_width * FLOAT_BYTES + self.replica_gradient_bytes
+        bandwidth = topology.ddr_mem_bw if topology.compute_device == "cpu" else topology.hbm_mem_bw
+        held = round(SORT_COPIES * sorted_bytes + gradient_bytes) + self.replica_gradient_bytes
+        # An all-gather is half of an all-reduce.
+        return Exchange(held, traffic / bandwidth, _all_reduce_ms(sorted_bytes + gradient_bytes, topology) / 2)
+
+
+class Exchange(NamedTuple):
+    bytes: int
+    compute_ms: float
+    communication_ms: float
+
+
+class _HotTraining(NamedTuple):
+    """What training adds to the hot rows of one owner."""
+
+    state_bytes: int
+    gradient_bytes: int
+
+    @classmethod
+    def of(cls, table: TTTable, choice: Choice | None, topology: Topology) -> "_HotTraining":
+        if choice is not None and issubclass(choice.kind, RowRule):
+            return cls(FLOAT_BYTES * table.hot_rows * (choice.kind.state_name is not None), 0)
+        size = FLOAT_BYTES * table.hot.weight.numel()
+        if table.hot_width:
+            # With the working copy during a step.
+            return cls((_state_copies(choice) + 1) * size, size)
+        # Only the used fp32 rows are stepped, with no gradient of their own size, where that gives the same.
+        is_sparse = choice is not None and follows_gradient(choice.kind, choice.arguments)
+        is_sparse &= topology.compute_device != "cpu"
+        return cls(_state_copies(choice) * size, 0 if is_sparse else size)
 
 
 @dataclass
@@ -99,18 +154,26 @@ class Costs:
         if table.sequences:  # A shard has an output row for each of its ids, and a column shard rebuilds that whole.
             bags = lookups / row_shards
         all_reduce_ms = table.all_reduce_ms if option.num_shards > 1 else 0
+        exchange = Exchange(0, 0, 0)
+        if self.topology.world_size > 1 and (parallel or option.num_shards > 1):
+            # Each rank sends as much as the busiest, and each row shard has a gradient for every bag.
+            ranks = self.topology.world_size
+            exchange = table.exchange(ranks * lookups / row_shards, ranks * bags, self.topology)
         for width in {shard.size[1] for shard in option.shards}:
             work = Work.expected(
                 table.shape, bags, lookups, self._exponent, row_shards, None if table.sequences else width
             )
             terms = lookup_terms(work)
             forward, train = self.model.forward_ms(terms), self.model.train_ms(terms) + table.update_ms
+            train += exchange.compute_ms
             size = table.core_bytes + round(work.lookups * ID_BYTES + work.bags * work.width * FLOAT_BYTES)
+            size += exchange.bytes
             for shard in option.shards:
                 if shard.size[1] == width:
                     to, back = (0, 0) if parallel else (shard.perf.fwd_comms, shard.perf.bwd_comms)
                     ids = shard.perf.input_dist_comms
-                    shard.perf = Perf(min(forward, train), to, max(train - forward, 0), back + all_reduce_ms, ids)
+                    back += all_reduce_ms + exchange.communication_ms
+                    shard.perf = Perf(min(forward, train), to, max(train - forward, 0), back, ids)
                     shard.storage = Storage(**{"hbm": 0, "ddr": 0, self._memory: size})
 
     def spread(self, option: ShardingOption) -> tuple[float, float]:
@@ -160,7 +223,7 @@ def _state_copies(choice: Choice | None) -> int:
     return 2 + bool(choice.arguments.get("amsgrad"))
 
 
-def _all_reduce_ms(size: int, topology: Topology) -> float:
+def _all_reduce_ms(size: float, topology: Topology) -> float:
     """A ring, in which the links between hosts work side by side."""
     links, ranks = topology.comms_bandwidths, topology.world_size
     bandwidth = links.intra_host_bw

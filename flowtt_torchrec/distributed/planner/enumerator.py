@@ -19,6 +19,7 @@ from torchrec.distributed.planner.types import (
 )
 from torchrec.distributed.types import ModuleSharder, ShardingType
 
+from flowtt_torchrec.distributed.offers import offering_all_types
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, DEVICE_KERNELS, TABLE_WISE
 from flowtt_torchrec.distributed.planner.costs import Costs, TableCost
 from flowtt_torchrec.modules.collection import TTCollection, configs_of
@@ -48,20 +49,12 @@ class TTEnumerator(Enumerator):
                 if isinstance(config, TTConfig):
                     cost = TableCost.of(config.name, collection, sharder.fused_params, costs.model, costs.topology)
                     costs.tables[f"{path}.{config.name}"] = cost
-                    only_type = _type_for_hot_rows(config, sharder, costs.topology)
-                    constraints[config.name] = _on_device(config, self._constraints.get(config.name), only_type)
+                    constraints[config.name] = _on_device(config, self._constraints.get(config.name))
         estimators = [_PerfBySize(costs.topology, constraints), EmbeddingStorageEstimator(costs.topology, constraints)]
         self._stock = self._given or EmbeddingEnumerator(costs.topology, self._batch_size, constraints, estimators)
-        hot = {name for name, cost in costs.tables.items() if cost.hot_rows}
-        options = [
-            option
-            for option in self._stock.enumerate(module, sharders)
-            if option.fqn not in costs.tables
-            or (
-                option.compute_kernel in DEVICE_KERNELS
-                and (option.fqn not in hot or option.sharding_type in constraints[option.name].sharding_types)
-            )
-        ]
+        with offering_all_types():
+            options = self._stock.enumerate(module, sharders)
+        options = [each for each in options if each.fqn not in costs.tables or each.compute_kernel in DEVICE_KERNELS]
         if unplaced := costs.tables.keys() - {option.fqn for option in options}:
             raise PlannerError(
                 f"no allowed compute kernel and sharding type suit the TT tables {sorted(unplaced)}", _STRICT
@@ -113,22 +106,7 @@ def _distinct(options: list[ShardingOption], world_size: int) -> list[ShardingOp
     return [option for option in options if not is_alias(option)]
 
 
-def _type_for_hot_rows(config: TTConfig, sharder: Any, topology: Topology) -> str | None:
-    """The sharding type under which one rank sees all of the table's ids. None for a table without hot rows."""
-    if not config.hot_rows:
-        return None
-    if TABLE_WISE in sharder.sharding_types(topology.compute_device):
-        return TABLE_WISE
-    if topology.world_size == 1:
-        return ShardingType.ROW_WISE.value
-    raise PlannerError(
-        f"table {config.name!r} has hot_rows, which need one rank that sees all of its ids, but a "
-        f"{sharder.module_type.__name__} splits them over all ranks. Give it no hot_rows.",
-        _STRICT,
-    )
-
-
-def _on_device(config: TTConfig, given: ParameterConstraints | None, only_type: str | None) -> ParameterConstraints:
+def _on_device(config: TTConfig, given: ParameterConstraints | None) -> ParameterConstraints:
     given = given or ParameterConstraints(pooling_factors=[1.0] * config.num_features())
     if not (kernels := sorted(DEVICE_KERNELS.intersection(given.compute_kernels or DEVICE_KERNELS))):
         raise PlannerError(
@@ -136,14 +114,7 @@ def _on_device(config: TTConfig, given: ParameterConstraints | None, only_type: 
             f"but TT cores stay in device memory and take only {sorted(DEVICE_KERNELS)}",
             _STRICT,
         )
-    if only_type and only_type not in (given.sharding_types or [only_type]):
-        raise PlannerError(
-            f"table {config.name!r} is constrained to the sharding types {given.sharding_types}, "
-            f"but with hot_rows it takes only {only_type}",
-            _STRICT,
-        )
-    kinds = [only_type] if only_type else given.sharding_types
-    return dataclasses.replace(given, compute_kernels=kernels, sharding_types=kinds)
+    return dataclasses.replace(given, compute_kernels=kernels)
 
 
 def _collections(

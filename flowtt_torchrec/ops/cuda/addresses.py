@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.ops import hot
+from flowtt_torchrec.ops import hot, packed
 from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
 from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.table import Table, Tables
-from flowtt_torchrec.tt.shape import NUM_CORES
+from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
 # Where the tensors of a `Table` are; 0 for those that it lacks.
 ADDRESSES = np.dtype([("cores", np.uint64, NUM_CORES), *((name, np.uint64) for name in Table._fields[1:])])
@@ -75,15 +75,16 @@ class Locator:
     def _checked(self, tables: Tables, listed: list[int]) -> Addresses:
         # A frozen model has made its own tensors.
         if not tables.frozen:
-            for place in self._layout.tt_shapes:
+            for place in self._layout.tt_shapes.keys() | self._layout.hot_place:
                 self._check(place, tables.each[place])
         return Addresses(tables, listed)
 
     def _check(self, place: int, table: Table) -> None:
         name = f"table {self._layout.names[place]!r}"
-        shape = self._layout.tt_shapes[place]
+        shape = self._layout.shapes[place]
+        core_shapes = shape.core_shapes if isinstance(shape, TTShape) else ()
         device = self._gpu.device
-        for k, (core, size) in enumerate(zip(table.cores, shape.core_shapes, strict=True)):
+        for k, (core, size) in enumerate(zip(table.cores, core_shapes, strict=True)):
             check_operand(core, self._gpu, f"{name}: core {k}")
             if core.shape != size:
                 raise RuntimeError(f"{name}: core {k} must have the shape {size}, got {tuple(core.shape)}")
@@ -92,7 +93,18 @@ class Locator:
         slots = self._layout.hot_rows[place]
         if not slots:
             return
-        assert table.hot_weight is not None and table.hot_index is not None
+        assert table.hot_index is not None
+        if place in self._layout.packed_place:
+            expected = self._layout.hot_shape(place)
+            codes = table.hot_codes
+            has_codes = codes is not None and codes.shape == expected and codes.is_contiguous()
+            if not has_codes or not _is_list(codes.view(-1), torch.int8, codes.numel(), device):  # type: ignore[union-attr]
+                raise RuntimeError(f"{name}: its 8-bit hot rows must be {expected} contiguous int8 on {device}")
+            has_index = _is_list(table.hot_index, torch.int64, packed.index_words(slots), device)
+            if not has_index or table.hot_index.data_ptr() % 16 or codes.data_ptr() % 4:  # type: ignore[union-attr]
+                raise RuntimeError(f"{name}: its 8-bit hot rows need an index that fits them, and aligned memory")
+            return
+        assert table.hot_weight is not None
         check_operand(table.hot_weight, self._gpu, f"{name}: its hot weight")
         has_index = _is_list(table.hot_index, torch.int64, hot.index_words(slots), device)
         if table.hot_weight.shape != (slots, shape.dim) or not has_index:

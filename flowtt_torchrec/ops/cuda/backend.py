@@ -16,7 +16,6 @@ from flowtt_torchrec.ops.cuda.pipeline import Grouping, Pipeline
 from flowtt_torchrec.ops.cuda.plan import plan_batch
 from flowtt_torchrec.ops.cuda.runtime import BoundLaunch, Gpu, Kernel
 from flowtt_torchrec.ops.cuda.tiling import THREADS, WARP, ceil_div, team_lanes
-from flowtt_torchrec.ops.cuda.upkeep import Upkeep
 from flowtt_torchrec.ops.cuda.wave import Described, Wave
 from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.table import Tables
@@ -105,7 +104,6 @@ class CudaBackend:
         self._all_checks = structs.ReportsRecord(reports.address, checks_offsets)
         self._id_checks = structs.ReportsRecord(reports.address, False)
         self.locate = Locator(gpu, layout)
-        self._upkeeps: dict[tuple[int, ...], Upkeep] = {}
         self._pipelines: dict[object, _Pipelines] = {}
         self.families = []
         for members in by_family(layout, [place for place, table in enumerate(tables.each) if table.cores]):
@@ -131,11 +129,6 @@ class CudaBackend:
         groupings = pipelines.new_groupings()
         self._run(tables, batch, groupings, lambda *_: None, checks=True)
         return groupings
-
-    def upkeep(self, tables: Tables, batch: Batch, chosen: tuple[int, ...], skipped: Tensor | None = None) -> None:
-        if chosen not in self._upkeeps:
-            self._upkeeps[chosen] = Upkeep(self._gpu, self._layout, chosen)
-        self._upkeeps[chosen](batch, self.locate(tables), skipped)
 
     def forward(
         self, tables: Tables, batch: Batch, trains: bool, grouping: list[Grouping] | None = None
@@ -187,13 +180,13 @@ class CudaBackend:
         batch: Batch,
         grad: Tensor,
         groupings: list[Grouping],
-        rates: tuple[int, int],
+        rates: tuple[int, int, int],
         skipped: Tensor,
     ) -> Tensor:
         """Step the used slices and hot rows, and return the flat gradient's start, which has the outer cores.
 
         Args:
-            rates: the addresses of the middle cores' rates, and of the hot rows' or 0.
+            rates: the addresses of the middle cores' rates, of the fp32 hot rows' or 0, and of the row rules or 0.
             skipped: int32, with an entry for each table. It becomes nonzero for a table whose part of `grad`, or whose
                 per-sample weights, are not finite, and which is then not stepped. It becomes 0 for the others.
         """

@@ -94,7 +94,8 @@ class Family:
         self.row_floats = tiling.row_stride(shape.q)
 
         features = layout.features_in(tables)
-        hot_widths = [layout.shapes[table].dim for table in tables if table in layout.hot_place]
+        with_fp32_rows = layout.hot_place.keys() - layout.packed_place
+        hot_widths = [layout.shapes[table].dim for table in tables if table in with_fp32_rows]
         self.variant = Variant(
             vector=vector_of(layout, features),
             sequences=layout.sequences,
@@ -102,6 +103,7 @@ class Family:
             cached=cached,
             partial=not layout.sequences and any(len(feature.columns) < self.row_floats for feature in features),
             hot_vector=math.gcd(4, *hot_widths) if hot_widths else 0,
+            packed_width=max(layout.hot_widths[table] for table in tables),
             core_format=core_format,
         )
         self._has_means = any(feature.mean for feature in features)
@@ -147,6 +149,8 @@ class Family:
             names.append("one_hot")
         if self.variant.hot_vector:
             names.append("add_hot_rows")
+        if self.variant.packed_width:
+            names.append("add_packed_rows")
         for name in names:
             _ = self.plain_kernels[name]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from flowtt_torchrec.ops import packed
 from flowtt_torchrec.ops.cuda import tiling
 from flowtt_torchrec.ops.cuda.runtime import Gpu, Kernel
 from flowtt_torchrec.ops.cuda.tiling import THREADS, Gathering, Tiling
@@ -24,7 +25,8 @@ class Variant:
     Attributes:
         vector: from `vector_of`.
         partial: whether some feature has only some of the floats of its rows.
-        hot_vector: the most floats at a time in which all hot rows can be read; 0 without hot rows.
+        hot_vector: the most floats at a time in which all fp32 hot rows can be read; 0 without any.
+        packed_width: that of the widest 8-bit hot rows; 0 without any.
         core_format: as CORE_FORMAT in csrc/common/cores.cuh.
     """
 
@@ -34,6 +36,7 @@ class Variant:
     cached: bool = False
     partial: bool = False
     hot_vector: int = 0
+    packed_width: int = 0
     core_format: int = 0
 
 
@@ -80,6 +83,10 @@ def sources_of(
     add("forward/pool.cu", pool, pooling.pool_shared_bytes(False), weight_gradient=pooling.threads)
     add("forward/repeats.cu", {"ROW_VECTORS": row // 4} | of_ids, copy_repeats=256)
     direct = sizes.shape_constants | of_cores | of_ids | {"THREADS": THREADS, "HOT": int(variant.hot_vector > 0)}
+    if variant.packed_width:
+        direct |= packed.CONSTANTS | {"PACKED": 1}
+        widths = packed.CONSTANTS | {"PACKED_WIDTH": variant.packed_width}
+        add("hot/in_tiles.cu", widths | sizes.record_constants | of_output, add_packed_rows=128, step_packed_rows=128)
     add("forward/one_hot.cu", direct, one_hot=THREADS, few_bags=THREADS)
     if variant.hot_vector:
         hot = {"VECTOR": variant.hot_vector, "ROW_VECTORS": row // variant.hot_vector}

@@ -110,6 +110,8 @@ class _Rebuilding(_Stages):
         self._per_round = [self._tile_stage("rebuild_rows", family.tiling.j_passes, rows)]
         if family.variant.hot_vector:
             self._per_round.append(self._stage("add_hot_rows", self._plan.tiles, *self._for_tiles(), rows))
+        if family.variant.packed_width:
+            self._per_round.append(self._stage("add_packed_rows", self._plan.tiles, *self._for_tiles(), rows))
 
     def _read_rows_with(self, kernel: str, *arguments: Any) -> None:
         """End each round with a kernel of csrc/forward/pool.cu."""
@@ -176,6 +178,9 @@ class Backward(_Stages):
         if plan.family.variant.hot_vector:
             hot = self._row_buffer, self._scratch.pointer("targets")
             self._per_round.append(self._stage("update_hot_rows", plan.tiles, *self._for_tiles(), *hot))
+        if plan.family.variant.packed_width and steps:
+            packed = self._row_buffer, self._update
+            self._per_round.append(self._stage("step_packed_rows", plan.tiles, *self._for_tiles(), *packed))
         sizes = plan.family.tiling
         passes = sizes.j_passes * sizes.r_passes * sizes.s_passes
         self._per_round.append(self._tile_stage("core_gradients", passes, work, c_int(steps)))

@@ -70,6 +70,7 @@ class HotRecord(ctypes.Structure):
         ("first_ballot", c_int64),
         ("reciprocal", c_uint64),
         *_fields(c_int, "ways spare"),
+        *_addresses("codes unused"),
     )
 
 
@@ -192,7 +193,7 @@ class GraphInput(ctypes.Structure):
 class UpdateRecord(ctypes.Structure):
     """backward/step.cuh"""
 
-    _fields_ = _addresses("gradient rates hot_rates skipped")
+    _fields_ = _addresses("gradient rates hot_rates row_rules skipped")
 
 
 class GradientBuffers(ctypes.Structure):

@@ -115,6 +115,7 @@ class Wave:
         if len(hots):
             hots["weight"] = own["hot_weight"]
             hots["index"] = own["hot_index"]
+            hots["codes"] = own["hot_codes"]
         joined = bytearray().join(part.tobytes() for part in (tables, features, caches, hots))
         return self._gpu.pinned(torch.frombuffer(joined, dtype=torch.uint8))
 
@@ -191,10 +192,10 @@ def _hot_records(layout: Layout, tables: Sequence[int]) -> np.ndarray:
         if table not in layout.hot_place:
             continue
         record.slots = layout.hot_rows[table]
-        record.width = layout.shapes[table].dim
+        record.width = layout.hot_shape(table)[1]
         record.buckets = buckets_of(record.slots)
         record.rate = layout.hot_place[table]
-        record.gradient = layout.gradient_offsets[len(layout.core_shapes) + record.rate]
+        record.gradient = layout.gradient_offsets[layout.hot_parameter(table)]
         record.first_ballot = ballots
         record.reciprocal = (2**64 - 1) // record.buckets
         record.ways, record.spare = divmod(record.slots, record.buckets)

@@ -1,0 +1,72 @@
+// Visits the hot rows of 8 bits among a round's unique rows. Forward adds their values to the rows that have just been
+// rebuilt, and backward steps them by the gradients in the row buffer.
+#include "backward/step.cuh"
+#include "hot/step.cuh"
+#include "tiles/hot_lists.cuh"
+
+// Rows for each team at once, to cover the latency of device memory.
+constexpr int ADDS_IN_FLIGHT = PARTS <= 2 ? 4 : 1, STEPS_IN_FLIGHT = PARTS <= 2 ? 2 : 1;
+
+struct FindPacked {
+  DEVICE static bool takes(const Hot& hot) { return hot.codes; }
+  DEVICE static int slot_of(const Hot& hot, i64 row) { return PackedRows(hot).find(row); }
+};
+
+// The row of a list that this lane's team takes in its turn `turn` from `first` on. Its slot is -1 if there is none.
+DEVICE Found own_row(const Found* list, int count, int first, int turn) {
+  const int place = first + turn * TEAMS + lane_id() / TEAM;
+  return place < count ? list[place] : Found{-1, 0};
+}
+
+// `buffer` is as the rows of rebuild_rows.
+KERNEL(HOT_THREADS)
+add_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Output buffer, Range rounds) {
+  await_previous_kernel();
+  const auto add = [&](int, const Hot& hot, const Found* list, int count) {
+    const PackedRows rows(hot);
+    for (int first = 0; first < count; first += ADDS_IN_FLIGHT * TEAMS) {
+      u32 scales[ADDS_IN_FLIGHT], codes[ADDS_IN_FLIGHT][PARTS];
+      UNROLL for (int turn = 0; turn < ADDS_IN_FLIGHT; ++turn) {
+        const int slot = own_row(list, count, first, turn).hot_slot;
+        scales[turn] = slot < 0 ? 0 : rows.scales[slot];
+        UNROLL for (int part = 0; part < PARTS; ++part)
+            codes[turn][part] = slot < 0 || vector_at(part) >= rows.vectors ? 0 : rows.word(slot, vector_at(part));
+      }
+      UNROLL for (int turn = 0; turn < ADDS_IN_FLIGHT; ++turn) {
+        float* const row = buffer.row(own_row(list, count, first, turn).row);
+        UNROLL for (int part = 0; part < PARTS; ++part) {
+          if (!scales[turn] || !codes[turn][part]) continue;
+          add_atomically(row + 4 * vector_at(part), unpacked(codes[turn][part], unit_of(scales[turn])));
+        }
+      }
+    }
+  };
+  for_each_list<FindPacked>(wave, unique, schedule, tiles, rounds, SEQUENCES, add);
+}
+
+KERNEL(HOT_THREADS)
+step_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Output buffer, Update update,
+                 Range rounds) {
+  await_previous_kernel();
+  if (!update.row_rules) return;
+  const auto visit = [&](int, const Hot& hot, const Found* list, int count) {
+    if (!count) return;
+    const PackedRows rows(hot);
+    const RowStep step(update.row_rules[hot.rate], update.skipped);
+    for (int first = 0; first < count; first += STEPS_IN_FLIGHT * TEAMS) {
+      RowShare shares[STEPS_IN_FLIGHT];
+      UNROLL for (int turn = 0; turn < STEPS_IN_FLIGHT; ++turn) {
+        const Found found = own_row(list, count, first, turn);
+        shares[turn].load(rows, step, found.hot_slot);
+        UNROLL for (int part = 0; part < PARTS; ++part) {
+          if (shares[turn].has(rows, part))
+            shares[turn].gradient[part] = load_through_l2<4>(buffer.row(found.row) + 4 * vector_at(part));
+        }
+      }
+      UNROLL for (int turn = 0; turn < STEPS_IN_FLIGHT; ++turn) {
+        if (first + turn * TEAMS < count) shares[turn].step_and_store(rows, step);
+      }
+    }
+  };
+  for_each_list<FindPacked>(wave, unique, schedule, tiles, rounds, false, visit);
+}

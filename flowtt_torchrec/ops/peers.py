@@ -1,0 +1,46 @@
+"""The ranks that hold replicas of the same hot rows, and the collectives by which all of them see the global batch."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_HOST_GROUPS: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
+
+
+class Peers:
+    """All ranks of `group` must make it together.
+
+    The hosts agree on the size of each collective among themselves, from the sizes of their tensors. So no host waits
+    for its device, and a CUDA graph that all ranks capture together holds collectives of fixed sizes.
+
+    Args:
+        divisor: what the sum of the ranks' gradients is divided by.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, divisor: int = 1) -> None:
+        self.group = group
+        self.divisor = divisor
+        self._on_hosts = group
+        if "gloo" not in dist.get_backend(group):
+            if group not in _HOST_GROUPS:
+                ranks = dist.get_process_group_ranks(group)
+                _HOST_GROUPS[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+            self._on_hosts = _HOST_GROUPS[group]
+
+    def largest(self, sizes: Sequence[int]) -> list[int]:
+        """The largest of each of `sizes` on any rank."""
+        agreed = torch.tensor(sizes, dtype=torch.int64, device="cpu")
+        dist.all_reduce(agreed, dist.ReduceOp.MAX, self._on_hosts)
+        return agreed.tolist()
+
+    def gather(self, values: Tensor, size: int, padding: float = 0) -> Tensor:
+        """The `values` of all ranks, one after another, each padded to `size` rows."""
+        joined = values.new_empty(self.group.size() * size, *values.shape[1:])
+        if len(values) < size:
+            values = torch.cat([values, values.new_full((size - len(values), *values.shape[1:]), padding)])
+        if size:
+            dist.all_gather_into_tensor(joined, values, self.group)
+        return joined
