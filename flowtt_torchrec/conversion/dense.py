@@ -11,12 +11,18 @@ from torchrec.distributed.types import Shard, ShardedTensor, ShardedTensorMetada
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.collection import ShardedTTCollection
 from flowtt_torchrec.distributed.state import assembled
+from flowtt_torchrec.modules.bags import single_bag
+from flowtt_torchrec.modules.host import lookup_for
 from flowtt_torchrec.modules.sizing import require_memory
 from flowtt_torchrec.modules.swap import fit_table
-from flowtt_torchrec.modules.table import TTTable
+from flowtt_torchrec.modules.table import ModuleTables, TTTable
+from flowtt_torchrec.ops.batch import Batch
+from flowtt_torchrec.ops.layout import Feature
 
 # Where TorchRec, DDP, `torch.compile`, FSDP and activation checkpointing keep the module that they wrap.
 _WRAPPED = {"module", internals.SHARDED_MODULE, *internals.WRAPPED_MODULES}
+# The rows that one lookup gives.
+_BLOCK_ROWS = 65_536
 
 
 class _Place(NamedTuple):
@@ -83,7 +89,7 @@ def load_dense(
 def dense_state_dict(model: nn.Module) -> dict[str, Any]:
     """Return the state dict that the model would have if its TT tables were dense, with the same outputs.
 
-    Each TT table becomes a new fp32 `weight` on the device of its cores. In a sharded model that is a `ShardedTensor`
+    Each TT table becomes a new `weight` on the device of its cores. In a sharded model that is a `ShardedTensor`
     with the plan's shards, of which a rank builds only its own. Other entries are those of `model.state_dict()`.
 
     Raises:
@@ -162,7 +168,26 @@ def _dense_weight(place: _Place) -> Tensor:
     return internals.sharded_tensor(shards, metadata, table.group)  # type: ignore[no-any-return]
 
 
+@torch.no_grad()
 def _block(place: _Place, part: ShardMetadata) -> Tensor:
+    """Some rows and columns of the table, which is never built whole."""
     (row, column), (rows, columns) = part.shard_offsets, part.shard_sizes
-    require_memory(f"table {place.name!r}, decompressed,", 4 * rows * columns, place.table.cores[0].device)
-    return place.table.rebuild()[row : row + rows, column : column + columns].clone()  # type: ignore[no-any-return]
+    device = place.table.cores[0].device
+    require_memory(f"table {place.name!r}, decompressed,", 4 * rows * columns, device)
+    dtype = place.table.output_dtype if place.sharded is None else torch.float32
+    block = torch.empty(rows, columns, dtype=dtype, device=device)
+    if device.type != "meta":
+        read = _row_reader(place)
+        for start in range(0, rows, _BLOCK_ROWS):
+            ids = torch.arange(row + start, row + min(start + _BLOCK_ROWS, rows), device=device)
+            block[start : start + len(ids)] = read(ids)[:, column : column + columns]
+    return block
+
+
+def _row_reader(place: _Place) -> Callable[[Tensor], Tensor]:
+    name, table, sharded = place
+    if sharded is None:
+        return table.row_reader()  # type: ignore[no-any-return]
+    lookup = lookup_for([sharded.tt_configs[name]], [Feature(0, 0)], sequences=True, options={})
+    tables = ModuleTables(sharded.table_modules, lookup.layout, table.order is not None)
+    return lambda ids: lookup(tables, Batch(ids, single_bag(ids), None, 1, (0,)))

@@ -11,6 +11,7 @@ from torch import nn
 from flowtt_torchrec.ops.cuda.graph import Capacity
 from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.serving.collection import FrozenCollection
+from flowtt_torchrec.serving.plain_tables import stored_state
 from flowtt_torchrec.serving.tables import PIECE_BYTES, Engine, allocation_bytes
 from flowtt_torchrec.serving.traffic import Request
 
@@ -68,6 +69,10 @@ def descriptor_bytes(collections: Sequence[FrozenCollection]) -> int:
 def reserved_bytes(module: nn.Module, collections: Sequence[FrozenCollection]) -> int:
     """The parameters, the cores, and one more request: the copy that is counted, or the one that a rebalance times."""
     total = sum(allocation_bytes(each.nbytes) for each in itertools.chain(module.parameters(), module.buffers()))
+    # An order and a hot index are neither parameters nor buffers.
+    total += sum(
+        allocation_bytes(each.nbytes) for each in stored_state(module).values() if not each.is_floating_point()
+    )
     for collection in collections:
         tables = collection.tables
         total += tables.least_bytes

@@ -39,6 +39,7 @@ from flowtt_torchrec.serving.extra_state import (
     unsaved_buffers,
 )
 from flowtt_torchrec.serving.folder import read_folder, write_folder
+from flowtt_torchrec.serving.plain_tables import parts_of, plain_tables, restore_state, stored_state
 from flowtt_torchrec.timing import latencies_ms, synchronize
 
 # All samples are kept in host memory, so an endless loader is refused.
@@ -134,13 +135,14 @@ def load_for_inference(
             paths[path] = module
     refuse_subclasses(paths.values())
     others = _other_tensors(model, list(paths.values()))
+    of_tables = stored_state(model)
     saved = {key.removeprefix("model/"): each for key, each in tensors.items() if key.startswith("model/")}
     # Modules make and resize such buffers as they run, so a fresh model need not have them as they were saved.
     unsaved = unsaved_buffers(model) | saved_as_unsaved(record, saved, model)
     _refuse_mismatch(
         folder,
         _contents({path: own["tables"] for path, own in record["collections"].items()}, saved, unsaved),
-        _contents({path: describe(collection) for path, collection in paths.items()}, others, unsaved),
+        _contents({path: describe(collection) for path, collection in paths.items()}, others | of_tables, unsaved),
     )
     require_memory(f"the frozen model in {folder}", record["placement"]["gpu_bytes"], chosen)
     copies: dict[int, Any] = {}
@@ -153,7 +155,8 @@ def load_for_inference(
         dtype = getattr(torch, own["core_dtype"])
         frozen[paths[path]] = FrozenCollection(paths[path], chosen, dtype, Stored(own, held))
     loaded = copy_with(model, frozen, copies)
-    add_buffers(loaded, {name: tensor for name, tensor in saved.items() if name not in others})
+    add_buffers(loaded, {name: tensor for name, tensor in saved.items() if name in unsaved and name not in others})
+    restore_state(loaded, saved, chosen)
     restore_extra_state(loaded, tensors, folder)
     served = FrozenModel(loaded, chosen)
     served.budget = Budget(**record["budget"])
@@ -259,7 +262,8 @@ class FrozenModel(nn.Module):
         with self._rebalancing:
             stored = {path: collection.stored() for path, collection in self._collections.items()}
             record: dict[str, Any] = {"placement": asdict(self.placement), "budget": asdict(self.budget)}
-        tensors = {f"model/{name}": tensor for name, tensor in _other_tensors(self.module, []).items()}
+        others = _other_tensors(self.module, []) | stored_state(self.module)
+        tensors = {f"model/{name}": tensor for name, tensor in others.items()}
         tensors |= extra_state(self.module)
         record[UNSAVED] = sorted(unsaved_buffers(self.module))
         for place, own in enumerate(stored.values()):
@@ -389,8 +393,9 @@ def _collections(model: nn.Module) -> list[Any]:
 
 
 def _other_tensors(model: nn.Module, collections: list[Any]) -> dict[str, Tensor]:
-    """The parameters and buffers outside the tables of `collections`, by name."""
+    """The parameters and buffers outside the tables of `collections`, by name, but for cores and hot rows."""
     inside = {module for collection in collections for module in tables_of(collection).modules()}
+    inside.update(part for table in plain_tables(model).values() for part in parts_of(table))
     return {
         name: tensor
         for path, module in model.named_modules()

@@ -16,6 +16,7 @@ from torchrec.modules.mc_modules import LRU_EvictionPolicy, ManagedCollisionColl
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from flowtt_torchrec import (
+    TTEmbedding,
     TTEmbeddingBagCollection,
     compress,
     decompress,
@@ -208,6 +209,26 @@ def test_what_a_copy_would_not_run_is_refused(make, change, message):
     change(tables)
     with pytest.raises(ValueError, match=message):
         make(tables)
+
+
+class WithPlainTable(nn.Module):
+    def __init__(self, device="cpu"):
+        super().__init__()
+        self.tables = TTEmbeddingBagCollection([tt("t", ROWS, 16, ["f"], 4)], device=torch.device(device))
+        fields = {"tt_ranks": 4, "tt_order": torch.randperm(ROWS), "hot_rows": 8}
+        self.items = TTEmbedding(ROWS, 16, padding_idx=7, device=device, **fields)
+
+    def forward(self, features):
+        return self.tables(features).values() + self.items(features.values())
+
+
+def test_a_plain_table_beside_the_collections_is_saved_whole_and_moves_to_dense(tmp_path):
+    model, features = WithPlainTable(), batch(torch.arange(9))
+    model.items.keep_rows(torch.arange(5), torch.randn(5, 16))
+    model.items.padding_row.fill_(2)
+    frozen(model).save(tmp_path / "m")
+    assert_close(load_for_inference(tmp_path / "m", WithPlainTable("meta"))(features), model(features))
+    assert_close(dense_state_dict(model)["items.weight"], model.items.weight)
 
 
 def with_collisions():
