@@ -231,6 +231,19 @@ def test_a_plain_table_beside_the_collections_is_saved_whole_and_moves_to_dense(
     assert_close(dense_state_dict(model)["items.weight"], model.items.weight)
 
 
+class CallsItsTables(EmbeddingCollection):
+    def forward(self, features):
+        return self.embeddings["t"](input=features.values())
+
+
+def test_a_server_may_give_the_collection_a_stock_class():
+    model = swap(EmbeddingCollection([EmbeddingConfig(ROWS, 16, "t", feature_names=["f"])]), from_weights=False)
+    features = batch(torch.arange(9))
+    wanted = model(features)["f"].values()
+    model.__class__ = CallsItsTables
+    assert_close(model(features), wanted)
+
+
 def with_collisions():
     tables = TTEmbeddingBagCollection([tt("t", ROWS, 16, ["f"], 4)])
     slots = MCHManagedCollisionModule(ROWS, torch.device("cpu"), LRU_EvictionPolicy(), 1, 2**40)
