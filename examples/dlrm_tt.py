@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.datasets.utils import Batch
-from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed import DistributedModelParallel
 from torchrec.models.dlrm import DLRM, DLRMTrain
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from flowtt_torchrec import compress, get_default_sharders
+from flowtt_torchrec import TrainPipelineGraphed, compress, get_default_sharders, make_planner
 
 ROWS = {"user": 2_000_000, "item": 1_000_000, "country": 200}
 BATCH_SIZE, STEPS, RATE = 256, 100, 0.02
@@ -39,14 +39,15 @@ def main() -> None:
     ]
     bags = EmbeddingBagCollection(tables, device=torch.device("meta"))
     model = DLRMTrain(DLRM(bags, 4, [32, 16], [64, 1], dense_device=device))
-    model = compress(model, tt_ranks=32)
+    model = compress(model)
     embeddings = list(model.model.sparse_arch.parameters())
     megabytes = sum(parameter.nbytes for parameter in embeddings) / 1e6
 
     apply_optimizer_in_backward(torch.optim.Adagrad, embeddings, {"lr": RATE})
-    model = DistributedModelParallel(model, device=device, sharders=get_default_sharders())
+    plan = make_planner(replicate=True).collective_plan(model)
+    model = DistributedModelParallel(model, device=device, plan=plan, sharders=get_default_sharders())
     others = [parameter for _, parameter in in_backward_optimizer_filter(model.named_parameters())]
-    pipeline = TrainPipelineSparseDist(model, torch.optim.Adagrad(others, lr=RATE), device)
+    pipeline = TrainPipelineGraphed(model, torch.optim.Adagrad(others, lr=RATE), device)
     batches = (clicks() for _ in range(STEPS))
     losses = [pipeline.progress(batches)[0] for _ in range(STEPS)]
     if dist.get_rank() == 0:

@@ -8,6 +8,7 @@ _environment.check_environment()
 from flowtt_torchrec.conversion.compress import compress
 from flowtt_torchrec.conversion.dense import dense_state_dict, load_dense
 from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint
+from flowtt_torchrec.distributed.graphed import TrainPipelineGraphed
 from flowtt_torchrec.distributed.planner.planner import make_planner
 from flowtt_torchrec.distributed.sharder import (
     TTEmbeddingBagCollectionSharder,
@@ -34,6 +35,7 @@ __all__ = [
     "TTEmbeddingCollection",
     "TTEmbeddingCollectionSharder",
     "TTEmbeddingConfig",
+    "TrainPipelineGraphed",
     "compress",
     "decompress",
     "dense_state_dict",

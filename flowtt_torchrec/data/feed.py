@@ -2,11 +2,12 @@
 
 Other threads gather Criteo rows, as stored, into pinned memory. The GPU turns them into features on the pipeline's copy
 stream, so multi-hot bags are never built on the host or sent over the bus. Both happen for a block of steps at once.
+The batches of click tables and logs are built whole by other threads.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -67,7 +68,13 @@ def feed(loader: Loader | ExampleLoader, steps: range, device: torch.device) -> 
         return loader.batches(steps)
     if isinstance(loader, Loader) and isinstance(loader.sparse_features, SparseFeatures):
         return raw_batches(loader, loader.sparse_features, steps, pin_memory=True)
-    return map(ClickBatch.pin_memory, loader.batches(steps))
+    return map_ahead(functools.partial(_build_pinned, device), map(loader.builder, steps))
+
+
+def _build_pinned(device: torch.device, build: Callable[[], ClickBatch]) -> ClickBatch:
+    # A new thread would open a context on GPU 0.
+    with torch.cuda.device(device):
+        return build().pin_memory()
 
 
 def raw_batches(loader: Loader, features: SparseFeatures, steps: range, pin_memory: bool) -> Iterator[RawBatch]:

@@ -3,6 +3,8 @@
 A step sees the same rows, with the same weight each, on any number of ranks.
 """
 
+import abc
+import functools
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 
@@ -34,7 +36,7 @@ class ClickBatch(Pipelineable):
         return ClickBatch(*(part.pin_memory() for part in vars(self).values()))
 
 
-class Batching:
+class Batching(abc.ABC):
     """How a loader cuts its rows into steps, and each step into the ranks' shares."""
 
     rows: Sized
@@ -73,6 +75,13 @@ class Batching:
     def weights(self, count: int, real: int) -> Tensor:
         return (torch.arange(count) < real) * self.row_weight
 
+    @abc.abstractmethod
+    def builder(self, step: int) -> Callable[[], ClickBatch]:
+        """A function that any thread may call to build this rank's batch. Steps count on through the epochs."""
+
+    def batches(self, steps: range) -> Iterator[ClickBatch]:
+        return (self.builder(step)() for step in steps)
+
 
 @dataclass
 class Loader(Batching):
@@ -94,14 +103,14 @@ class Loader(Batching):
         positions, real = self.places(step)
         return self._shuffled(positions, step // len(self)), real
 
-    def batches(self, steps: range) -> Iterator[ClickBatch]:
-        """This rank's batches for `steps`, which count on through the epochs."""
-        for step in steps:
-            positions, real = self.share(step)
-            rows = self.rows[positions]
-            weights = self.weights(len(rows), real)
-            labels, counts = (torch.from_numpy(rows[part].copy()) for part in ("label", "dense"))
-            yield ClickBatch(self.dense_features(counts), self.sparse_features(rows), labels, weights)
+    def builder(self, step: int) -> Callable[[], ClickBatch]:
+        return functools.partial(self._build, *self.share(step))
+
+    def _build(self, positions: np.ndarray, real: int) -> ClickBatch:
+        rows = self.rows[positions]
+        weights = self.weights(len(rows), real)
+        labels, counts = (torch.from_numpy(rows[part].copy()) for part in ("label", "dense"))
+        return ClickBatch(self.dense_features(counts), self.sparse_features(rows), labels, weights)
 
     def _shuffled(self, positions: np.ndarray, epoch: int) -> np.ndarray:
         if self.shuffle_seed is None:

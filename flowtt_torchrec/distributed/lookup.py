@@ -151,6 +151,10 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
     def fused_optimizer(self) -> FusedCoreOptimizer:
         return self._optimizer
 
+    @property
+    def store(self) -> Store:
+        return self._current_store()
+
     @torch.compiler.disable(reason="sharded TT tables update their cores outside the graph; pass fullgraph=False")
     def forward(self, features: KeyedJaggedTensor, ahead: GroupedAhead | None = None) -> Tensor:
         """The output for this group's keys. A rank with replicas but no shard takes only the size of `features`."""

@@ -13,6 +13,7 @@ from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
+from flowtt_torchrec.distributed.graphed import device as graphs
 from flowtt_torchrec.distributed.planner.memory import host_memory
 from flowtt_torchrec.distributed.planner.planner import make_planner
 from flowtt_torchrec.distributed.sharder import get_default_sharders
@@ -23,6 +24,8 @@ from flowtt_torchrec.errors import DoesNotFit
 from flowtt_torchrec.internals import apply_optimizer_in_backward
 from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
 
+# On GPUs, dense tables of up to this many bytes in all are replicated, so that a step can be a CUDA graph.
+MOST_REPLICATED_BYTES = 128 * 2**20
 _MEMORIES = {"ddr_cap": "host", "hbm_cap": "GPU"}
 
 
@@ -55,26 +58,32 @@ def _plan(model: ClickModel, options: Options, world: World, bag_sizes: Sequence
     memory = {"ddr_cap": host_memory() // world.local_size}
     if world.device.type == "cuda":
         memory["hbm_cap"] = torch.cuda.get_device_properties(world.device).total_memory // world.ranks_per_gpu
-    sizes = iter(bag_sizes)
-    constraints = {
-        table.name: ParameterConstraints(
-            sharding_types=_sharding_types(table, world),
-            pooling_factors=[max(next(sizes), 1) for _ in table.feature_names],
-        )
-        for table in model.collection.embedding_bag_configs()
-    }
-    planner = make_planner(
-        topology=Topology(world.size, world.device.type, local_world_size=world.group_size, **memory),
-        batch_size=-(-options.rows_per_step(world.size) // world.size),
-        constraints=constraints,
-    )
+    topology = Topology(world.size, world.device.type, local_world_size=world.group_size, **memory)
+    tables = model.collection.embedding_bag_configs()
+
+    def plan(replicate: bool) -> ShardingPlan | str:
+        """A plan, or why there is none."""
+        sizes = iter(bag_sizes)
+        constraints = {
+            table.name: ParameterConstraints(
+                sharding_types=None if replicate else _sharding_types(table, world),
+                pooling_factors=[max(next(sizes), 1) for _ in table.feature_names],
+            )
+            for table in tables
+        }
+        batch_size = -(-options.rows_per_step(world.size) // world.size)
+        planner = make_planner(topology=topology, batch_size=batch_size, constraints=constraints, replicate=replicate)
+        try:
+            return planner.plan(model, get_default_sharders())
+        except PlannerError as error:
+            return str(error)
+
     # Not `collective_plan`, in which the other ranks would wait for ever for a plan that the first could not make.
     outcome: list[Any] = [None]
-    if world.rank == 0:
-        try:
-            outcome = [planner.plan(model, get_default_sharders())]
-        except PlannerError as error:
-            outcome = [str(error)]
+    if world.rank == 0 and _should_replicate(tables, options, world):
+        outcome = [plan(replicate=True)]
+    if world.rank == 0 and not isinstance(outcome[0], ShardingPlan):
+        outcome = [plan(replicate=False)]
     if world.size > 1:
         dist.broadcast_object_list(outcome, src=0)
     if isinstance(outcome[0], str):
@@ -92,6 +101,16 @@ def place_on_own_gpus(plan: ShardingPlan, world: World) -> ShardingPlan:
             own = f"rank:{rank}/cuda:{world.gpu_indices[rank]}"
             shards[place] = ShardMetadata(shard.shard_offsets, shard.shard_sizes, own)
     return plan
+
+
+def _should_replicate(tables: Sequence[EmbeddingBagConfig], options: Options, world: World) -> bool:
+    """Replicated dense tables are stepped with the MLPs, so they must have those layers' rate."""
+    dense = [table for table in tables if not isinstance(table, TTEmbeddingBagConfig)]
+    if world.size == 1 or not graphs.has_graphs(world.device):
+        return False
+    if any(options.table_rate(table.name, compressed=False) != options.learning_rate for table in dense):
+        return False
+    return sum(4 * table.num_embeddings * table.embedding_dim for table in dense) <= MOST_REPLICATED_BYTES
 
 
 def _sharding_types(table: EmbeddingBagConfig, world: World) -> list[str] | None:

@@ -1,20 +1,22 @@
-"""Training and evaluation steps through TorchRec's pipeline."""
+"""Training and evaluation steps as CUDA graphs where that is possible."""
 
 import itertools
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed import DistributedModelParallel
 from torchrec.optim.keyed import CombinedOptimizer
 from torchrec.streamable import Pipelineable
 
 from flowtt_torchrec.data.feed import feed
 from flowtt_torchrec.distributed.checkpoint.optimizer_state import find_slots
 from flowtt_torchrec.distributed.checkpoint.save_load import local_parts, values_to_save
+from flowtt_torchrec.distributed.graphed.pipeline import StockPipelineWarning, TrainPipelineGraphed
 from flowtt_torchrec.dlrm.options import Options
 from flowtt_torchrec.dlrm.schedule import rate_factor
 from flowtt_torchrec.dlrm.scores import Scores
@@ -33,7 +35,10 @@ class Stepper:
         self, model: DistributedModelParallel, optimizer: CombinedOptimizer, options: Options, world: World
     ) -> None:
         self.model, self.optimizer, self._options, self._world = model, optimizer, options, world
-        self._pipeline = TrainPipelineSparseDist(model, optimizer, world.device)
+        with warnings.catch_warnings():
+            if world.device.type == "cpu" or world.rank > 0:
+                warnings.simplefilter("ignore", StockPipelineWarning)
+            self._pipeline = TrainPipelineGraphed(model, optimizer, world.device)
         self._rates = [(group, group["lr"]) for group in optimizer.param_groups]
         self.stop, self.is_first = Stop(world), world.rank == 0
         self._timings: list[tuple[int, float]] = []

@@ -1,6 +1,7 @@
 """Labelled examples in pairs: an item that a user took next, and one drawn by popularity in its place."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,14 +74,16 @@ class ExampleLoader(Batching):
     def __post_init__(self) -> None:
         self._epoch, self._draw, self._pairs = -1, 0, np.arange(len(self.rows) // 2)
 
-    def batches(self, steps: range) -> Iterator[ClickBatch]:
-        for step in steps:
-            epoch = step // len(self)
-            if self.seed is not None and epoch != self._epoch:
-                random = np.random.default_rng([self.seed, epoch])
-                self._epoch, self._draw = epoch, int(random.integers(2**62))
-                self._pairs = random.permutation(len(self._pairs))
-            places, real = self.places(step)
-            pairs, sides = np.divmod(places, 2)
-            weights = self.weights(len(places), real)
-            yield ClickBatch(*self.rows.inputs(2 * self._pairs[pairs] + sides, self._draw), weights)
+    def builder(self, step: int) -> Callable[[], ClickBatch]:
+        epoch = step // len(self)
+        if self.seed is not None and epoch != self._epoch:
+            random = np.random.default_rng([self.seed, epoch])
+            self._epoch = epoch
+            self._draw = int(random.integers(2**62))
+            self._pairs = random.permutation(len(self._pairs))
+        places, real = self.places(step)
+        pairs, sides = np.divmod(places, 2)
+        return functools.partial(self._build, 2 * self._pairs[pairs] + sides, self._draw, real)
+
+    def _build(self, examples: np.ndarray, draw: int, real: int) -> ClickBatch:
+        return ClickBatch(*self.rows.inputs(examples, draw), self.weights(len(examples), real))

@@ -22,6 +22,7 @@ from torchrec.distributed.planner.types import (
 )
 from torchrec.distributed.types import ModuleSharder, ShardingPlan
 
+from flowtt_torchrec.distributed.placement import DATA_PARALLEL
 from flowtt_torchrec.distributed.planner.cost_model import CostModel
 from flowtt_torchrec.distributed.planner.costs import Costs, RankLoad
 from flowtt_torchrec.distributed.planner.enumerator import TTEnumerator
@@ -63,10 +64,26 @@ class CheckedPartitioner(Partitioner):
         return plan
 
 
+class ReplicatingEnumerator(TTEnumerator):
+    """Offers only data-parallel sharding."""
+
+    def enumerate(self, module: nn.Module, sharders: list[ModuleSharder[nn.Module]]) -> list[ShardingOption]:
+        options = super().enumerate(module, sharders)
+        replicated = [option for option in options if option.sharding_type == DATA_PARALLEL]
+        others = {option.fqn for option in options} - {option.fqn for option in replicated}
+        if others:
+            raise PlannerError(
+                f"replicate=True needs data-parallel sharding, which the constraints or the sharders of the tables "
+                f"{sorted(others)} do not allow",
+                PlannerErrorType.STRICT_CONSTRAINTS,
+            )
+        return replicated
+
+
 class TTPlanner(EmbeddingShardingPlanner):
     """After `plan`, `rank_loads` has that plan's predicted memory and time on each rank."""
 
-    def __init__(self, model: CostModel, zipf_exponent: float, **stock: Any) -> None:
+    def __init__(self, model: CostModel, zipf_exponent: float, replicate: bool = False, **stock: Any) -> None:
         topology, constraints = stock.get("topology") or _default_topology(), stock.get("constraints") or {}
         costs = Costs(topology, constraints, model, zipf_exponent)
         self.rank_loads: list[RankLoad] = []
@@ -77,9 +94,11 @@ class TTPlanner(EmbeddingShardingPlanner):
 
         # Placing the slowest tables first balances best; placing the largest first fits best.
         partitioners = [GreedyPerfPartitioner(SortBy.PERF), GreedyPerfPartitioner(SortBy.STORAGE)]
+        # One rank has every table under any plan, and FBGEMM is quickest for a dense table that it updates itself.
+        enumerator = ReplicatingEnumerator if replicate and topology.world_size > 1 else TTEnumerator
         stock |= {
             "topology": topology,
-            "enumerator": TTEnumerator(
+            "enumerator": enumerator(
                 costs, stock.get("batch_size") or BATCH_SIZE, constraints, stock.get("enumerator")
             ),
             "proposer": stock.get("proposer") or TTProposer(costs),
@@ -104,6 +123,7 @@ def make_planner(
     *args: Any,
     cost_model: str | os.PathLike[str] | None = None,
     zipf_exponent: float = DEFAULT_ZIPF_EXPONENT,
+    replicate: bool = False,
     **kwargs: Any,
 ) -> EmbeddingShardingPlanner:
     """An `EmbeddingShardingPlanner`, made from the same arguments, that knows the memory and time of TT tables.
@@ -111,6 +131,7 @@ def make_planner(
     Args:
         cost_model: a file written by `flowtt calibrate`, in place of the shipped one.
         zipf_exponent: how skewed the ids are taken to be, from which unique rows are estimated; 0 is uniform.
+        replicate: gives every rank all tables, as `TrainPipelineGraphed` needs.
 
     Raises:
         ValueError: if `cost_model` is not such a file.
@@ -122,7 +143,7 @@ def make_planner(
     if not 0 <= zipf_exponent < math.inf:
         raise ValueError(f"zipf_exponent must be 0 or more, got {zipf_exponent}")
     stock = inspect.signature(EmbeddingShardingPlanner).bind(*args, **kwargs).arguments
-    return TTPlanner(CostModel.load(cost_model), zipf_exponent, **stock)
+    return TTPlanner(CostModel.load(cost_model), zipf_exponent, replicate, **stock)
 
 
 def _default_topology() -> Topology:

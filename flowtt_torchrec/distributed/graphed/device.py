@@ -1,0 +1,78 @@
+"""Captures CUDA graphs."""
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+class NotCapturable(Exception):
+    """A graph would not do what the job does. The message is a clause that names the cause."""
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class Recorder:
+    """Its graphs share their memory, so the result of one lasts only until the next replay of any."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+
+    def warm_up(self, work: Callable[[], Result]) -> Result:
+        """Run `work` on the stream of the captures, so that it sets up there whatever it needs only once."""
+        with self._on_own_stream():
+            return work()
+
+    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """A function that repeats what `work` launches, and returns its result. The capture itself launches nothing."""
+        # A graph must not be freed during the capture, and the capture cannot take over memory that is merely cached.
+        gc.collect()
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()
+        graph = torch.cuda.CUDAGraph()
+        pool = next((other.pool() for other in self._graphs), None)
+        try:
+            with self._on_own_stream():
+                result = _record(graph, pool, work)
+        except RuntimeError as error:
+            self._leave_failed_capture()
+            cause = str(error.__context__ or error).splitlines()[0]
+            raise NotCapturable(f"its capture failed ({cause})") from None
+        self._graphs.add(graph)
+
+        def replay() -> Result:
+            graph.replay()
+            return result
+
+        return replay
+
+    def _leave_failed_capture(self) -> None:
+        """PyTorch's random number generator takes a capture to be under way until one has ended well."""
+        with self._on_own_stream():
+            _record(torch.cuda.CUDAGraph(), None, lambda: torch.zeros(1, device=self._device))
+
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        current = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            yield
+        current.wait_stream(self._stream)
+
+
+def _record(graph: torch.cuda.CUDAGraph, pool: object, work: Callable[[], Result]) -> Result:
+    # Other threads, such as those that pin batches, may go on using the GPU.
+    graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+    try:
+        return work()
+    finally:
+        graph.capture_end()
