@@ -41,7 +41,7 @@ def main() -> None:
     model = DLRMTrain(DLRM(bags, 4, [32, 16], [64, 1], dense_device=device))
     model = compress(model)
     embeddings = list(model.model.sparse_arch.parameters())
-    megabytes = sum(parameter.nbytes for parameter in embeddings) / 1e6
+    megabytes = sum(value.nbytes for value in model.model.sparse_arch.state_dict().values()) / 1e6
 
     apply_optimizer_in_backward(torch.optim.Adagrad, embeddings, {"lr": RATE})
     plan = make_planner(replicate=True).collective_plan(model)

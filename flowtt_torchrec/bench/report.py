@@ -17,7 +17,11 @@ HEADER = (
     "| Workload | Lookups | Forward, ms | Dense | Ratio | Train, ms | Dense | Ratio | Peak, MB | Dense peak |\n"
     "|---" + "|--:" * 9 + "|"
 )
-STEP_HEADER = "| Whole step | TT, ms | Dense | Ratio |\n|---|--:|--:|--:|"
+STEP_HEADER = (
+    "| Whole step, ms | TT, graphed | Dense, graphed | TT, stock pipeline | Dense, stock pipeline |\n|---"
+    + "|--:" * 4
+    + "|"
+)
 OFFLOAD_HEADER = "| Training step | TT, ms | Dense in host memory | Ratio |\n|---|--:|--:|--:|"
 
 
@@ -34,9 +38,12 @@ def table_row(result: Result) -> str:
 
 
 def step_row(result: StepResult) -> str:
-    dense = ["", ""] if result.dense_ms is None else [f"{result.dense_ms:.2f}", f"{result.tt_ms / result.dense_ms:.2f}"]
-    dense[0] += f" (rows / {result.row_divisor})" if dense[0] and result.row_divisor > 1 else ""
-    return f"| {result.model} | {result.tt_ms:.2f} | {' | '.join(dense)} |"
+    times = result.tt_graph_ms, result.dense_graph_ms, result.tt_ms, result.dense_ms
+    cells = ["" if time is None else f"{time:.2f}" for time in times]
+    model = result.model
+    if result.dense_ms is not None and result.row_divisor > 1:
+        model += f" (dense rows / {result.row_divisor})"
+    return f"| {model} | {' | '.join(cells)} |"
 
 
 def offload_row(result: OffloadResult) -> str:

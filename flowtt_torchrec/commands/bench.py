@@ -29,7 +29,9 @@ def bench(
     table: Annotated[list[str] | None, Option(help="Your own table, ROWSxDIM[xIDS_PER_BAG]; may be repeated.")] = None,
     trace: Annotated[Path | None, Option(help="A .pt or .pt.gz trace of facebookresearch/dlrm_datasets.")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="In place of the workload's own.")] = None,
-    tt_ranks: Annotated[int, Option(min=1, max=MAX_RANK)] = DEFAULT_RANK,
+    tt_ranks: Annotated[
+        int | None, Option(min=1, max=MAX_RANK, help="32 by default; a whole step has the default tables of compress.")
+    ] = None,
     ids: Annotated[str | None, Option(help=f"Draw ids as one of {', '.join(SAMPLERS)}; not for a trace.")] = None,
     optimizer: Annotated[str, Option(help=f"One of {', '.join(OPTIMIZERS)}.")] = "sgd",
     weighted: Annotated[bool, Option("--weighted", help="Give each id a weight.")] = False,
@@ -53,13 +55,14 @@ def bench(
         raise InputError("there is no GPU to measure; pass --cpu, with small --table shapes, to time the CPU backend")
     if cpu and offload:
         raise InputError("--offload caches rows on a GPU, so leave --cpu out")
-    if ratio is not None and tt_ranks != DEFAULT_RANK:
+    if ratio is not None and tt_ranks is not None:
         raise InputError("give --tt-ranks or --ratio, not both")
-    chosen = {name: _adjusted(WORKLOADS[name], batch_size, tt_ranks, ids) for name in names}
+    rank = tt_ranks or DEFAULT_RANK
+    chosen = {name: _adjusted(WORKLOADS[name], batch_size, rank, ids) for name in names}
     if table:
-        chosen["tables"] = custom.from_shapes(table, tt_ranks, batch_size or TABLES_BATCH, SAMPLERS[ids or "zipf"])
+        chosen["tables"] = custom.from_shapes(table, rank, batch_size or TABLES_BATCH, SAMPLERS[ids or "zipf"])
     if trace:
-        chosen[trace.name] = custom.from_trace(trace, tt_ranks, batch_size or TRACE_BATCH)
+        chosen[trace.name] = custom.from_trace(trace, rank, batch_size or TRACE_BATCH)
     try:
         chosen = {name: each.compressed(ratio, group_size) for name, each in chosen.items()}
     except ValueError as error:
@@ -86,9 +89,9 @@ def bench(
             print(*header, report.offload_row(offloads[-1]), sep="\n", flush=True)
             report.write_json(results, offloads, steps, settings, output / "bench.json")
         for name in models:
-            own = dataclasses.replace(
-                MODELS[name], tt_ranks=str(tt_ranks), batch_size=batch_size or MODELS[name].batch_size
-            )
+            own = dataclasses.replace(MODELS[name], batch_size=batch_size or MODELS[name].batch_size)
+            if tt_ranks is not None:
+                own = dataclasses.replace(own, tt_ranks=str(tt_ranks))
             if ratio is not None:
                 own = dataclasses.replace(own, tt_ranks=AUTO, tt_ratio=ratio)
             steps.append(compare_steps(name, own, device, repeats, dense))

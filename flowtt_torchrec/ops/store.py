@@ -11,7 +11,7 @@ A step looks at no table. Instead everything that a step relies on reports its c
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import is_
 from typing import Any
 
@@ -210,7 +210,7 @@ class Store:
 
     # Around the replay of a CUDA graph that holds a lookup, and perhaps its step.
 
-    def before_replay(self, steps: bool) -> Hashable:
+    def before_replay(self, steps: bool) -> object:
         """Do the host's part of a call. The graph is valid while the result equals that from before its capture."""
         tables = self.tables
         backend: Any = self.lookup.backends.get(tables.device)

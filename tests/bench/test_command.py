@@ -110,7 +110,7 @@ def test_a_whole_step_is_timed_beside_dense(tmp_path, monkeypatch, capsys):
     )
     bench(tmp_path, step=["kaggle"], batch_size=8, repeats=1, cpu=True)
     (result,) = json.loads((tmp_path / "bench.json").read_text())["steps"]
-    assert f"| kaggle | {result['tt_ms']:.2f} | {result['dense_ms']:.2f} |" in capsys.readouterr().out
+    assert f"| kaggle |  |  | {result['tt_ms']:.2f} | {result['dense_ms']:.2f} |" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("ids", [None, "uniform"])

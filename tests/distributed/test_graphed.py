@@ -50,7 +50,9 @@ def whole_job(device, folder, count, hot_rows):
 
     def new_run(pipeline, seed):
         tables = [*models.mixed_tables(), tt("hot", 101, hot_rows=hot_rows)]
-        return start(pipeline, device, models.tag(Model(tables, seed=seed), ADAGRAD, DENSE_ADAGRAD), optimizer=scheduled)
+        return start(
+            pipeline, device, models.tag(Model(tables, seed=seed), ADAGRAD, DENSE_ADAGRAD), optimizer=scheduled
+        )
 
     saves = itertools.count()
 
