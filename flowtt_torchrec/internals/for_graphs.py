@@ -1,11 +1,12 @@
 """The private names of torch and TorchRec that only the graphed pipeline uses."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import distributed_c10d
 from torch.utils import _python_dispatch, _pytree
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
@@ -54,9 +55,30 @@ def has_communication_hook(ddp: Any) -> bool:
     return bool(ddp._comm_hooks)
 
 
+class _ShutDownFirst:
+    """Poses as a process group. `destroy_process_group` shuts those down in falling order of their names."""
+
+    NAME = "~flowtt"
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self.shutdown = self.abort = callback
+
+
+def before_destroying_process_groups(callback: Callable[[], None]) -> None:
+    """Have the next `destroy_process_group()` call `callback` first. PyTorch has no hook for that."""
+    names: Any = distributed_c10d._world.pg_names
+    if all(getattr(group, "shutdown", None) is not callback for group in names):
+        names[_ShutDownFirst(callback)] = _ShutDownFirst.NAME
+
+
 def shardings_with_lookups(collection: Any) -> list[tuple[Any, Any]]:
     """Of a sharded pooled collection, in the order in which its `output_dist` takes their outputs."""
     return list(zip(collection._embedding_shardings, collection._lookups, strict=True))
+
+
+def divides_for_means(collection: Any) -> bool:
+    """Whether a stock collection pools some row-wise tables by mean, which needs its input distribution."""
+    return bool(collection._has_mean_pooling_callback)
 
 
 def group_of(collection: Any) -> Any:

@@ -20,7 +20,7 @@ BATCH_SIZE = 24
 class RerunningRecorder:
     """Stands in for CUDA graphs on a CPU: a replay runs the function that was to be captured."""
 
-    def __init__(self, device):
+    def __init__(self, device, has_collectives):
         pass
 
     def warm_up(self, work):

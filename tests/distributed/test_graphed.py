@@ -16,8 +16,16 @@ from torchrec.distributed.planner import ParameterConstraints, Topology
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.optim import RowWiseAdagrad, WarmupOptimizer, WarmupPolicy, WarmupStage
 
-from flowtt_torchrec import TrainPipelineGraphed, get_default_sharders, load_checkpoint, make_planner, save_checkpoint
+from flowtt_torchrec import (
+    TrainPipelineGraphed,
+    get_default_sharders,
+    internals,
+    load_checkpoint,
+    make_planner,
+    save_checkpoint,
+)
 from flowtt_torchrec.distributed.graphed import steps
+from flowtt_torchrec.dlrm.world import World, joined
 from tests.distributed import graphed_jobs, models
 from tests.distributed.graphed_jobs import compare, start
 from tests.distributed.models import ADAGRAD, SGD, Model, dense, tt
@@ -94,6 +102,7 @@ def rules(device):
         ("table_wise", ADAGRAD, DECAYING, False),
         ("column_wise", SGD, ADAM if device.type == "cuda" else DENSE_ADAGRAD, True),
         ("data_parallel", ADAGRAD, None, False),
+        ("row_wise", SGD, SGD, False),
         ({"item": "data_parallel", "user": "table_wise", "tags": "table_wise"}, None, None, False),
     ]
 
@@ -246,7 +255,7 @@ def refusals(device):
         (lambda: small_model(ReadingIds), None, 4, "reads its sparse features"),
         (lambda: small_model(Counting), None, 35, "the attribute calls changes too often"),
         (lambda: hooked(small_model()), None, 3, "has a hook"),
-        (small_model, "row_wise", 3, "is row_wise"),
+        (lambda: Model([tt("item", 1001, tt_hash_ids=True)]), "row_wise", 3, "hashes its ids and is row_wise"),
     ]
     for *case, reason in cases:
         assert not compare(device, functools.partial(script, *case), reason).replays
@@ -367,6 +376,19 @@ def many_steps(device):
 @pytest.mark.gpu
 def test_memory_stays_flat(pools):
     pools(1, "cuda").run(many_steps)
+
+
+def test_graphs_are_freed_before_the_process_groups_shut_down():
+    was_initialized = []
+
+    def callback():
+        was_initialized.append(dist.is_initialized())
+
+    with joined(World(0, 1, 1, torch.device("cpu"))):
+        for _ in range(2):
+            internals.before_destroying_process_groups(callback)
+        dist.barrier(dist.new_group([0]))
+    assert was_initialized == [True]
 
 
 def test_the_planner_can_replicate_every_table():

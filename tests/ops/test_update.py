@@ -55,7 +55,8 @@ def check_steps(case, choice, steps=2):
         assert_close(core - first, twin - first, 1e-4)
         assert_close(core, twin)
         for name, value in reference.state[twin].items():
-            assert_close(optimizer.state[core][name], value)
+            # A square has twice the relative error of its gradient.
+            assert_close(optimizer.state[core][name], value, 2e-5)
 
 
 @pytest.mark.usefixtures("grouping")
@@ -140,4 +141,7 @@ def test_memory_follows_the_batch():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     look_up().sum().backward()
-    assert torch.cuda.max_memory_allocated() - before < 0.1 * sum(core.nbytes for core in case.cores)
+    # The outer cores have a gradient and packed copies. The middle ones, which are 94% of the bytes, have neither.
+    middle = sum(core.nbytes for core in case.cores[1::3])
+    outer = sum(core.nbytes for core in case.cores) - middle
+    assert torch.cuda.max_memory_allocated() - before < 3 * outer + 0.02 * middle

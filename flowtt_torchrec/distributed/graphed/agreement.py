@@ -3,21 +3,24 @@
 NCCL requires that all ranks of a collective capture it, or that none does, and that all replay the same capture.
 """
 
+import weakref
+
 import torch
 import torch.distributed as dist
 
 # The ways to take a step, beside replaying the capture of some number, which is 0 or more.
 STOCK, EAGER, CAPTURE = -3, -2, -1
+_GLOO_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
 class Agreement:
     """The hosts talk through gloo, so that none of them waits for its GPU."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._hosts = group
-        if dist.get_backend(group) != "gloo":
+        if group not in _GLOO_GROUPS:
             ranks = dist.get_process_group_ranks(group)
-            self._hosts = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+            _GLOO_GROUPS[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+        self._hosts = _GLOO_GROUPS[group]
 
     def __call__(self, wish: int) -> int:
         """The most cautious of the ranks' wishes. If they would replay different captures, they make a new one."""

@@ -1,5 +1,6 @@
 """Captures CUDA graphs."""
 
+import atexit
 import contextlib
 import gc
 import weakref
@@ -8,7 +9,10 @@ from typing import TypeVar
 
 import torch
 
+from flowtt_torchrec import internals
+
 Result = TypeVar("Result")
+_WITH_COLLECTIVES: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
 
 class NotCapturable(Exception):
@@ -19,11 +23,22 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+@atexit.register
+def _free_graphs_with_collectives() -> None:
+    """NCCL waits for ever to shut down a communicator that a graph still holds."""
+    for graph in list(_WITH_COLLECTIVES):
+        graph.reset()
+    _WITH_COLLECTIVES.clear()
+
+
 class Recorder:
     """Its graphs share their memory, so the result of one lasts only until the next replay of any."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, has_collectives: bool) -> None:
         self._device = device
+        self._has_collectives = has_collectives
+        if has_collectives:
+            internals.before_destroying_process_groups(_free_graphs_with_collectives)
         self._stream = torch.cuda.Stream(device)
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
@@ -48,6 +63,8 @@ class Recorder:
             cause = str(error.__context__ or error).splitlines()[0]
             raise NotCapturable(f"its capture failed ({cause})") from None
         self._graphs.add(graph)
+        if self._has_collectives:
+            _WITH_COLLECTIVES.add(graph)
 
         def replay() -> Result:
             graph.replay()

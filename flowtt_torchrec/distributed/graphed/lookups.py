@@ -21,6 +21,7 @@ from torchrec.distributed.embedding_sharding import EmbeddingShardingContext
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec import internals
+from flowtt_torchrec.distributed.collection import ShardedTTCollection
 from flowtt_torchrec.distributed.graphed.device import NotCapturable
 from flowtt_torchrec.distributed.lookup import PART, CoreGroup
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING
@@ -77,24 +78,31 @@ class Collection:
     def __init__(self, module: Any) -> None:
         self.module = module
         self.group: dist.ProcessGroup = internals.group_of(module)
+        self._is_tt = isinstance(module, ShardedTTCollection)
+        tt_configs = module.tt_configs if self._is_tt else {}
         for name, sharding in module.module_sharding_plan.items():
             if self.group.size() > 1 and sharding.sharding_type != DATA_PARALLEL:
                 raise NotCapturable(
                     f"the table {name!r} is not replicated but {sharding.sharding_type}; "
                     "make_planner(replicate=True) replicates all tables"
                 )
-            if sharding.sharding_type in ROW_SPLITTING:
-                raise NotCapturable(f"the table {name!r} is {sharding.sharding_type}")
+            is_hashed = name in tt_configs and tt_configs[name].tt_hash_ids
+            if is_hashed and sharding.sharding_type in ROW_SPLITTING:
+                raise NotCapturable(f"the table {name!r} hashes its ids and is {sharding.sharding_type}")
+        if internals.divides_for_means(module):
+            raise NotCapturable("a collection without TT tables pools a row-wise table by mean")
         self._shardings = [_Sharding(*pair) for pair in internals.shardings_with_lookups(module)]
         self.parts = [part for sharding in self._shardings for part in sharding.parts]
         # The parameters of data-parallel dense tables, which DDP averages.
         self.averaged = [parameter for sharding in self._shardings for parameter in sharding.averaged]
 
-    def output(self, outputs: Sequence[Tensor]) -> Any:
-        """What the collection returns, from the output of each of its `parts`."""
+    def output(self, features: KeyedJaggedTensor, outputs: Sequence[Tensor]) -> Any:
+        """What the collection returns for `features`, from the output of each of its `parts`."""
         remaining = iter(outputs)
         joined = [sharding.join([next(remaining) for _ in sharding.parts]) for sharding in self._shardings]
         context = self.module.create_context()
+        if self._is_tt:
+            self.module.note_input(context, features)
         context.sharding_contexts = [EmbeddingShardingContext([len(each)]) for each in joined]
         return self.module.output_dist(context, joined)
 

@@ -178,7 +178,8 @@ class Step:
         def forward(collection: Collection, features: KeyedJaggedTensor) -> Any:
             index = next(index for index, own in enumerate(given) if own is features)
             readers = self._lookups.by_call[Call(collection, index)]
-            return collection.output([outside[each] if each in outside else self._look_up(each) for each in readers])
+            outputs = [outside[each] if each in outside else self._look_up(each) for each in readers]
+            return collection.output(self._buffers.features[index], outputs)
 
         called = {call.collection for call in self._lookups.by_call}
         with replaced_forwards({each.module: functools.partial(forward, each) for each in called}):

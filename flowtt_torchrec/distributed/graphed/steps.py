@@ -65,7 +65,7 @@ class Steps:
         self._device = device
         self._job = Job(model)
         self._agree = Agreement(self._job.group) if self._job.group else None
-        self._recorder = graphs.Recorder(device)
+        self._recorder = graphs.Recorder(device, has_collectives=self._job.group is not None)
         self._loans = Loans()
         self._known: collections.OrderedDict[Form, _Known] = collections.OrderedDict()
         self._were_replays: collections.deque[bool] = collections.deque(maxlen=JUDGED_STEPS)
