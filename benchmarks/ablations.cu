@@ -33,7 +33,7 @@ rebuild_statically(UniqueRows unique, Schedule schedule, Tiles tiles, PackedCore
   const auto start_of = [&](i64 block) { return int(all.begin + all.size() * block / gridDim.x); };
   const Range run = {start_of(blockIdx.x), start_of(blockIdx.x + 1)};
   if (run.size() > 0)
-    rebuild_columns(unique, tiles, packed, rows, rounds.begin * schedule.round_rows, run, 0, FormEveryC{});
+    rebuild_columns(unique, tiles, packed, rows, schedule.slots_of(rounds.begin).begin, run, 0, FormEveryC{});
 }
 
 // A checkpoint is one group's C. With 2 KB each at most, they stay in L2.

@@ -48,7 +48,7 @@ pack_for_backward(Wave wave, Schedule schedule, PackedCores packed, Update updat
 KERNEL(TILE_THREADS, 3)
 core_gradients(UniqueRows unique, Schedule schedule, Tiles tiles, PackedCores packed, GradientBuffers buffers,
                int steps, int wanted_runs, Range rounds) {
-  await_previous_kernel();
+  if (!await_round(schedule, rounds)) return;
   const Range numbers = schedule.tiles_of(rounds);
   const Runs runs(numbers, wanted_runs);
   if (!runs.count()) return;
@@ -62,7 +62,7 @@ core_gradients(UniqueRows unique, Schedule schedule, Tiles tiles, PackedCores pa
     const Range run = {next_start(planned.begin), next_start(planned.end)};
     if (run.size() <= 0) return;
     const TileWalk walk(tiles, unique.groups, run);
-    differentiate_run(walk, Pass(ticket), packed, buffers, steps, rounds.begin * schedule.round_rows);
+    differentiate_run(walk, Pass(ticket), packed, buffers, steps, schedule.slots_of(rounds.begin).begin);
   });
 }
 

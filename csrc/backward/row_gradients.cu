@@ -291,9 +291,8 @@ DEVICE void sum_stretch(const Summation& summation, bool is_last) {
 KERNEL(THREADS, BLOCKS)
 sum_row_gradients(Wave wave, Batch batch, UniqueRows unique, Schedule schedule, Buckets buckets, Output gradient,
                   float* rows, Range rounds) {
-  await_previous_kernel();
+  if (!await_round(schedule, rounds) || !schedule.totals->rows) return;
   const int round = rounds.begin;
-  if (round >= schedule.totals->rounds || !schedule.totals->rows) return;
   const Range tasks = schedule.backward_tasks_of(round);
   const int stretches = ceil_div(tasks.size(), buckets.stretch_tasks);
   for (int i = 0; i < stretches; ++i) {

@@ -2,8 +2,8 @@
 // ops/cuda/structs.py mirrors UniqueRows and Schedule, and has the sizes of the other records.
 //
 // The unique rows of a wave are numbered in the order (table, d2, d1, d3); a row's number is its slot. A group is a
-// run of rows with one prefix, and a tile a run of groups in one slice. A round is as many slots as the row buffer
-// holds.
+// run of rows with one prefix, and a tile a run of groups in one slice. A round is a run of slots that fits the row
+// buffer.
 #pragma once
 
 #include "common/cache.cuh"
@@ -52,10 +52,11 @@ struct alignas(8) TableStart {
   int slot, backward_task;
 };
 
-// The place at which a round starts. Its tile and its table belong to the round before too.
+// The place at which a round starts. Its tile belongs to the round before too.
 struct alignas(16) Boundary {
-  int tile, table;
-  TaskCounts before_table, through_table;
+  int tile;
+  int continued_table;  // one that the round before has begun, or -1
+  TaskCounts first_tasks, end_of_earlier_tasks;
   int unused[2];
 };
 
@@ -73,6 +74,7 @@ struct alignas(8) Slice {
 
 struct Schedule {
   Totals* totals;
+  int* round_starts;           // the first slot of each round, and the end
   Boundary* boundaries;        // for each round, and for the end
   TableStart* table_starts;    // for each table, and for the end
   TaskCounts* feature_starts;  // for each feature, and for the end
@@ -81,13 +83,10 @@ struct Schedule {
   Slice* tile_owners;
   Slice* shared_slices;  // the slice at each Counts::shared_place
   i64* notice;           // in host memory, or null. It gets `serial` above the number of rounds
-  int round_rows;
+  int buffer_rows;
   u32 serial;
 
-  DEVICE Range slots_of(int round) const {
-    const int first = round * round_rows;
-    return {first, first + least(round_rows, totals->rows - first)};
-  }
+  DEVICE Range slots_of(int round) const { return {round_starts[round], round_starts[round + 1]}; }
 
   // A tile that two rounds share is listed once for each, so tile i of round k has the number i + k.
   DEVICE Range tiles_of(Range rounds) const {
@@ -97,13 +96,22 @@ struct Schedule {
   }
 
   DEVICE Range forward_tasks_of(int round) const {
-    return {boundaries[round].before_table.forward, boundaries[round + 1].through_table.forward};
+    return {boundaries[round].first_tasks.forward, boundaries[round + 1].end_of_earlier_tasks.forward};
   }
 
   DEVICE Range backward_tasks_of(int round) const {
-    return {boundaries[round].before_table.backward, boundaries[round + 1].through_table.backward};
+    return {boundaries[round].first_tasks.backward, boundaries[round + 1].end_of_earlier_tasks.backward};
   }
 };
+
+// Starts a kernel in place of await_previous_kernel, and returns whether the batch has the first of `rounds`. Most that
+// the host launches do not exist, so their kernels must end quickly. The count can be read before the wait, since the
+// previous kernel has already waited for the one that wrote it.
+DEVICE bool await_round(const Schedule& schedule, Range rounds) {
+  const int count = *static_cast<volatile int*>(&schedule.totals->rounds);
+  await_previous_kernel();
+  return rounds.begin < count;
+}
 
 // A row's place in a bitmap.
 struct Bit {

@@ -91,39 +91,16 @@ DEVICE void for_each_window(Range positions, Visit visit) {
   }
 }
 
-#ifndef LATE_PARTS
-#define LATE_PARTS 1
-#endif
-#ifndef LATE_SHARE
-#define LATE_SHARE 1
-#endif
-DEVICE Task part_of(const Wave& wave, const Batch& batch, Task task, int part) {
-  if (LATE_PARTS == 1) return task;
-  const auto bag_at = [&](int each) { return task.bags.begin + task.bags.size() * each / LATE_PARTS; };
-  const auto start_of = [&](int bag) {
-    return clamped(bag_start(batch, wave.features[task.feature], bag), task.positions.begin, task.positions.end);
-  };
-  const Range bags = {bag_at(part), bag_at(part + 1)};
-  return {bags, {start_of(bags.begin), start_of(bags.end)}, task.feature, task.table};
-}
-
 // Calls work(round, bags) for each task of round `index`.
 template <typename Work>
 DEVICE void for_each_task(const Wave& wave, const Batch& batch, const UniqueRows& unique, const Schedule& schedule,
                           const float* rows, int index, Work work) {
-  if (index >= schedule.totals->rounds) return;
   const Range tasks = schedule.forward_tasks_of(index);
-  const int continued_table = index ? schedule.boundaries[index].table : -1;
-  const Round round = {wave, batch, unique, rows, u32(schedule.round_rows), schedule.slots_of(index), continued_table};
-  // The tasks that go last are cut into parts, so that all blocks end together.
-  const int cut_tasks = least<int>(tasks.size(), gridDim.x / LATE_SHARE);
-  const int whole_tasks = tasks.size() - cut_tasks;
-  const int count = whole_tasks + cut_tasks * LATE_PARTS;
-  for_each_ticket(&schedule.totals->tickets, count, shared_memory<PoolMemory>().mailbox, [&](int ticket) {
-    const int late = ticket - whole_tasks;
+  const int continued_table = schedule.boundaries[index].continued_table;
+  const Round round = {wave, batch, unique, rows, u32(schedule.buffer_rows), schedule.slots_of(index), continued_table};
+  for_each_ticket(&schedule.totals->tickets, tasks.size(), shared_memory<PoolMemory>().mailbox, [&](int ticket) {
     // The rows that were rebuilt last are the likeliest to be still in L2.
-    const Task task = schedule.forward_tasks[tasks.end - 1 - (late < 0 ? ticket : whole_tasks + late / LATE_PARTS)];
-    work(round, Bags(round, late < 0 ? task : part_of(wave, batch, task, late % LATE_PARTS)));
+    work(round, Bags(round, schedule.forward_tasks[tasks.end - 1 - ticket]));
   });
 }
 
@@ -174,7 +151,7 @@ DEVICE void pool_round(const Wave& wave, const Batch& batch, const UniqueRows& u
 
 KERNEL(THREADS, BLOCKS)
 pool(Wave wave, Batch batch, UniqueRows unique, Schedule schedule, const float* rows, Output output, Range rounds) {
-  await_previous_kernel();
+  if (!await_round(schedule, rounds)) return;
   pool_round<false>(wave, batch, unique, schedule, rows, output, rounds.begin);
 }
 
@@ -182,7 +159,7 @@ pool(Wave wave, Batch batch, UniqueRows unique, Schedule schedule, const float* 
 KERNEL(THREADS, BLOCKS)
 pool_scaled(Wave wave, Batch batch, UniqueRows unique, Schedule schedule, const float* rows, Output output,
             Range rounds) {
-  await_previous_kernel();
+  if (!await_round(schedule, rounds)) return;
   pool_round<true>(wave, batch, unique, schedule, rows, output, rounds.begin);
 }
 
@@ -190,7 +167,7 @@ pool_scaled(Wave wave, Batch batch, UniqueRows unique, Schedule schedule, const 
 KERNEL(THREADS)
 weight_gradient(Wave wave, Batch batch, UniqueRows unique, Schedule schedule, const float* rows, Output gradient,
                 float* result, Range rounds) {
-  await_previous_kernel();
+  if (!await_round(schedule, rounds)) return;
   constexpr int LANES = least(TEAM_LANES, WARP);
   // Lookups that a team works on at once, to cover the latency of L2.
   constexpr int AT_ONCE = 4;

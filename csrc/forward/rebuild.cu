@@ -21,7 +21,7 @@ DEVICE void rebuild_by_ticket(const UniqueRows& unique, const Schedule& schedule
   if (!runs.count()) return;
   int& mailbox = shared_memory<RebuildMemory>().mailbox;
   for_each_ticket(&schedule.totals->tickets, runs.count() * J_PASSES, mailbox, [&](int ticket) {
-    const int first_slot = rounds.begin * schedule.round_rows;
+    const int first_slot = schedule.slots_of(rounds.begin).begin;
     rebuild_columns(unique, tiles, packed, rows, first_slot, runs[ticket / J_PASSES], ticket % J_PASSES, form);
   });
 }
@@ -30,6 +30,6 @@ DEVICE void rebuild_by_ticket(const UniqueRows& unique, const Schedule& schedule
 KERNEL(TILE_THREADS, 4)
 rebuild_rows(UniqueRows unique, Schedule schedule, Tiles tiles, PackedCores packed, Output rows, int wanted_runs,
              Range rounds) {
-  await_previous_kernel();
+  if (!await_round(schedule, rounds)) return;
   rebuild_by_ticket(unique, schedule, tiles, packed, rows, wanted_runs, rounds, FormEveryC{});
 }

@@ -7,10 +7,7 @@
 
 constexpr int PIECE_THREADS = 128;
 // Independent loads per lane, to cover the latency of device memory.
-#ifndef RANK_CELLS
-#define RANK_CELLS 4
-#endif
-constexpr int CELLS_IN_FLIGHT = RANK_CELLS;
+constexpr int CELLS_IN_FLIGHT = 4;
 
 struct Pieces {
   i64* counts;  // packed, for each piece

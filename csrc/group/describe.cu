@@ -5,10 +5,7 @@
 
 constexpr int DESCRIBE_THREADS = 128;
 // Independent loads per lane, to cover the latency of device memory.
-#ifndef DESCRIBE_CELLS
-#define DESCRIBE_CELLS 4
-#endif
-constexpr int CELLS_IN_FLIGHT = DESCRIBE_CELLS;
+constexpr int CELLS_IN_FLIGHT = 4;
 
 // The most rows of a tile when grouping by bitmap: a lane's group has at most 32.
 constexpr int MAX_BITMAP_ROWS = WARP * 32;
@@ -145,13 +142,13 @@ DEVICE void describe_tile(const Wave& wave, const UniqueRows& unique, const Sche
 
 KERNEL(DESCRIBE_THREADS)
 describe_tiles(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, int slice_bytes, Range rounds) {
-  await_previous_kernel();
+  if (!await_round(schedule, rounds)) return;
   const Range numbers = schedule.tiles_of(rounds);
   const int warps = gridDim.x * (DESCRIBE_THREADS / WARP);
   int round = rounds.begin;
   for (int number = numbers.begin + thread_index() / WARP; number < numbers.end; number += warps) {
     while (number - round > schedule.boundaries[round + 1].tile) ++round;
-    describe_tile(wave, unique, schedule, tiles, slice_bytes, rounds.begin * schedule.round_rows, round,
+    describe_tile(wave, unique, schedule, tiles, slice_bytes, schedule.slots_of(rounds.begin).begin, round,
                   number - round);
   }
 }

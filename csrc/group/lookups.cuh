@@ -12,7 +12,8 @@ constexpr int BUSY_BLOCKS = 1024, MAX_BLOCK_IDS = 8192;
 // Cleared memory, which lasts only while a batch is grouped.
 struct Counters {
   int* offsets_fall;
-  i64* block_sums;  // for grid_exclusive_sum
+  int* finished_blocks;  // of `schedule`
+  i64* block_sums;       // for grid_exclusive_sum
 };
 
 // Reports bad offsets to the host, and notes falling ones for the later kernels.
@@ -20,9 +21,6 @@ DEVICE void inspect_offsets(const Batch& batch, const Reports& reports, const Co
   if (check_offsets(batch, reports)) *counters.offsets_fall = 1;
 }
 
-#ifndef FILTER_SIZE
-#define FILTER_SIZE 1024
-#endif
 // Remembers some of the rows that a block has met. Most lookups repeat a popular row, and atomics on one address of
 // global memory would wait for each other.
 template <typename Row>
@@ -42,7 +40,7 @@ class SeenRows {
   }
 
  private:
-  static constexpr int SIZE = FILTER_SIZE;
+  static constexpr int SIZE = 1024;
 
   Row* rows_;
 };

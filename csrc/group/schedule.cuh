@@ -1,7 +1,8 @@
 // Shares out the work of the later stages, once the rows and groups of each slice have been counted.
 //
-// `add_up_slices` turns the counts into running totals. `cut_work` then cuts the slots into rounds and the bags into
-// tasks, and chooses the slices that several blocks share in the backward pass. A tile has up to TILE_GROUPS groups.
+// `add_up_slices` turns the counts into running totals, and cuts the slots into rounds. `cut_work` then cuts the bags
+// into tasks, and chooses the slices that several blocks share in the backward pass. A tile has up to TILE_GROUPS
+// groups.
 #pragma once
 
 #include "group/lookups.cuh"
@@ -67,6 +68,29 @@ DEVICE void count_tasks(const Wave& wave, const Batch& batch, const Schedule& sc
   }
 }
 
+DEVICE int first_slot_of(const Wave& wave, const UniqueRows& unique, int table) {
+  return unique.counts[wave.tables[table].first_slice].rows;
+}
+
+// For a whole warp. The lookups of a table that lies in two rounds are read in both. So a round ends where a table
+// does, as long as that takes no further round.
+DEVICE void cut_rounds(const Wave& wave, const UniqueRows& unique, const Schedule& schedule) {
+  const int rows = schedule.totals->rows, rounds = schedule.totals->rounds;
+  int start = 0;
+  for (int round = 0; round <= rounds; ++round) {
+    if (lane_id() == 0) schedule.round_starts[round] = start;
+    if (round + 1 >= rounds) {
+      start = rows;
+      continue;
+    }
+    const int latest = start + schedule.buffer_rows;
+    const int earliest = rows - (rounds - round - 1) * schedule.buffer_rows;
+    const auto starts_in_time = [&](int table) { return first_slot_of(wave, unique, table) <= latest; };
+    const int edge = first_slot_of(wave, unique, warp_last_where(wave.num_tables, starts_in_time));
+    start = edge >= earliest ? edge : latest;
+  }
+}
+
 // The body of a grouping's `schedule` kernel. `counts_of(slice)` gives that slice's packed counts.
 // A thread owns a slice, and one more the end. The grid has one block beyond those, which counts the tasks.
 template <typename CountsOf>
@@ -80,20 +104,27 @@ DEVICE void add_up_slices(const Wave& wave, const Batch& batch, const UniqueRows
   const int tiles = grid_exclusive_sum(ceil_div(groups_in(own), TILE_GROUPS), counters.block_sums + gridDim.x);
   const int rows = rows_in(before);
   if (slice <= wave.num_slices) unique.counts[slice] = {rows, groups_in(before), tiles, -1};
-  if (slice != wave.num_slices) return;
-  const int rounds = most(rows - 1, 0) / schedule.round_rows + 1;
-  *schedule.totals = {rows, rounds, is_empty};
-  if (schedule.notice) *static_cast<volatile i64*>(schedule.notice) = i64(schedule.serial) << 32 | rounds;
-}
+  if (slice == wave.num_slices) {
+    const int rounds = most(rows - 1, 0) / schedule.buffer_rows + 1;
+    *schedule.totals = {rows, rounds, is_empty};
+    if (schedule.notice) *static_cast<volatile i64*>(schedule.notice) = i64(schedule.serial) << 32 | rounds;
+  }
 
-DEVICE int first_slot_of(const Wave& wave, const UniqueRows& unique, int table) {
-  return unique.counts[wave.tables[table].first_slice].rows;
+  // The block that ends last sees the counts of all.
+  __syncthreads();
+  if (warp_id() > 0) return;
+  __threadfence();
+  const int earlier_blocks = __shfl_sync(ALL_LANES, lane_id() ? 0 : atomicAdd(counters.finished_blocks, 1), 0);
+  if (earlier_blocks + 2 < int(gridDim.x)) return;
+  __threadfence();
+  cut_rounds(wave, unique, schedule);
 }
 
 // Whether the backward pass is to cut a slice among blocks. One block alone can step a slice in place, which is
 // cheaper, but near the end of a round a long slice would keep all other blocks waiting.
 DEVICE bool shares_slice(const Schedule& schedule, const WorkSizes& sizes, const Counts& before, const Counts& after) {
-  const int round_end = schedule.slots_of(before.rows / schedule.round_rows).end;
+  const auto starts_by_slice = [&](int round) { return schedule.round_starts[round] <= before.rows; };
+  const int round_end = schedule.slots_of(last_where(schedule.totals->rounds, starts_by_slice)).end;
   if (after.rows > round_end) return true;
   if (after.tiles - before.tiles <= MAX_TILES_NEVER_SHARED) return false;
   if (i64(after.rows - before.rows) * sizes.backward_blocks <= round_end - before.rows) return false;
@@ -114,23 +145,22 @@ DEVICE void list_tiles(const Wave& wave, const UniqueRows& unique, const Schedul
 
 // For a whole warp. The first round starts at the first table and the last ends at the last, with rows or without.
 DEVICE Boundary find_boundary(const Wave& wave, const UniqueRows& unique, const Schedule& schedule, int round) {
-  Boundary boundary = {};
+  const auto tasks_before = [&](int table) { return schedule.feature_starts[wave.tables[table].first_feature]; };
+  if (round == 0) return {0, -1, tasks_before(0), tasks_before(0)};
   if (round == schedule.totals->rounds) {
-    boundary.tile = unique.counts[wave.num_slices].tiles - 1;
-    boundary.table = wave.num_tables - 1;
-  } else if (round > 0) {
-    const int slot = round * schedule.round_rows;
-    const int slice = warp_last_where(wave.num_slices, [&](int each) { return unique.counts[each].rows <= slot; });
-    const Counts before = unique.counts[slice], after = unique.counts[slice + 1];
-    const auto starts_by_slot = [&](int tile) {
-      return unique.groups[before.groups + tile * TILE_GROUPS].first_slot <= slot;
-    };
-    boundary.tile = before.tiles + warp_last_where(after.tiles - before.tiles, starts_by_slot);
-    boundary.table = wave.table_of_slice(slice);
+    const TaskCounts all = tasks_before(wave.num_tables);
+    return {unique.counts[wave.num_slices].tiles - 1, -1, all, all};
   }
-  boundary.before_table = schedule.feature_starts[wave.tables[boundary.table].first_feature];
-  boundary.through_table = schedule.feature_starts[wave.tables[boundary.table + 1].first_feature];
-  return boundary;
+  const int slot = schedule.round_starts[round];
+  const int slice = warp_last_where(wave.num_slices, [&](int each) { return unique.counts[each].rows <= slot; });
+  const Counts before = unique.counts[slice], after = unique.counts[slice + 1];
+  const auto starts_by_slot = [&](int tile) {
+    return unique.groups[before.groups + tile * TILE_GROUPS].first_slot <= slot;
+  };
+  const int tile = before.tiles + warp_last_where(after.tiles - before.tiles, starts_by_slot);
+  const int table = wave.table_of_slice(slice);
+  if (slot == first_slot_of(wave, unique, table)) return {tile, -1, tasks_before(table), tasks_before(table)};
+  return {tile, table, tasks_before(table), tasks_before(table + 1)};
 }
 
 // For a whole warp. The task has the bags that start within its share of the scale, so one block writes each bag.

@@ -21,7 +21,7 @@ DEVICE Found own_row(const Found* list, int count, int first, int turn) {
 // `buffer` is as the rows of rebuild_rows.
 KERNEL(HOT_THREADS)
 add_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Output buffer, Range rounds) {
-  await_previous_kernel();
+  if (!await_round(schedule, rounds)) return;
   const auto add = [&](int, const Hot& hot, const Found* list, int count) {
     const PackedRows rows(hot);
     for (int first = 0; first < count; first += ADDS_IN_FLIGHT * TEAMS) {
@@ -47,7 +47,7 @@ add_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Ou
 KERNEL(HOT_THREADS)
 step_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Output buffer, Update update,
                  Range rounds) {
-  await_previous_kernel();
+  if (!await_round(schedule, rounds)) return;
   if (!update.row_rules) return;
   const auto visit = [&](int, const Hot& hot, const Found* list, int count) {
     if (!count) return;

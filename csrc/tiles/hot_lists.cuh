@@ -42,7 +42,7 @@ DEVICE void for_each_list(const Wave& wave, const UniqueRows& unique, const Sche
       const u32 hot_lanes = __ballot_sync(ALL_LANES, hot_slot >= 0);
       __syncwarp();
       if (hot_slot >= 0) {
-        const int row = has_homes ? unique.homes[slot] : slot - rounds.begin * schedule.round_rows;
+        const int row = has_homes ? unique.homes[slot] : slot - schedule.slots_of(rounds.begin).begin;
         list[__popc(hot_lanes & earlier_lanes)] = {hot_slot, row};
       }
       __syncwarp();

@@ -37,7 +37,7 @@ DEVICE void share_vectors(const Hot& hot, const Found* list, int count, Load loa
 // `rows` is as for rebuild_rows.
 KERNEL(HOT_THREADS)
 add_hot_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Output rows, Range rounds) {
-  await_previous_kernel();
+  if (!await_round(schedule, rounds)) return;
   for_each_list<FindHot>(wave, unique, schedule, tiles, rounds, SEQUENCES,
                 [&](int, const Hot& hot, const Found* list, int count) {
                   const auto load = [&](i64 at, int, int) { return load_once<VECTOR>(hot.weight + at); };
@@ -52,7 +52,7 @@ add_hot_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Outpu
 KERNEL(HOT_THREADS)
 update_hot_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Output rows, const Target* targets,
                 Range rounds) {
-  await_previous_kernel();
+  if (!await_round(schedule, rounds)) return;
   struct Operands {
     Floats<VECTOR> gradient, weights, sums;
   };

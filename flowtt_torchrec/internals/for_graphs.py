@@ -125,7 +125,7 @@ class WatchedFeatures(KeyedJaggedTensor):
     @classmethod
     def of(cls, features: KeyedJaggedTensor) -> "WatchedFeatures":
         watched: WatchedFeatures = object.__new__(cls)
-        vars(watched).update(vars(features), original=features, was_read=False)
+        watched.__dict__.update(vars(features), original=features, was_read=False)
         return watched
 
     def __getattribute__(self, name: str) -> Any:

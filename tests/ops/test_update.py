@@ -134,6 +134,30 @@ def test_a_batch_that_is_sorted_in_pieces_takes_the_whole_gradient(kernel_device
     assert not kernel_steps
 
 
+@pytest.mark.usefixtures("rounds_of_64_rows", "grouping")
+@pytest.mark.parametrize(
+    ("rows", "starts"),
+    [
+        ([40, 0, 40, 20, 40], [0, 40, 100, 140]),
+        ([40, 40, 40], [0, 64, 120]),
+        ([64, 0, 0, 1], [0, 64, 65]),
+        ([30, 100, 30], [0, 64, 128, 160]),
+        ([50, 100, 20], [0, 50, 114, 170]),
+    ],
+)
+def test_a_round_ends_with_a_table_if_that_takes_no_further_round(kernel_device, rows, starts):
+    case = Case.draw(kernel_device, [TTShape.choose(400, 32, 32)] * len(rows))
+    case.ids = torch.cat([3 * torch.arange(count) for count in rows]).to(kernel_device)
+    case.lengths = torch.tensor([[count // 2, 0, count - count // 2] for count in rows], device=kernel_device)
+    case.check()
+    (found,) = case.lookup.group(
+        Tables(tt_tables(case.cores, (), case.lookup.layout.depths), kernel_device), case.batch()
+    )
+    first = found.plan.kept.offsets["round_starts"]
+    assert found.memory[first : first + 4 * len(starts)].view(torch.int32).tolist() == starts
+    check_steps(case, (torch.optim.Adagrad, {"lr": 0.01, "initial_accumulator_value": 1.0}))
+
+
 @pytest.mark.gpu
 def test_memory_follows_the_batch():
     case = Case.draw("cuda", [TTShape.choose(4 * 10**7, 64, 32)] * 20, size=16)

@@ -160,7 +160,7 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-def _comparable(value: object) -> Hashable:
+def _comparable(value: object) -> object:
     return (type(value), value) if isinstance(value, CONSTANTS) else _Same(value)
 
 

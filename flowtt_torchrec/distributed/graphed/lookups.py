@@ -96,6 +96,11 @@ class Collection:
         # The parameters of data-parallel dense tables, which DDP averages.
         self.averaged = [parameter for sharding in self._shardings for parameter in sharding.averaged]
 
+    def follow_writes(self) -> None:
+        """Do what a call would for values that the job has written into a state dict's shards."""
+        if self._is_tt:
+            self.module.join_written_shards()
+
     def output(self, features: KeyedJaggedTensor, outputs: Sequence[Tensor]) -> Any:
         """What the collection returns for `features`, from the output of each of its `parts`."""
         remaining = iter(outputs)

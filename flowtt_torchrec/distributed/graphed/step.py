@@ -81,8 +81,8 @@ class Lookups:
     def __init__(self, calls: Sequence[Call], staged: Staged, keeps_fbgemm_outside: bool) -> None:
         self.by_call: dict[Call, list[Reader]] = {}
         for call in calls:
-            features = staged.features[call.index]
-            arguments = call.index, features.keys(), features.device()
+            features = staged.features[call.place]
+            arguments = call.place, features.keys(), features.device()
             self.by_call[call] = [Reader(part, *arguments) for part in call.collection.parts]
         self.inside: list[Reader] = []
         self.outside: list[Reader] = []

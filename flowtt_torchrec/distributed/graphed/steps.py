@@ -136,6 +136,8 @@ class Steps:
         trains = job.trains
         if trains and torch.are_deterministic_algorithms_enabled():
             raise NotCapturable("deterministic algorithms are on")
+        for collection in job.collections:
+            collection.follow_writes()
         stores = [part.module.store for part in job.parts if part.is_tt]
         for store in stores if trains else ():
             reason = store.why_not_capturable()

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import enum
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torchrec.streamable import Multistreamable
 
 from flowtt_torchrec.distributed.graphed.device import NotCapturable
 
-Leaf = Tensor | KeyedJaggedTensor
+Leaf: TypeAlias = Tensor | KeyedJaggedTensor
 CONSTANTS = type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size
 _DICTS = dict, collections.OrderedDict
 

@@ -20,10 +20,10 @@ _COPIES = torch.ops.aten.copy_.default, torch.ops.aten.lift_fresh.default
 
 
 class Call(NamedTuple):
-    """The model calls `collection` with the features at `index` among its batch's."""
+    """The model calls `collection` with the features at `place` among its batch's."""
 
     collection: Collection
-    index: int
+    place: int
 
 
 @contextlib.contextmanager
@@ -34,9 +34,9 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
     try:
         yield
     finally:
-        for module, forward in own.items():
-            vars(module)["forward"] = forward
-            if forward is None:
+        for module, earlier in own.items():
+            vars(module)["forward"] = earlier
+            if earlier is None:
                 del vars(module)["forward"]
 
 

@@ -29,7 +29,7 @@ class Arguments:
         self.reports = structs.ReportsRecord()
         self.unique = self.kept.record(structs.UniqueRows)
         self.schedule = self.kept.record(structs.Schedule)
-        self.schedule.round_rows = plan.round_rows
+        self.schedule.buffer_rows = plan.round_rows
         # The arguments with which many kernels begin.
         self.grouped = self.wave, self.batch, self.unique, self.schedule
 
@@ -62,11 +62,15 @@ class Grouper:
         blocks = ceil_div(plan.cut_work_warps() * WARP, THREADS)
         self._steps.append(arguments.bind(f"cut_work_{plan.span.method}", blocks, *arguments.grouped, plan.work_sizes))
 
-    def __call__(self, stream: Any) -> None:
+    def clear_scratch(self, stream: Any) -> torch.Tensor:
+        """Comes before each call. The caller holds the memory that it returns until that has ended."""
         gpu = self._plan.family.gpu
         memory = gpu.allocate(self._plan.grouping.size)
         self._scratch.point_to(memory)
         gpu.clear(self._scratch.start, self._plan.grouping_cleared_bytes, stream)
+        return memory
+
+    def __call__(self, stream: Any) -> None:
         for step in self._steps:
             step(stream)
 

@@ -61,6 +61,8 @@ class Grouping:
     def prepare(self, batch: Batch, addresses: Addresses, reports: structs.ReportsRecord, stream: Any) -> None:
         """Point the launches at the batch and the tables, and group the batch unless that has been done."""
         plan, arguments = self.plan, self._pipeline.arguments
+        # The device clears while the host does the rest.
+        _scratch = self._pipeline.group.clear_scratch(stream) if self.memory is None else None
         self._wave = plan.span.wave.describe(batch, addresses)
         structs.assign(arguments.wave, self._wave.record)
         arguments.batch.describe(batch)

@@ -150,6 +150,7 @@ class Plan:
             "counts": (slices + 1) * structs.COUNTS,
             "groups": self._groups * structs.GROUP,
             "totals": structs.TOTALS,
+            "round_starts": 4 * (rounds + 1),
             "boundaries": (rounds + 1) * structs.BOUNDARY,
             "table_starts": (len(wave.tables) + 1) * structs.TABLE_START,
             "feature_starts": (wave.num_features + 1) * structs.TASK_COUNTS,
@@ -162,7 +163,7 @@ class Plan:
 
     def _plan_grouping(self) -> None:
         extent = self.span.wave.extent
-        cleared = {"offsets_fall": 4, "block_sums": 8 * 2 * self.schedule_blocks}
+        cleared = {"offsets_fall": 4, "finished_blocks": 4, "block_sums": 8 * 2 * self.schedule_blocks}
         others = {}
         if self.span.method == BITMAP:
             cleared["bits"] = 4 * extent.cells

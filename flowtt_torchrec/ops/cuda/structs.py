@@ -135,9 +135,9 @@ class Schedule(ctypes.Structure):
     """common/grouping.cuh"""
 
     _fields_ = (
-        *_addresses("totals boundaries table_starts feature_starts forward_tasks backward_tasks"),
+        *_addresses("totals round_starts boundaries table_starts feature_starts forward_tasks backward_tasks"),
         *_addresses("tile_owners shared_slices notice"),
-        ("round_rows", c_int),
+        ("buffer_rows", c_int),
         ("serial", c_uint),
     )
 
@@ -145,7 +145,7 @@ class Schedule(ctypes.Structure):
 class Counters(ctypes.Structure):
     """group/lookups.cuh"""
 
-    _fields_ = _addresses("offsets_fall block_sums")
+    _fields_ = _addresses("offsets_fall finished_blocks block_sums")
 
 
 class WorkSizes(ctypes.Structure):
