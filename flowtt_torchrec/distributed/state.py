@@ -67,7 +67,9 @@ class Copies:
         block.__class__ = _Block
         entry: Any = internals.sharded_tensor([Shard(block, parts[self.group.rank()])], metadata, self.group)
         entry.__class__ = Replicated
-        vars(entry).update(copies=self, held=whole, block=block)
+        entry.copies = self
+        entry.held = whole
+        entry.block = block
         return entry  # type: ignore[no-any-return]
 
     def wrap_copy(self, whole: Tensor) -> "Replicated":
@@ -152,6 +154,11 @@ class Replicated(ShardedTensor):
         if out is None or out.shape != whole.shape:
             raise ValueError(f"rank {dst} must give gather an `out` of the shape {tuple(whole.shape)}")
         out.detach().copy_(whole)
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """`async_save` copies a tensor's attributes with its values, and a process group cannot be copied."""
+        return {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(self), self.clone())

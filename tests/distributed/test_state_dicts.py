@@ -24,16 +24,18 @@ KINDS = pytest.mark.parametrize("kind", models.TWO_RANK_TYPES)
 def unsharded(seed, hot_rows=8):
     """`tiny` has a core with fewer slices than there are ranks."""
     torch.manual_seed(seed)
-    ordered = tt("item", 1001, tt_order=torch.randperm(1001))
+    packed = {"hot_rows": 8 * hot_rows, "hot_bits": 8} if hot_rows else {}
+    ordered = tt("item", 1001, tt_order=torch.randperm(1001), **packed)
     tables = [ordered, tt("tiny", 3), tt("user", 333, hot_rows=hot_rows), dense("country", 50)]
     model = Model(tables, seed=seed)
     if hot_rows:
         model.bags.embedding_bags["user"].keep_rows(torch.arange(5) + seed, torch.randn(5, 16))
+        model.bags.embedding_bags["item"].keep_rows(torch.arange(seed, 1001, 25), torch.randn(41 - seed, 16))
     return model
 
 
 def sharded(device, kind, seed):
-    kinds = {"item": kind, "tiny": kind, "user": "table_wise", "country": "table_wise"}
+    kinds = {"item": kind, "tiny": kind, "user": kind, "country": "table_wise"}
     return models.shard(models.tag(unsharded(seed)), device, kinds)
 
 
@@ -113,11 +115,14 @@ def test_torchrecs_gather(gloo_ranks, kind):
     gloo_ranks(2).run(gather, kind)
 
 
-def use_as_ordinary_tensors(device):
+def use_as_ordinary_tensors(device, folder):
     def build(seed):
         return Model([tt("item", 1001, tt_order=torch.arange(1001).roll(seed))], seed=seed)
 
     state = models.shard(models.tag(build(1)), device, "data_parallel").state_dict()
+    dcp.async_save(state, checkpoint_id=folder).result()
+    dcp.load(loaded := build(2).state_dict(), checkpoint_id=folder)
+    torch.testing.assert_close(loaded, build(1).state_dict())
     if dist.get_rank() == 1:
         torch.save({key: value.cpu() for key, value in state.items()}, file := io.BytesIO())
         for each in state, torch.load(io.BytesIO(file.getvalue()), weights_only=True):
@@ -126,8 +131,8 @@ def use_as_ordinary_tensors(device):
             torch.testing.assert_close(model.state_dict(), build(1).state_dict())
 
 
-def test_one_rank_can_save_and_load_what_all_ranks_hold(gloo_ranks):
-    gloo_ranks(2).run(use_as_ordinary_tensors)
+def test_one_rank_can_save_and_load_what_all_ranks_hold(gloo_ranks, tmp_path):
+    gloo_ranks(2).run(use_as_ordinary_tensors, tmp_path)
 
 
 def move_dense_weights(device, kind):
@@ -142,9 +147,9 @@ def move_dense_weights(device, kind):
         core.data.mul_(torch.rand_like(core))
     load_dense(model, dense_state_dict(source))
     assert_same_rows(model, source, device, 1e-3)
-    load_dense(model, {key: out[key] for key in ["bags.embedding_bags.item.weight"]})
-    source.bags.embedding_bags["item"].load_state_dict(unsharded(0).bags.embedding_bags["item"].state_dict())
-    assert_same_rows(model, source, device, 1e-3)
+    other = sharded(device, kind, seed=0)
+    load_dense(other, dense_state_dict(model))
+    assert_same_rows(other, source, device, 1e-3)
 
 
 @KINDS

@@ -24,9 +24,9 @@ KEYS, ROWS = ("unused", "item", "country", "friend", "user"), 200
 KINDS = pytest.mark.parametrize("kind", ["pooled", "weighted", "sequences"])
 
 
-def collection(kind, device="cpu", ranks=8):
+def collection(kind, device="cpu", ranks=8, **hot):
     """An order with hot rows, a hash, a dense table, shared tables and a feature that both kinds of table read."""
-    user = {"tt_order": torch.randperm(ROWS), "hot_rows": 20}
+    user = {"tt_order": torch.randperm(ROWS), "hot_rows": 20, **hot}
     if kind == "sequences":
         tables = [
             TTEmbeddingConfig(ROWS, 16, "user", feature_names=["user", "friend"], tt_ranks=ranks, **user),

@@ -215,7 +215,7 @@ class WithPlainTable(nn.Module):
     def __init__(self, device="cpu"):
         super().__init__()
         self.tables = TTEmbeddingBagCollection([tt("t", ROWS, 16, ["f"], 4)], device=torch.device(device))
-        fields = {"tt_ranks": 4, "tt_order": torch.randperm(ROWS), "hot_rows": 8}
+        fields = {"tt_ranks": 4, "tt_order": torch.randperm(ROWS), "hot_rows": 32, "hot_bits": 8}
         self.items = TTEmbedding(ROWS, 16, padding_idx=7, device=device, **fields)
 
     def forward(self, features):

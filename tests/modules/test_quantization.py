@@ -89,7 +89,7 @@ def test_a_collection_of_tt_tables_alone_is_quantized_and_sharded_too():
 @pytest.mark.parametrize("kind", ["pooled", "sequences"])
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_quantizes_the_dense_tables_and_may_be_taken_twice(kind, way):
-    module, features = collection(kind), unweighted(batch())
+    module, features = collection(kind, hot_rows=32, hot_bits=8), unweighted(batch())
     model = WAYS[way](Model(copy.deepcopy(module)))
     assert dense_type(model) == torch.uint8
     assert_same(model(features), module(features), 0.01)
@@ -162,7 +162,7 @@ class TakesDevice(Model):
 @pytest.mark.parametrize("kind", ["pooled", "sequences"])
 @pytest.mark.parametrize("make", [WAYS["as_a_copy"], portable, copy.copy], ids=["quantized", "portable", "fused"])
 def test_a_model_whose_forward_takes_a_device_can_be_scripted(kind, make):
-    model, features = make(TakesDevice(collection(kind))), unweighted(batch())
+    model, features = make(TakesDevice(collection(kind, hot_rows=32, hot_bits=8))), unweighted(batch())
     found, _ = reloaded(torch.jit.script(symbolic_trace(model)))(features, torch.device("cpu"))
     wanted, _ = model(features, torch.device("cpu"))
     assert_same(
