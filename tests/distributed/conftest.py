@@ -3,7 +3,7 @@ import pytest
 from tests.distributed.pool import Pool
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def pools():
     started = {}
     yield lambda size, device: started.setdefault((size, device), Pool(size, device))

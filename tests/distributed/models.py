@@ -1,6 +1,7 @@
 """A small model, its batches and plans, and the comparison of a sharded run with an unsharded one."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from torchrec.streamable import Pipelineable
 
 from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingBagCollectionSharder, TTEmbeddingBagConfig
 from flowtt_torchrec.distributed.state import Replicated
+from flowtt_torchrec.ops.cuda import runtime
 
 LR = 0.1
 STEPS = 5
@@ -166,8 +168,9 @@ def train_pipelined(sharded, optimizer, batches, after_step=lambda: None):
         after_step()
 
 
+@mock.patch.object(runtime, "gpu_of", lambda device: None)
 def train_unsharded(model, core_optimizer=SGD, steps=range(STEPS), total=24, after_step=lambda _: None, **options):
-    """Plain `torch.optim` steps on the global batches, on the CPU."""
+    """Plain `torch.optim` steps on the global batches, on the CPU and never through the emulated kernels."""
     rest = [parameter for name, parameter in model.named_parameters() if ".cores." not in name]
     optimizers = [core_optimizer[0](cores_of(model), **core_optimizer[1]), torch.optim.SGD(rest, LR)]
     for step in steps:

@@ -13,7 +13,7 @@ from torchrec.distributed.train_pipeline import experimental_pipelines, train_pi
 from torchrec.distributed.train_pipeline.pipeline_stage import PipelineStage, SparseDataDistUtil
 
 from flowtt_torchrec import get_default_sharders
-from flowtt_torchrec.ops.cuda import runtime
+from flowtt_torchrec.ops.cuda.grouping import Grouper
 from tests.distributed import models
 from tests.distributed.models import LR, Model, dense, tt
 
@@ -182,11 +182,11 @@ def group_ahead(device):
     for batch in models.local_batches(sharded.module):
         batch, context = batch.to(device), bags.create_context()
         features = bags.input_dist(context, batch.sparse).wait().wait()
-        bags.prefetch(features, None, context)
-        gpu = runtime.gpu_of(device)
-        with mock.patch.object(gpu, "launch", wraps=gpu.launch) as launch:
+        with mock.patch.object(Grouper, "__call__", autospec=True, side_effect=Grouper.__call__) as group:
+            bags.prefetch(features, None, context)
+            assert group.call_count == 1
             pooled = bags.compute_and_output_dist(context, features)
-        assert launch.call_count == 1
+            assert group.call_count == 1
         optimizer.zero_grad()
         with mock.patch.object(bags, "forward", return_value=pooled):
             sharded(batch)[0].backward()

@@ -47,7 +47,8 @@ def test_ranks_without_a_shard_take_part(ranks, size, kind):
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize(("size", "kind"), [(2, "row_wise"), (4, "table_row_wise"), (4, "grid_shard")])
 def test_row_shards_of_more_than_2_to_the_31_rows(ranks, size, kind, dtype):
-    ranks(size).run(check_training, kind, [tt("item", 2**32 + 5)], dtype=dtype)
+    one_large_step = {"steps": [0], "sizes": [120 // size] * size}
+    ranks(size).run(check_training, kind, [tt("item", 2**32 + 5)], dtype=dtype, **one_large_step)
 
 
 def train_with_defaults(device):
