@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.optim.apply_optimizer_in_backward import param_to_optim_hook_handle_map
@@ -32,6 +33,23 @@ def plain(tensor: Tensor) -> Tensor:
 def allow_foreach(kind: type[Tensor]) -> None:
     """One parameter of a class that `torch.optim` does not know would make it step all others one by one too."""
     _foreach_supported_types.append(kind)
+
+
+def allow_subclasses_among_fakes(operator: Any) -> None:
+    """Let a custom operator's shapes be inferred from real tensors whose class has only a `__torch_function__`.
+
+    Torch 2.11's AOTInductor passes a model's own parameters so, and its fake mode refuses every subclass.
+    """
+
+    def ordinary(tensor: Tensor) -> Tensor:
+        if type(tensor) in (Tensor, nn.Parameter) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return tensor
+        return plain(tensor)
+
+    @operator.register_torch_dispatch(FakeTensorMode)
+    def _(mode: FakeTensorMode, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = torch.utils._pytree.tree_map_only(Tensor, ordinary, (args, kwargs))
+        return mode.__torch_dispatch__(function, types, args, kwargs)
 
 
 def never_compiled_alone(function: _Function) -> _Function:

@@ -338,3 +338,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 
 _lookup.register_autograd(_differentiate, setup_context=_save)
+internals.allow_subclasses_among_fakes(_lookup)
