@@ -37,7 +37,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
             log = Path(folder, "log.gz" if arguments.gzip else "log.tsv")
             write_log(arguments.sample, log, rows, bool(flags))
-            command = [sys.executable, "-m", "flowtt_torchrec", "prepare", "--data", log, "--output", f"{folder}/rows"]
+            command = [sys.executable, "-m", "flowtt_command", "prepare", "--data", log, "--output", f"{folder}/rows"]
             started = time.perf_counter()
             _, status, usage = os.wait4(subprocess.Popen(command + flags).pid, 0)
             wall, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime

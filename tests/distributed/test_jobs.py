@@ -20,6 +20,7 @@ from torchrec.optim.keyed import KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from flowtt_torchrec import get_default_sharders
+from flowtt_torchrec.ops.cuda import runtime
 from tests.distributed import models
 from tests.distributed.models import Model, dense, tt
 from tests.reference import addends_of, assert_close, pool, rows_of
@@ -40,6 +41,8 @@ RULES = {
 }
 
 HOT_ROWS, HOT_INDEX = 4, "bags.embedding_bags.item.hot.index"
+# One lookup of the kernels is within 1e-5, and the errors of several steps add up.
+KERNEL_TOLERANCE = 1e-4
 MAX_GRADIENT, AVERAGE_DECAY = 0.05, 0.5
 
 
@@ -282,9 +285,10 @@ def run_job(device, job):
         for key, part in tt_weights(sharded).items() if job.averages else ():
             average[key].lerp_(part, 1 - AVERAGE_DECAY)
     trained, wanted = reference(job, hot_indexes)
-    models.assert_same_weights(sharded, trained)
+    tolerance = KERNEL_TOLERANCE if runtime.gpu_of(device) else models.TOLERANCE
+    models.assert_same_weights(sharded, trained, tolerance)
     for key, part in average.items():
-        assert_close(part, torch.from_numpy(wanted[key]), models.TOLERANCE)
+        assert_close(part, torch.from_numpy(wanted[key]), tolerance)
 
 
 # Whatever else is drawn, these two have every feature between them.

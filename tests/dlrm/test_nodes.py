@@ -85,7 +85,7 @@ def cluster(tmp_path, monkeypatch):
 
 def test_two_agents_that_are_killed_in_turn_end_with_the_weights_of_an_uninterrupted_job(cluster, tmp_path):
     output = tmp_path / "run"
-    flags = [*FLAGS, "--epochs", 4]
+    flags = [*FLAGS, "--epochs", 6]
     command = [*flags, "--output", output]
     for step in 6, 14:
         (cluster.gates / str(step)).touch()
@@ -110,13 +110,13 @@ def test_two_agents_that_are_killed_in_turn_end_with_the_weights_of_an_uninterru
     (cluster.gates / "14").unlink()
     assert second.wait(240) != 0
     step = read_latest(output / "checkpoints")["step"]
-    assert 12 < step < 20, cluster.log.read_text()
+    assert 12 < step < 30, cluster.log.read_text()
     nodes = [cluster.start_node(*command, "--resume", hosts_rendezvous=hosts) for hosts in (True, False)]
     assert [node.wait(240) for node in nodes] == [0, 0], cluster.log.read_text()
 
     assert f"Resuming after step {step}" in cluster.log.read_text()
     assert metrics(output)["world_size"] == 2
-    torch.testing.assert_close(weights(output, 20), weights(tmp_path / "uninterrupted", 20), atol=0, rtol=0)
+    torch.testing.assert_close(weights(output, 30), weights(tmp_path / "uninterrupted", 30), atol=0, rtol=0)
 
 
 def test_sigusr1_to_the_torchrun_of_the_component_saves_and_stops(cluster, tmp_path):
