@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ablations, headline, hot_rows, loader, stages, sweeps
+from benchmarks import ablations, headline, hot_rows, stages, sweeps, trainer
 from benchmarks.serving import __main__ as serving
 from flowtt_torchrec.timing import release_memory
 
@@ -37,16 +37,17 @@ def _serving(name: str) -> None:
 # Each prints one figure as Markdown.
 FIGURES: dict[str, Callable[[], None]] = {
     "workloads": headline.workloads,
-    "headline": headline.for_readme,
     "sweeps": sweeps.main,
-    "stages": stages.main,
     "hot-rows": hot_rows.main,
+    "headline": headline.for_readme,
     "whole-steps": headline.whole_steps,
+    "trainer": trainer.main,
     "cost-model": headline.refit_cost_model,
     "ablations": ablations.mechanisms,
     "one-hot": ablations.one_hot,
     **{name: functools.partial(_serving, name) for name in serving.NAMES},
-    "loader": loader.print_gpu_share,
+    # Once the profiler has run, every launch takes the host longer. So this comes last.
+    "stages": stages.main,
 }
 
 

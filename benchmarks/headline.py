@@ -1,47 +1,45 @@
 """The figures that `flowtt bench` and `flowtt calibrate` measure, as the docs give them."""
 
-import functools
 import json
 
 import torch
 
+from benchmarks import hot_rows
 from benchmarks.markdown import print_header, print_row
 from flowtt_torchrec.bench import calibration, report
-from flowtt_torchrec.bench.measure import Result, Settings, compare
+from flowtt_torchrec.bench.measure import Settings, compare
+from flowtt_torchrec.bench.offload import compare_offload
 from flowtt_torchrec.bench.step import MODELS, compare_steps
 from flowtt_torchrec.bench.workloads import WORKLOADS
 from flowtt_torchrec.commands.calibrate import BENCHMARKS, DEFAULT_SECONDS, GPU_MAX_LOOKUPS
 from flowtt_torchrec.distributed.planner import cost_model
+from flowtt_torchrec.timing import release_memory
 
 DEVICE = torch.device("cuda", 0)
-REPEATS = 100
+REPEATS, OFFLOAD_REPEATS = 100, 10
 NAMES = "meta-40", "mlperf", "kaggle", "many-small", "serve-788", "seq-128", "seq-256", "seq-512"
-IN_README = {
-    "meta-40": "40 tables, 17.9 million lookups",
-    "mlperf": "MLPerf's large tables",
-    "seq-512": "Sequences from a billion rows of 512",
-}
-
-
-@functools.cache
-def _result(name: str) -> Result:
-    return compare(name, WORKLOADS[name], Settings(DEVICE, REPEATS))
+IN_README = {"meta-40": "40 tables, 17.9 million lookups", "mlperf": "MLPerf's large tables, 1.4 million lookups"}
+README_RATIO = 30
 
 
 def workloads() -> None:
     print(report.HEADER)
     for name in NAMES:
-        print(report.table_row(_result(name)))
+        print(report.table_row(compare(name, WORKLOADS[name], Settings(DEVICE, REPEATS))))
 
 
 def for_readme() -> None:
-    names = "Forward, ms: TT / dense", "Training step, ms: TT / dense", "TT's peak in training", "Dense tables"
-    print_header("Workload", *names)
+    print_header("Tables", "Dense", "All that training holds", "Step, ms", "Dense on the GPU", "Dense in host memory")
     for name, description in IN_README.items():
-        tt, dense = _result(name).tt, _result(name).dense
-        dense_gb = sum(4 * table.rows * table.dim for table in WORKLOADS[name].tables) / 1e9
-        times = f"{tt.forward_ms:.2f} / {dense.forward_ms:.2f}", f"{tt.train_ms:.2f} / {dense.train_ms:.2f}"
-        print_row(description, *times, f"{tt.train_peak_mb / 1e3:.1f} GB", f"{dense_gb:,.0f} GB")
+        workload = WORKLOADS[name]
+        release_memory()
+        own = hot_rows.measure(workload, README_RATIO, ordered=False, lists_kernels=False)
+        release_memory()
+        dense_ms = hot_rows.dense_ms(name)
+        offloaded = compare_offload(name, workload, Settings(DEVICE, OFFLOAD_REPEATS, "adagrad"))
+        sizes = sum(4 * table.rows * table.dim for table in workload.tables), own.peak_bytes
+        times = own.step_ms, dense_ms, offloaded.offload_ms
+        print_row(description, *(f"{size / 1e9:.1f} GB" for size in sizes), *(f"{time:.2f}" for time in times))
 
 
 def whole_steps() -> None:

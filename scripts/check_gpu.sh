@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs all that needs a GPU: check_gpu.sh [tests|memcheck|racecheck|ranks]...; all four by default.
-# The first three run side by side. It needs pytest and compute-sanitizer on PATH, and keeps its logs in $LOGS.
+# They run side by side. It needs pytest and compute-sanitizer on PATH, and keeps its logs in $LOGS.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
@@ -10,7 +10,7 @@ gpu_tests=(python -m pytest -m gpu -q -p no:warnings -p no:cacheprovider --tb=sh
 
 kernels=$(cat csrc/*/*.cu* | tr '\n' ' ' | grep -oP '(?<!define )KERNEL\([^)]*\) +\K\w+' | sort -u | paste -sd '|')
 cases='paths or bad_ids or awkward or different_shapes or optimizer or test_forms or test_update or malformed'
-cases+=' or test_sequences or test_hot_rows or test_row_gradients'
+cases+=' or test_sequences or test_hot_rows or test_packed_rows or test_row_gradients'
 
 # Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
 # cuda.bindings probes for driver functions, and each one that is missing would count as an API error.
@@ -20,32 +20,28 @@ sanitize() {
     tests/ops tests/serving tests/modules/test_{malformed,sequences}.py
 }
 
-tests() { "${gpu_tests[@]}" -n 7 --ignore tests/distributed; }
+tests() { "${gpu_tests[@]}" -n 6 --ignore tests/distributed; }
 memcheck() { sanitize memcheck "$cases"; }
 # racecheck loses track of launches from several threads at once. Other tests run the same graph from one.
 racecheck() { sanitize racecheck "($cases) and not test_threads_on_their_own_streams"; }
-# Ranks that share a GPU wait for each other's turns on it, so nothing else runs beside them.
-ranks() { "${gpu_tests[@]}" tests/distributed; }
-
-status=0
-started=()
-finish_started() {
-  for job in "${started[@]}"; do wait "$job" || status=1; done
-  started=()
-}
+ranks() { "${gpu_tests[@]}" -n 3 tests/distributed; }
 
 checks=("$@")
 if [[ $# == 0 ]]; then checks=(tests memcheck racecheck ranks); fi
 for check in "${checks[@]}"; do
   case $check in
-    tests | memcheck | racecheck) ;;
-    ranks) finish_started ;;
+    tests | memcheck | racecheck | ranks) ;;
     *) echo "there is no check '$check'" >&2 && exit 2 ;;
   esac
+done
+
+started=()
+for check in "${checks[@]}"; do
   "$check" >"$logs/$check.log" 2>&1 &
   started+=($!)
 done
-finish_started
+status=0
+for job in "${started[@]}"; do wait "$job" || status=1; done
 
 for check in "${checks[@]}"; do
   echo "$check: $(grep -E '^FAILED|^ERROR|SUMMARY|( passed| failed).* in ' "$logs/$check.log")"

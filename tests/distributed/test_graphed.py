@@ -182,7 +182,7 @@ def changes_between_steps(device):
         train()
         return run
 
-    with mock.patch.object(steps, "STEADY_STEPS", 6):
+    with mock.patch.object(steps, "STEADY_STEPS", 3):
         assert compare(device, script).replays >= 14
 
 

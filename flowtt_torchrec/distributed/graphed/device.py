@@ -49,8 +49,7 @@ class Recorder:
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """A function that repeats what `work` launches, and returns its result. The capture itself launches nothing."""
-        # A graph must not be freed during the capture, and the capture cannot take over memory that is merely cached.
-        gc.collect()
+        # A capture cannot take over memory that is merely cached.
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()
         graph = torch.cuda.CUDAGraph()
@@ -87,9 +86,14 @@ class Recorder:
 
 
 def _record(graph: torch.cuda.CUDAGraph, pool: object, work: Callable[[], Result]) -> Result:
+    # The garbage collector might free another graph, which would spoil the capture.
+    collects = gc.isenabled()
+    gc.disable()
     # Other threads, such as those that pin batches, may go on using the GPU.
     graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
     try:
         return work()
     finally:
+        if collects:
+            gc.enable()
         graph.capture_end()

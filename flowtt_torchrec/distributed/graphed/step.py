@@ -144,7 +144,9 @@ class Step:
         result = compute()
         for output, gradient in zip(outputs, result.outside_gradients, strict=True):
             if gradient is not None:
-                output.backward(gradient)
+                # Handing so short a pass to autograd's thread would take about as long as the pass.
+                with torch.autograd.set_multithreading_enabled(False):
+                    output.backward(gradient)
         return result.output.copy(), result.gradients
 
     def _look_up_outside(self, reader: Reader, staged: Staged) -> Tensor:

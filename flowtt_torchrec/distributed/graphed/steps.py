@@ -26,7 +26,8 @@ KEPT_FORMS = 8
 # Graphs are given up once at most half of this many latest steps were replays.
 JUDGED_STEPS = 64
 # After a change to their rate, dense tables are updated outside the graph until it has stayed for this many steps.
-STEADY_STEPS = 1000
+# The number doubles whenever that has not lasted, so a schedule causes few captures.
+STEADY_STEPS = 16
 
 
 class Form(NamedTuple):
@@ -72,6 +73,7 @@ class Steps:
         self._refusal: str | None = None
         self._last_change = "the shape of the batch, or a Python value in it,"
         self._fbgemm_options: Hashable = None
+        self._needed_steady_steps = STEADY_STEPS
         self._steady_steps = STEADY_STEPS
         self._numbers = itertools.count()
         self._form: Form | None = None
@@ -152,8 +154,12 @@ class Steps:
         options = tuple(part.fbgemm_options() for part in self._job.parts if part.fused is not None)
         has_changed = self._fbgemm_options is not None and options != self._fbgemm_options
         self._fbgemm_options = options
-        self._steady_steps = 0 if has_changed else self._steady_steps + 1
-        return options if self._steady_steps >= STEADY_STEPS else None
+        self._steady_steps += 1
+        if has_changed:
+            if self._steady_steps > self._needed_steady_steps:
+                self._needed_steady_steps *= 2
+            self._steady_steps = 0
+        return options if self._steady_steps >= self._needed_steady_steps else None
 
     def _take_eagerly(self, staged: Staged) -> Any:
         form = self._form
