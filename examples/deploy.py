@@ -23,7 +23,7 @@ class Scorer(nn.Module):
     def __init__(self, device: str) -> None:
         super().__init__()
         tables = [EmbeddingBagConfig(rows, 32, name, feature_names=[name]) for name, rows in ROWS.items()]
-        bags = compress(EmbeddingBagCollection(tables, device=torch.device("meta")), ratio=500, hot_share=0.5)
+        bags = compress(EmbeddingBagCollection(tables, device=torch.device("meta")), ratio=500)
         bags.to_empty(device=device).reset_parameters()
         self.dlrm = DLRM(bags, 4, [64, 32], [64, 1], dense_device=torch.device(device))
 

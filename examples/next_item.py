@@ -86,7 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("log", type=Path)
     parser.add_argument("--columns", help="those of a log without a header, as in user,item")
-    parser.add_argument("--ratio", type=float, help="make the item table TT cores, this many times smaller")
+    parser.add_argument("--ratio", type=float, help="compress the item table, to this many times smaller")
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--table-rate", type=float, default=0.05, help="of the item table's Adagrad")
     parser.add_argument("--seed", type=int, default=0)
@@ -112,8 +112,8 @@ def main() -> None:
     model = NextItem(items)
     if options.ratio:
         users = torch.repeat_interleave(torch.tensor(list(map(len, training))))
-        orders = {"item": order_from_interactions(torch.cat(training), users, items, group_size=16)}
-        model = compress(model, ratio=options.ratio, min_rows=1, orders=orders, group_size=16)
+        orders = {"item": order_from_interactions(torch.cat(training), users, items)}
+        model = compress(model, ratio=options.ratio, orders=orders)
     megabytes = sum(each.nbytes for each in model.items.state_dict().values()) / 1e6
 
     sharders = get_default_sharders({"optimizer": EmbOptimType.EXACT_ADAGRAD, "learning_rate": options.table_rate})

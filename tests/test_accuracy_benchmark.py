@@ -2,8 +2,10 @@ import json
 import sys
 
 import numpy as np
+import torch
 
 from benchmarks.accuracy import __main__ as benchmark
+from benchmarks.accuracy.functions import LogPartition, normalize
 from benchmarks.accuracy.tasks import Retrieval, Stream
 from tests.communities import communities
 
@@ -18,16 +20,28 @@ def test_every_method_is_tuned_alike_keeps_to_its_bytes_and_is_not_repeated(tmp_
     for task, name, value in (Retrieval, "EPOCHS", 3), (Retrieval, "NEGATIVES", 64), (Stream, "BATCH", 1024):
         monkeypatch.setattr(task, name, value)
     flags = [f"--{name}={tmp_path}" for name in ("gowalla", "globo", "output")]
-    monkeypatch.setattr(sys, "argv", ["", *flags, "--seeds=1", "--ratios=8", "--rates", "0.01", "0.03"])
+    monkeypatch.setattr(sys, "argv", ["", *flags, "--seeds=1", "--ratios=8", "--rates", "0.03", "0.1"])
     benchmark.main()
     runs = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
-    assert len(runs) == 2 * len(benchmark.METHODS) * 3
+    assert len(runs) == (2 * len(benchmark.METHODS) - 2) * 3
     for task, dense in ("gowalla", 4 * 512 * 64), ("globo", 4 * (640 + 512) * 32):
         sizes = {name.split(",")[2]: run["bytes"] for name, run in runs.items() if name.startswith(task)}
         assert sizes.pop("dense") == dense
+        # A whole divisor leaves some bytes unused.
+        assert dense / 16 < sizes.pop("qr") <= dense / 8
         assert all(0.85 * dense / 8 < size <= dense / 8 for size in sizes.values()), sizes
     recalls = {name.split(",")[2]: run["score"] for name, run in runs.items() if name.startswith("gowalla,test")}
-    assert recalls["recipe"] > 0.5 > recalls["hot"]
-    assert "| TT, by the recipe | 0." in capsys.readouterr().out
+    assert min(recalls["attached"], recalls["applied"]) > 0.5 > recalls["plain"]
+    assert "| **`compress(model, ratio=...)`** | 0." in capsys.readouterr().out
     benchmark.main()
     assert "after" not in capsys.readouterr().out
+
+
+def test_the_written_out_gradients_are_those_of_autograd():
+    inputs = [torch.randn(rows, 64, requires_grad=True) for rows in (20, 300)]
+    weights, stock = torch.rand(20), torch.nn.functional.normalize
+    found = LogPartition.apply(12 * normalize(inputs[0]), normalize(inputs[1])) @ weights
+    expected = (12 * stock(inputs[0]) @ stock(inputs[1]).T).logsumexp(1) @ weights
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+    for ours, theirs in zip(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs), strict=True):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()

@@ -8,21 +8,16 @@ OUTPUT and is not repeated, so several commands can fill one folder.
 
 import argparse
 import functools
-import math
-import statistics
-import time
-from collections.abc import Callable
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-
-from benchmarks.accuracy.tables import METHODS, bytes_of
+from benchmarks.accuracy.cells import Cell, summary
+from benchmarks.accuracy.tables import METHODS
 from benchmarks.accuracy.tasks import Retrieval, Stream
-from flowtt_torchrec.records import read_record, write_record
+from benchmarks.markdown import print_header, print_row
 
-FORMAT_VERSION = 3
 TASKS = (Retrieval, Stream)
 
 
@@ -32,68 +27,37 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(f"--{task.name}", type=Path, metavar="FOLDER")
     parser.add_argument("--output", type=Path, default=Path("runs/accuracy"))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--ratios", type=float, nargs="+", help="how many times smaller; by default each task's two")
-    parser.add_argument("--rates", type=float, nargs="+", help="in place of each task's four; one is not validated")
+    parser.add_argument("--ratios", type=float, nargs="+", help="how many times smaller; by default each task's own")
+    parser.add_argument("--rates", type=float, nargs="+", help="in place of each task's own; one is not validated")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="processes, which share the GPU")
     arguments = parser.parse_args()
     if not any(getattr(arguments, task.name) for task in TASKS):
         parser.error("give the folder of at least one task")
     return arguments
 
 
-def run(task: Callable[[], Any], name: str, ratio: float, rate: float, seed: int, path: Path) -> dict[str, Any]:
-    """The score and the bytes of one training; the score is None where the method cannot be that small."""
-    if not path.exists():
-        loaded, started = task(), time.monotonic()
-        torch.manual_seed(seed)
-        result: dict[str, Any] = {"score": None}
-        if all(tables := loaded.tables(METHODS[name], ratio)):
-            score = loaded.train(METHODS[name], nn.ModuleList(tables).to(device()), rate)
-            result = {"score": score, "bytes": sum(map(bytes_of, tables)), "device": device().type}
-            print(f"{path.stem}: {score:.4f} after {time.monotonic() - started:.0f} s", flush=True)
-        write_record(path, FORMAT_VERSION, result)
-    return read_record(path, FORMAT_VERSION)
-
-
-def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def compare(kind: Any, arguments: argparse.Namespace) -> list[str]:
-    """The lines of one task's table."""
-    load = functools.cache(lambda validate: kind(getattr(arguments, kind.name), validate, device()))
-
-    def result(name: str, ratio: float, rate: float, seed: int, validate: bool) -> dict[str, Any]:
-        file = f"{kind.name},{'validation' if validate else 'test'},{name},ratio={ratio:g},rate={rate:g},seed={seed}"
-        return run(lambda: load(validate), name, ratio, rate, seed, arguments.output / f"{file}.json")
-
-    def cell(name: str, ratio: float) -> str:
-        rates = arguments.rates or kind.rates
-        scores = [result(name, ratio, rate, 0, True)["score"] if len(rates) > 1 else 0 for rate in rates]
-        rate = max(
-            zip(scores, rates, strict=True), key=lambda pair: pair[0] if pair[0] and math.isfinite(pair[0]) else 0
-        )[1]
-        tests = [result(name, ratio, rate, seed, False)["score"] for seed in range(arguments.seeds)]
-        if None in tests:
-            return "cannot be that small"
-        spread = f" ± {statistics.stdev(tests):.4f}" if len(tests) > 1 else ""
-        return f"{statistics.mean(tests):.4f}{spread} at {rate:g}"
-
-    ratios = arguments.ratios or kind.ratios
-    lines = [f"| {kind.name.title()}, {kind.measure} | {' | '.join(f'{ratio:g} times smaller' for ratio in ratios)} |"]
-    lines.append("|---" * (len(ratios) + 1) + "|")
-    for name in arguments.methods:
-        cells = [cell(name, 1.0 if name == "dense" else ratio) for ratio in ratios]
-        lines.append(f"| {METHODS[name].label} | {' | '.join(cells)} |")
-    return lines
+def lines_of(task: Any, arguments: argparse.Namespace) -> dict[str, list[Cell]]:
+    methods = [name for name in arguments.methods if task.has_order or not METHODS[name].needs_order]
+    return {name: [Cell.of(task, name, ratio) for ratio in arguments.ratios or task.ratios] for name in methods}
 
 
 def main() -> None:
     arguments = parse_arguments()
     arguments.output.mkdir(parents=True, exist_ok=True)
-    tables = [compare(task, arguments) for task in TASKS if getattr(arguments, task.name)]
-    for lines in tables:
-        print("", *lines, sep="\n")
+    tables = {task: lines_of(task, arguments) for task in TASKS if getattr(arguments, task.name)}
+    # Method by method, so that a run that is cut short has finished the first ones.
+    cells = [cell for name in arguments.methods for lines in tables.values() for cell in lines.get(name, ())]
+    if arguments.jobs > 1:
+        with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(functools.partial(summary, arguments=arguments), dict.fromkeys(cells)))
+    summaries = {cell: summary(cell, arguments) for cell in cells}
+    for task, lines in tables.items():
+        print()
+        sizes = (f"{ratio:g} times smaller" for ratio in arguments.ratios or task.ratios)
+        print_header(f"{task.name.title()}, {task.measure}", *sizes)
+        for name, line in lines.items():
+            print_row(METHODS[name].label, *map(summaries.get, line))
 
 
 if __name__ == "__main__":

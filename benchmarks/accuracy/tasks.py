@@ -8,11 +8,13 @@ import pyarrow as pa
 import pyarrow.csv
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, softplus
+from torch.nn.functional import softplus
 
+from benchmarks.accuracy.functions import LogPartition, normalize
+from benchmarks.accuracy.optimizer import TableOptimizer
 from benchmarks.accuracy.tables import Method, Need
 from flowtt_torchrec import order_from_interactions
-from flowtt_torchrec.tt.shape import ORDERED_GROUP_SIZE
+from flowtt_torchrec.locks import locked
 
 
 class Retrieval:
@@ -22,10 +24,11 @@ class Retrieval:
     and test.txt, with a line `user item item ...` for each user. The test trains on the first two.
     """
 
-    name, measure, ratios, rates = "gowalla", "Recall@20", (10.0, 30.0), (0.003, 0.01, 0.03, 0.1)
+    name, measure, ratios, rates = "gowalla", "Recall@20", (10.0, 30.0), (0.03, 0.1)
+    has_order = True
     DIM, STD, TEMPERATURE, USERS_A_STEP, NEGATIVES, EPOCHS, TOP = 64, 0.1, 0.08, 1024, 8192, 24, 20
 
-    def __init__(self, folder: Path, validate: bool, device: torch.device) -> None:
+    def __init__(self, folder: Path, validate: bool, device: torch.device, output: Path) -> None:
         train, valid, test = (_read_lists(folder / f"{part}.txt") for part in ("train", "valid", "test"))
         self.user_count, self.item_count = (np.concatenate([train, valid, test], axis=1).max(1) + 1).tolist()
         shuffle = np.random.default_rng(0).permutation(self.item_count)
@@ -34,22 +37,25 @@ class Retrieval:
             torch.from_numpy(part).to(device) for users, items in (known, held_out) for part in (users, shuffle[items])
         )
         self.device = device
+        self._order_path = output / f"{self.name}-order-{'validation' if validate else 'test'}.npy"
 
     @functools.cached_property
     def order(self) -> Tensor:
-        """It is applied to the data, so it takes no bytes."""
-        order = order_from_interactions(self.items, self.users, self.item_count, group_size=ORDERED_GROUP_SIZE)
-        return order.long().to(self.device)
+        """It is learned once, and kept beside the results."""
+        with locked(self._order_path.with_suffix(".lock")):
+            if not self._order_path.exists():
+                np.save(self._order_path, order_from_interactions(self.items, self.users, self.item_count))
+        return torch.from_numpy(np.load(self._order_path)).long().to(self.device)
 
-    def tables(self, method: Method, ratio: float) -> list[nn.Module | None]:
-        return [method.make(Need(self.item_count, self.DIM, self.STD, ratio, method.takes_order))]
+    def needs(self, method: Method, ratio: float) -> list[Need]:
+        return [Need(self.item_count, self.DIM, self.STD, ratio, self.order if method.needs_order else None)]
 
     def train(self, method: Method, tables: nn.ModuleList, rate: float) -> float:
         (table,), device = tables, self.device
-        row_of = self.order if method.takes_order else torch.arange(self.item_count, device=device)
-        optimizer = torch.optim.Adam(table.parameters(), rate)
+        row_of = self.order if method.applies_order else torch.arange(self.item_count, device=device)
+        optimizer = TableOptimizer(table, torch.optim.Adam, rate)
         for epoch in range(self.EPOCHS):
-            optimizer.param_groups[0]["lr"] = rate * min(1, 2 * (1 - epoch / self.EPOCHS))
+            optimizer.set_rate(rate * min(1, 2 * (1 - epoch / self.EPOCHS)))
             places, by_place = torch.randperm(self.user_count, device=device)[self.users].sort()
             sizes = torch.bincount(places // self.USERS_A_STEP).tolist()
             steps = zip(
@@ -60,12 +66,11 @@ class Retrieval:
                 taken, negatives = normalize(table(torch.cat([own, drawn]))).split([len(own), len(drawn)])
                 sums = taken.new_zeros(self.USERS_A_STEP, taken.shape[1]).index_add(0, bags, taken)
                 positive = (normalize(sums.index_select(0, bags) - taken) * taken).sum(1) / self.TEMPERATURE
-                negative = (normalize(sums) / self.TEMPERATURE @ negatives.T).logsumexp(1)
-                optimizer.zero_grad()
-                (negative[bags] - positive).mean().backward()
+                negative = LogPartition.apply(normalize(sums) / self.TEMPERATURE, negatives)
+                (negative.index_select(0, bags) - positive).mean().backward()
                 optimizer.step()
         with torch.no_grad():
-            return self._recall(normalize(table(row_of)))
+            return self._recall(normalize(table.eval()(row_of)))
 
     def _recall(self, rows: Tensor) -> float:
         """Popularity breaks ties, and a user's known items are left out."""
@@ -94,11 +99,12 @@ class Stream:
     `folder` has the published CSV files. Validation stops before the last fifth, and scores the one before it.
     """
 
-    name, measure, ratios, rates = "globo", "AUC", (30.0, 100.0), (0.025, 0.05, 0.1, 0.2)
+    name, measure, ratios, rates = "globo", "AUC", (10.0, 30.0, 100.0), (0.1, 0.2, 0.3)
+    has_order = False
     DIM, STD, BATCH = 32, 0.03, 4096
     COLUMNS = ("user_id", "click_article_id", "click_timestamp")
 
-    def __init__(self, folder: Path, validate: bool, device: torch.device) -> None:
+    def __init__(self, folder: Path, validate: bool, device: torch.device, output: Path) -> None:
         types = dict.fromkeys(self.COLUMNS, pa.int64())
         options = pyarrow.csv.ConvertOptions(include_columns=self.COLUMNS, column_types=types)
         files = [pyarrow.csv.read_csv(path, convert_options=options) for path in sorted(folder.glob("*.csv"))]
@@ -109,14 +115,15 @@ class Stream:
         by_user, previous = np.argsort(users, kind="stable"), np.full(len(users), -1)
         previous[by_user[1:]] = np.where(np.diff(users[by_user]) == 0, items[by_user[:-1]], -1)
         clicks = torch.from_numpy(np.stack([users, previous, items])[:, previous >= 0]).to(device)
+        self.device = device
         fifth = clicks.shape[1] // 5
         self.clicks, self.scored_from = (clicks[:, : 4 * fifth], 3 * fifth) if validate else (clicks, 4 * fifth)
 
-    def tables(self, method: Method, ratio: float) -> list[nn.Module | None]:
-        return [method.make(Need(rows, self.DIM, self.STD, ratio, ordered=False)) for rows in self.sizes]
+    def needs(self, method: Method, ratio: float) -> list[Need]:
+        return [Need(rows, self.DIM, self.STD, ratio) for rows in self.sizes]
 
     def train(self, method: Method, tables: nn.ModuleList, rate: float) -> float:
-        optimizer = torch.optim.Adagrad(tables.parameters(), rate, initial_accumulator_value=0.01)
+        optimizer = TableOptimizer(tables, torch.optim.Adagrad, rate, initial_accumulator_value=0.01)
         won, count = self.clicks.new_zeros(2, dtype=torch.float64)
         for step, (users, previous, clicked) in enumerate(self.clicks.split(self.BATCH, dim=1)):
             other = torch.randperm(len(users), device=users.device)
@@ -125,7 +132,6 @@ class Stream:
             differs = clicked != clicked[other]
             if step * self.BATCH > self.scored_from:
                 won, count = won + (((margins > 0) + 0.5 * (margins == 0)) * differs).sum(), count + differs.sum()
-            optimizer.zero_grad()
             (softplus(-margins) * differs).sum().backward()
             optimizer.step()
         return float(won / count)

@@ -88,6 +88,8 @@ def _checked_tables(tables: Sequence[TableLoad]) -> dict[int, slice]:
 
 
 class TTSubject:
+    """After `check`, the 8-bit hot rows hold the most frequent ids of the adapted batches, as after long training."""
+
     row_divisor = 1
 
     def __init__(
@@ -115,7 +117,9 @@ class TTSubject:
                 tt_ranks=table.ranks,
                 tt_p_shapes=table.p,
                 tt_q_shapes=table.q,
-                hot_rows=int(hot_fraction * table.rows) or table.hot_rows,
+                hot_rows=table.hot_rows or int(hot_fraction * table.rows),
+                hot_bits=8 if table.hot_rows else 32,
+                hot_width=table.hot_width,
             )
             for key, table in zip(self._keys, tables, strict=True)
         ]
@@ -123,8 +127,12 @@ class TTSubject:
             TTEmbeddingCollection if sequences else functools.partial(TTEmbeddingBagCollection, is_weighted=weighted)
         )
         self.module = kind(configs, device=device, allow_tf32=allow_tf32)
+        # For each table that has hot rows to fill, its ids so far.
+        self._seen: dict[int, list[Tensor]] = {index: [] for index, table in enumerate(tables) if table.hot_rows}
 
     def adapt(self, per_table: Sequence[tuple[Tensor, Tensor]]) -> Inputs:
+        for index, seen in self._seen.items():
+            seen.append(per_table[index][0])
         return Inputs.join(per_table, self._weighted)
 
     def __call__(self, inputs: Inputs) -> Tensor:
@@ -133,6 +141,9 @@ class TTSubject:
         return (out[self._keys[0]] if self._sequences else out).values()  # type: ignore[no-any-return]
 
     def check(self, inputs: Inputs, grad: Tensor, tolerance: float = reference.TOLERANCE) -> float:
+        # Until the update is fused, hot rows that train would get a gradient of fp32.
+        for index in self._seen:
+            tables_of(self.module)[self._keys[index]].hot.requires_grad_(False)
         out = self(inputs)
         out.backward(grad)
         errors, inputs = [], inputs.one_id_a_bag() if self._sequences else inputs
@@ -143,8 +154,19 @@ class TTSubject:
             for core, gradient in zip(cores, gradients, strict=True):
                 errors.append(reference.check(f"a gradient of TT table {index}", core.grad, gradient, tolerance))
         self.module.zero_grad()
+        self.module.requires_grad_()
+        self._fill_hot_rows()
         self.update_in_backward()
         return max(errors)
+
+    @torch.no_grad()
+    def _fill_hot_rows(self) -> None:
+        for index, seen in self._seen.items():
+            table = tables_of(self.module)[self._keys[index]]
+            ids, counts = torch.cat(seen).unique(return_counts=True)
+            ids = ids[counts.argsort(descending=True)[: table.hot_rows]]
+            table.hot.keep(ids, 0.01 * torch.randn(len(ids), table.shape.dim, device=ids.device))
+        self._seen = {}
 
     def update_in_backward(self) -> None:
         apply_optimizer_in_backward(OPTIMIZERS[self._optimizer][0], self.module.parameters(), {"lr": LEARNING_RATE})

@@ -31,14 +31,12 @@ from flowtt_torchrec.modules.swap import (
 )
 from flowtt_torchrec.modules.table import TTTable
 
-MIN_ROWS = 50_000
-
 
 def compress(
     model: Model,
     *,
     like: Source | None = None,
-    min_rows: int = MIN_ROWS,
+    min_rows: int | None = None,
     tt_ranks: int | Sequence[int] | None = None,
     ratio: float | None = None,
     max_bytes: int | None = None,
@@ -61,20 +59,23 @@ def compress(
         like: build the tables that a checkpoint's folder or URL, a frozen model's folder or a state dict holds, so that
             it can be loaded. It decides all that `min_rows`, `tt_ranks`, `ratio`, `max_bytes`, `orders`, `sequences`,
             `hot_share` and `group_size` would, and may not be given with them. No weight is loaded.
-        min_rows: tables with fewer rows stay dense, as do those whose cores would not be smaller.
-        tt_ranks: the ranks of the new tables; 32 if neither `ratio` nor `max_bytes` is given.
-        ratio: take the highest rank that makes the model's tables, all together, this many times smaller.
-        max_bytes: take the highest rank that fits the model's tables, all together, in this many bytes.
+        min_rows: tables with fewer rows stay dense, as do those whose cores would not be smaller. By default it is
+            50,000, or less where such tables would take over half of the bytes that `ratio` or `max_bytes` allows.
+        tt_ranks: gives the new tables cores of these ranks and no hot rows, in place of a size.
+        ratio: makes the model's tables, all together, this many times smaller. The new ones get cores of rank 32 or
+            less, and 8-bit hot rows in the other bytes. With no size given, all get rank 32, and the ratio is 100
+            if those cores leave room for it.
+        max_bytes: as `ratio`, for the bytes of the model's tables, all together.
         from_weights: False starts the cores at random, as suits an untrained model. Meta tables always start so.
         report: takes each converted table's name and relative error, in place of the warning that states them.
         orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`.
         allow_tf32: as in `TTEmbeddingBagCollection`.
         sequences: False leaves every `EmbeddingCollection` and `nn.Embedding` dense, and out of any size.
-        hot_share: the new tables spend this share of the bytes that `ratio` or `max_bytes` gives them on hot rows.
-        id_counts: how often each id of some of the new tables is used, by name. With `hot_share`, the most used rows
-            of those tables start out hot, and keep their weights exactly.
-        group_size: the rows of a prefix group in the new tables, by default near the cube root of all rows.
-            Take 16 for ordered ids, and learn the order with the same value.
+        hot_share: the most of the new tables' bytes that hot rows take, in place of the default split; 0 gives none.
+        id_counts: how often each id of some of the new tables is used, by name. Those tables get fp32 hot rows, in
+            which the most used rows start out and keep their weights exactly.
+        group_size: the rows of a prefix group in the new tables. By default it is 16 in a table of `orders`, and else
+            near the cube root of all rows. Give 16 where an order is applied to the data.
 
     Raises:
         ValueError: if the model is sharded or holds no table, a size cannot be met, a table cannot be swapped,
@@ -82,7 +83,7 @@ def compress(
 
     Example::
 
-        model = compress(model, tt_ranks=32)
+        model = compress(model, ratio=30)
         model = DistributedModelParallel(model, sharders=get_default_sharders())
 
         model = compress(build_model(), like="runs/a/step-1000")
@@ -98,17 +99,17 @@ def compress(
         left_dense = obstacles(model, asked)
         swappable += [each for each in asked if each not in left_dense]
         tables = [table for collection in swappable for table in configs_of(collection)]
-        sizing = choose_sizing(tables, min_rows, orders, tt_ranks, ratio, max_bytes, hot_share, group_size)
+        sizing = choose_sizing(tables, min_rows, orders, tt_ranks, ratio, max_bytes, hot_share, group_size, id_counts)
         plan: Plan = {each: [sizing.config_for(table) for table in configs_of(each)] for each in swappable}
     else:
         _refuse_beside_like(
-            min_rows=min_rows != MIN_ROWS,
+            min_rows=min_rows is not None,
             tt_ranks=tt_ranks is not None,
             ratio=ratio is not None,
             max_bytes=max_bytes is not None,
             orders=bool(orders),
             sequences=not sequences,
-            hot_share=bool(hot_share),
+            hot_share=hot_share is not None,
             group_size=group_size is not None,
         )
         plan = plan_like(model, collections, bare, like)
@@ -121,6 +122,7 @@ def compress(
                 f"{argument} has {unused}, but no dense table of that name has min_rows rows and would shrink"
             )
     if like is None:
+        min_rows = sizing.min_rows
         large = {each: reason for each, reason in left_dense.items() if each.module.num_embeddings >= min_rows}
         if not swap.plan:
             refuse_obstacles(model, large)

@@ -196,7 +196,7 @@ def _most_used(config: Any, counts: Tensor, from_weights: bool) -> Tensor:
     """As many of the ids that are used at all as `config` has hot rows."""
     what, counts = f"id_counts[{config.name!r}]", torch.as_tensor(counts, device="cpu")
     if not config.hot_rows or not from_weights:
-        raise ValueError(f"{what} chooses the trained rows that stay hot, so it needs hot_share and from_weights")
+        raise ValueError(f"{what} chooses the trained rows that stay hot, so it needs hot rows and from_weights")
     if counts.shape != (config.num_embeddings,):
         raise ValueError(f"{what} must have {config.num_embeddings} counts, got the shape {tuple(counts.shape)}")
     if not (counts >= 0).all():

@@ -14,7 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from flowtt_torchrec.tt.ordering_bisect import arrange, arrange_graph, renumbered
-from flowtt_torchrec.tt.shape import TTShape, group_factors
+from flowtt_torchrec.tt.shape import ORDERED_GROUP_SIZE, TTShape, group_factors
 
 MAX_ORDERED_ROWS = 2**31 - 1
 # On Amazon CDs, twice the components or twice the iterations order no better.
@@ -40,7 +40,7 @@ def order_from_interactions(
         ids: an id of the table for each interaction, such as its item. Give training data only.
         contexts: any integer for each interaction, such as its user or session.
         num_embeddings: the table's rows.
-        tt_p_shapes: the table's row factors, if they are not the default ones.
+        tt_p_shapes: the table's row factors, if it has others than `compress` gives a table with an order.
         seed: seeds the randomized SVD.
         refine: False learns a plainer order, in about a third of the time, and shows no progress on standard error.
         group_size: that of `compress`, in place of `tt_p_shapes`.
@@ -50,7 +50,7 @@ def order_from_interactions(
 
     Example::
 
-        rows = order_from_interactions(item_ids, user_ids, num_items, group_size=16)[item_ids]
+        rows = order_from_interactions(item_ids, user_ids, num_items)[item_ids]
     """
     p = _row_factors(num_embeddings, tt_p_shapes, group_size)
     ids, contexts = _integers("ids", ids), _integers("contexts", contexts)
@@ -81,12 +81,12 @@ def order_from_table(
     """The order that brings together the close rows of a trained `[num_embeddings, embedding_dim]` table.
 
     Args:
-        tt_p_shapes: the table's row factors, if they are not the default ones.
+        tt_p_shapes: the table's row factors, if it has others than `compress` gives a table with an order.
         group_size: that of `compress`, in place of `tt_p_shapes`.
 
     Example::
 
-        model = compress(model, tt_ranks=32, orders={"item": order_from_table(weight)})
+        model = compress(model, ratio=30, orders={"item": order_from_table(weight)})
     """
     if weight.dim() != 2 or weight.is_meta or not weight.is_floating_point():
         raise ValueError(
@@ -103,6 +103,8 @@ def order_from_table(
 def _row_factors(rows: int, given: Sequence[int] | None, group_size: int | None) -> tuple[int, ...]:
     if given is not None and group_size is not None:
         raise ValueError("give only one of tt_p_shapes and group_size")
+    if given is None and group_size is None:
+        group_size = ORDERED_GROUP_SIZE
     shape = TTShape.choose(rows, 1, 1, group_factors(rows, group_size) or given).reduced
     if rows > MAX_ORDERED_ROWS:
         raise ValueError(f"an order holds at most {MAX_ORDERED_ROWS} ids, got {rows}")

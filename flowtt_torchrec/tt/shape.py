@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 # The kernels take three cores, and that is the default. Two and four are reduced to three.
@@ -108,11 +108,6 @@ class TTShape:
     def numel(self) -> int:
         """The number of elements in all cores."""
         return sum(map(math.prod, self.core_shapes))
-
-
-def highest_rank(fits: Callable[[int], bool]) -> int | None:
-    """The highest rank that the kernels take and that `fits`, if there is one."""
-    return next(filter(fits, range(MAX_RANK, 0, -1)), None)
 
 
 def group_factors(rows: int, group_size: int | None) -> tuple[int, int, int] | None:

@@ -153,3 +153,11 @@ def test_rows_in_host_memory_are_timed(tmp_path):
     bench(tmp_path, table=["1000000x16x3"], batch_size=256, repeats=2, offload=True)
     (result,) = json.loads((tmp_path / "bench.json").read_text())["offloads"]
     assert result["offload_ms"] > 0 and result["tt_ms"] > 0
+
+
+def test_a_ratios_hot_rows_are_filled_before_they_are_timed():
+    workload = custom.from_shapes(["60000x16x3"], 32, 64, workloads.zipf_ids).compressed(20, None)
+    subject = subjects.TTSubject(workload.tables, torch.device("cpu"), "adagrad", False)
+    inputs = subject.adapt(workload.batch(0, "cpu"))
+    assert subject.check(inputs, torch.randn(64, 16)) < 1e-5
+    assert set(subject.module.embedding_bags["t0"].hot.held()[0].tolist()) == set(inputs.ids.tolist())

@@ -51,7 +51,8 @@ def check_evictions(model, device):
     assert evicted.any() and not evicted.all()
     of_cores = rebuild([core.detach() for core in table.cores], table.shape, table.order)
     assert_close(rows, of_cores[new_slots])
-    assert_close(table.rebuild()[hot_slots[~evicted]], torch.full((int((~evicted).sum()), 16), 100.0))
+    kept = table.rebuild()[hot_slots[~evicted], : table.hot_width or 16]
+    assert_close(kept, torch.full(kept.shape, 100.0), 0.01 if table.hot_width else 1e-5)
     assert table.hot.parts.is_sound(SLOTS)
     rows.sum().backward()
 

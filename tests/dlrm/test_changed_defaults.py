@@ -24,10 +24,10 @@ LOG = ["--dataset", "amazon", "--min-rows", "1", "--tt-ratio", "4", "--global-ba
 
 
 def change_defaults(monkeypatch):
-    """Other factors and groups, other bytes for a hot row, another id order, and other values of idle flags."""
+    """Other factors and groups, another split of the bytes, another id order, and other values of idle flags."""
     monkeypatch.setattr(shape, "_column_factors", lambda dim, depth: (*[1] * (depth - 2), 4, -(-dim // 4)))
     monkeypatch.setattr(options, "ORDERED_GROUP_SIZE", 8)
-    monkeypatch.setattr(sizing, "hot_bytes", lambda rows, dim: 8 * rows * dim)
+    monkeypatch.setattr(sizing, "ORDERED_CORE_SHARE", 0.3)
     learn = sequences.order_from_interactions
     monkeypatch.setattr(sequences, "order_from_interactions", lambda *given, **named: learn(*given, **named).flip(0))
     for name, value in ("history", 50), ("list_separator", ";"):
@@ -70,7 +70,7 @@ def test_a_run_resumes_with_its_stored_tables(tmp_path, monkeypatch, kind):
 def test_a_run_resumes_where_a_new_one_would_not_meet_its_ratio(tmp_path, monkeypatch):
     flags = flags_for("amazon", tmp_path)
     first = train(tmp_path, *flags, "--epochs", 1)
-    monkeypatch.setattr(sizing, "highest_rank", lambda fits: None)
+    monkeypatch.setattr(sizing, "_last", lambda values, fits: None)
     with pytest.raises(SystemExit, match="cannot fit"):
         train(tmp_path / "new", *flags)
     assert train(tmp_path, *flags, "--epochs", 2, "--resume")["steps"] == 2 * first["steps"]

@@ -31,8 +31,8 @@ def huge_model():
     return nn.ModuleList([collection(10**7, "meta"), nn.Sequential(collection(10**9, "meta"))])
 
 
-def parameter_bytes(model):
-    return sum(parameter.nbytes for parameter in model.parameters())
+def stored_bytes(model):
+    return sum(value.nbytes for key, value in model.state_dict().items() if not key.endswith("definition"))
 
 
 def test_every_collection_is_swapped_in_place_and_nothing_is_allocated():
@@ -72,14 +72,6 @@ def test_an_in_backward_optimizer_carries_over_to_the_cores():
     assert swapped(BATCH)["big"].sum() < before
 
 
-@pytest.mark.parametrize("size", [{"ratio": 5000}, {"max_bytes": 12_928_000}], ids=["ratio", "max_bytes"])
-def test_a_size_gives_the_highest_rank_that_fits(size):
-    budget = size.get("max_bytes") or parameter_bytes(huge_model()) / size["ratio"]
-    model = compress(huge_model(), **size)
-    rank = model[0].embedding_bag_configs()[0].tt_ranks
-    assert parameter_bytes(model) <= budget < parameter_bytes(compress(huge_model(), tt_ranks=rank + 1))
-
-
 @pytest.mark.parametrize("size", [{"ratio": 5000}, {"tt_ranks": 8}], ids=["ratio", "tt_ranks"])
 def test_group_size_sets_the_last_row_factor_and_the_others_stay_even(size):
     model = compress(huge_model(), group_size=16, **size)
@@ -87,7 +79,7 @@ def test_group_size_sets_the_last_row_factor_and_the_others_stay_even(size):
         (791, 791, 16),
         (7906, 7906, 16),
     ]
-    assert parameter_bytes(model) * 5000 <= parameter_bytes(huge_model())
+    assert stored_bytes(model) * 5000 <= stored_bytes(huge_model())
 
 
 def test_a_table_stays_dense_below_min_rows_or_where_cores_would_be_larger():

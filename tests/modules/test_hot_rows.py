@@ -246,7 +246,7 @@ def test_compress_spends_the_share_within_the_size(orders):
     assert 190_000 < sum(sizes.values()) <= 200_000
     assert 0.69 * free < sum(size for key, size in sizes.items() if ".hot." in key) <= 0.7 * free
     a, b, _ = model.embedding_bag_configs()
-    assert a.hot_rows == pytest.approx(2 * b.hot_rows, abs=2)
+    assert a.hot_rows == b.hot_rows
 
 
 def test_compress_keeps_the_most_used_rows_exactly():
@@ -262,10 +262,10 @@ def test_compress_keeps_the_most_used_rows_exactly():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"hot_share": 0.5}, "ratio or max_bytes"),
+        ({"hot_share": 0.5, "tt_ranks": 8}, "ratio or max_bytes"),
         ({"ratio": 5, "hot_share": 1}, "below 1"),
         ({"ratio": 100, "hot_share": 0.999}, "cannot fit .* hot_share=0.999"),
-        ({"ratio": 5, "id_counts": {"a": torch.ones(20_000)}}, "needs hot_share"),
+        ({"tt_ranks": 8, "id_counts": {"a": torch.ones(20_000)}}, "needs hot rows"),
         ({"ratio": 5, "hot_share": 0.5, "id_counts": {"a": torch.ones(7)}}, "20000 counts"),
         ({"ratio": 5, "hot_share": 0.5, "id_counts": {"small": torch.ones(100)}}, r"id_counts has \['small'\]"),
     ],

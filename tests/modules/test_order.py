@@ -66,7 +66,7 @@ def test_an_order_on_one_side_only_is_refused(saved, loaded):
 
 @pytest.mark.parametrize(
     ("order", "message"),
-    [(IDS[1:], "must be 300"), (IDS.float(), "int32 or int64"), (IDS + 1, "1 to 300"), (IDS.clamp(1), "has row 0")],
+    [(IDS[1:], "must be 300"), (IDS.float(), "must be (300 )?int"), (IDS + 1, "1 to 300"), (IDS.clamp(1), "has row 0")],
 )
 def test_an_order_must_be_a_permutation_in_a_config_and_in_a_state_dict(order, message):
     with pytest.raises(ValueError, match=message):
@@ -97,8 +97,10 @@ def test_an_order_learned_from_the_weights_makes_conversion_closer():
     weight = dense.embedding_bags["t"].weight
     weight.data = torch.randn(10, 16)[torch.randperm(1000) % 10]
     errors = []
-    for orders in None, {"t": order_from_table(weight)}:
-        bags = compress(dense, min_rows=1, tt_ranks=(20, 4), orders=orders, report=lambda _, e: errors.append(e))
+    for orders in None, {"t": order_from_table(weight, group_size=10)}:
+        bags = compress(
+            dense, min_rows=1, tt_ranks=(20, 4), group_size=10, orders=orders, report=lambda _, e: errors.append(e)
+        )
     assert errors[0] > 0.5 and errors[1] < 0.01
     assert_close(look_up(bags), weight[IDS], 0.01)
     fitted = compress(dense, min_rows=1, max_bytes=9000, orders=orders, from_weights=False)

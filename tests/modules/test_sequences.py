@@ -162,7 +162,8 @@ def test_compress_swaps_sequences_unless_told_not_to():
     assert type(compress(both_kinds(), sequences=False)["rows"]) is EmbeddingCollection
     model = compress(both_kinds(), max_bytes=200_000)
     assert (type(model["bags"]), type(model["rows"])) == (TTEmbeddingBagCollection, TTEmbeddingCollection)
-    assert model["rows"].need_indices() and 150_000 < sum(each.nbytes for each in model.parameters()) <= 200_000
+    stored = sum(value.nbytes for key, value in model.state_dict().items() if not key.endswith("definition"))
+    assert model["rows"].need_indices() and 150_000 < stored <= 200_000
 
 
 def test_compress_fits_the_weights_of_a_sequence_table():

@@ -49,9 +49,9 @@ def test_group_size_stands_for_its_row_factors():
     users, items, _ = communities()
     weight = torch.randn(256, 8)
     for learn in partial(order_from_interactions, items, users, 256), partial(order_from_table, weight):
-        assert torch.equal(learn(group_size=16), learn(tt_p_shapes=P)) and not torch.equal(
-            learn(group_size=16), learn()
-        )
+        assert torch.equal(learn(group_size=16), learn(tt_p_shapes=P))
+        assert torch.equal(learn(group_size=16), learn())
+        assert not torch.equal(learn(group_size=16), learn(group_size=7))
         with pytest.raises(ValueError, match="only one of tt_p_shapes and group_size"):
             learn(group_size=16, tt_p_shapes=P)
 

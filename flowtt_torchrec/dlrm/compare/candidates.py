@@ -13,7 +13,7 @@ from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from flowtt_torchrec.dlrm.model import compress_arguments
 from flowtt_torchrec.dlrm.options import AUTO, Embedding, Options
 from flowtt_torchrec.modules.config import dense_bytes, table_bytes
-from flowtt_torchrec.modules.sizing import choose_sizing
+from flowtt_torchrec.modules.sizing import choose_sizing, least_large
 
 _FLOAT_BYTES = 4
 
@@ -92,7 +92,9 @@ def choose_candidates(
     tt_base = dataclasses.replace(base, embedding=Embedding.tt)
     compressed = []
     for ratio in sorted(set(ratios)):
-        min_rows = base.min_rows if "min_rows" in given else _least_large(tables, ratio, base.min_rows)
+        min_rows = base.min_rows
+        if "min_rows" not in given:
+            min_rows = least_large(tables, sum(map(dense_bytes, tables)) / ratio, base.min_rows)
         options = dataclasses.replace(tt_base, tt_ranks=AUTO, tt_ratio=ratio, hot_share=hot_share, min_rows=min_rows)
         candidate = _compressed(f"{ratio:g}x", options, tables)
         if candidate.planned_bytes:
@@ -180,12 +182,3 @@ def _narrow(size: str, budget: int, base: Options, tables: Sequence[EmbeddingBag
     else:
         candidate.obstacle = f"left out: one column of {base.embedding_dim} takes more"
     return candidate
-
-
-def _least_large(tables: Sequence[EmbeddingBagConfig], ratio: float, most: int) -> int:
-    """The highest `min_rows` under which the tables that stay dense take at most half of what `ratio` allows."""
-    table_rows = [table.num_embeddings for table in tables]
-    limits = (most, *(rows for rows in table_rows if rows < most))
-    return max(
-        limit for limit in limits if 2 * ratio * sum(rows for rows in table_rows if rows < limit) <= sum(table_rows)
-    )
