@@ -18,14 +18,15 @@ from typer import Option
 
 from flowtt_torchrec.data.criteo import MLPERF_BAG_SIZES, MLPERF_ROWS
 from flowtt_torchrec.distributed.planner.cost_model import CostModel
-from flowtt_torchrec.distributed.planner.costs import FLOAT_BYTES, RankLoad
+from flowtt_torchrec.distributed.planner.costs import RankLoad
 from flowtt_torchrec.distributed.planner.planner import TTPlanner
 from flowtt_torchrec.distributed.planner.work import DEFAULT_ZIPF_EXPONENT
 from flowtt_torchrec.distributed.sharder import get_default_sharders
 from flowtt_torchrec.errors import InputError
 from flowtt_torchrec.internals import apply_optimizer_in_backward
 from flowtt_torchrec.modules.collection import TTEmbeddingBagCollection
-from flowtt_torchrec.modules.config import TTEmbeddingBagConfig
+from flowtt_torchrec.modules.config import TTEmbeddingBagConfig, table_bytes
+from flowtt_torchrec.modules.sizing import choose_sizing
 
 BYTES_PER_MS_IN_GB_PER_SECOND = 1e6
 
@@ -51,8 +52,9 @@ def plan(
     multi_hot_sizes: Annotated[str | None, Option(help="Mean ids per bag of each table, with commas.")] = None,
     embedding_dim: Annotated[int, Option(min=1)] = 128,
     embedding: Annotated[Embedding, Option(help="dense plans the same tables uncompressed.")] = Embedding.tt,
-    tt_ranks: Annotated[str, Option(help="One rank, or two with a comma.")] = "32",
-    min_rows: Annotated[int, Option(min=1, help="Tables with fewer rows stay dense.")] = 50_000,
+    tt_ratio: Annotated[float | None, Option(min=1, help="How many times smaller. Default: as compress does.")] = None,
+    tt_ranks: Annotated[str | None, Option(help="One rank or two with a comma, for plain cores.")] = None,
+    min_rows: Annotated[int | None, Option(min=1, help="Smaller tables stay dense. Default: as in compress.")] = None,
     optimizer: Optimizer = Optimizer.adagrad,
     zipf_exponent: Annotated[float, Option(min=0, help="The skew of the ids; 0 is uniform.")] = DEFAULT_ZIPF_EXPONENT,
     cost_model: Annotated[Path | None, Option(help="A file from flowtt calibrate.")] = None,
@@ -66,16 +68,9 @@ def plan(
     if world_size % local_world_size:
         raise InputError(f"--world-size {world_size} is not a multiple of --local-world-size {local_world_size}")
     rows, bag_sizes = _table_sizes(num_embeddings_per_feature, multi_hot_sizes)
-    ranks = _numbers("--tt-ranks", tt_ranks, int)
-    try:
-        tables = [
-            TTEmbeddingBagConfig(count, embedding_dim, f"t{place}", tt_ranks=ranks * 2 if len(ranks) == 1 else ranks)
-            if embedding == Embedding.tt and count >= min_rows
-            else EmbeddingBagConfig(count, embedding_dim, f"t{place}")
-            for place, count in enumerate(rows)
-        ]
-    except ValueError as error:
-        raise InputError(str(error)) from error
+    tables = [EmbeddingBagConfig(count, embedding_dim, f"t{place}") for place, count in enumerate(rows)]
+    if embedding == Embedding.tt:
+        tables = _compressed(tables, min_rows, tt_ranks, tt_ratio)
     collection = TTEmbeddingBagCollection(tables, device=torch.device("meta"))
     rule = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}[optimizer.value]
     apply_optimizer_in_backward(rule, collection.parameters(), {"lr": 0.01}, register_hook=False)
@@ -114,6 +109,22 @@ def plan(
         print(f"The TT cost model {source}; flowtt calibrate fits one to your GPU.")
 
 
+def _compressed(
+    tables: list[EmbeddingBagConfig], min_rows: int | None, ranks_text: str | None, ratio: float | None
+) -> list[EmbeddingBagConfig]:
+    """As `compress` makes them."""
+    ranks = None
+    if ranks_text is not None:
+        if ratio is not None:
+            raise InputError("give --tt-ranks or --tt-ratio, not both")
+        ranks = _numbers("--tt-ranks", ranks_text, int)
+        ranks = ranks * 2 if len(ranks) == 1 else ranks
+    try:
+        return list(map(choose_sizing(tables, min_rows, tt_ranks=ranks, ratio=ratio).config_for, tables))
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
 def _numbers(option: str, text: str, kind: type) -> list:
     try:
         values = [kind(part) for part in text.split(",")]
@@ -142,12 +153,12 @@ def _placement_table(tables: list[EmbeddingBagConfig], bag_sizes: list[float], c
     view = Table("table", "rows", "ids/bag", "form", "MiB", "sharding", "ranks", box=None)
     for table, bag_size in zip(tables, bag_sizes, strict=True):
         sharding = chosen.get_plan_for_module("")[table.name]
-        form, elements = "dense", table.num_embeddings * table.embedding_dim
+        form = "dense"
         if isinstance(table, TTEmbeddingBagConfig):
-            form, elements = "TT", table.tt_shape.numel
+            form = "TT"
         elif "uvm" in sharding.compute_kernel:
             form = "on host"
-        numbers = (f"{table.num_embeddings:,}", f"{bag_size:g}", form, f"{elements * FLOAT_BYTES / 2**20:,.1f}")
+        numbers = (f"{table.num_embeddings:,}", f"{bag_size:g}", form, f"{table_bytes(table) / 2**20:,.1f}")
         view.add_row(table.name, *numbers, sharding.sharding_type, _ranges(sharding.ranks))
     return view
 

@@ -153,7 +153,7 @@ def test_its_plan_trains(ranks):
 
 
 def test_plan_command_prints_placement_memory_and_time():
-    tt, dense = (CliRunner().invoke(app, ["plan", "--embedding", form]).output for form in ("tt", "dense"))
+    tt, dense = (CliRunner().invoke(app, ["plan", flag]).output for flag in ("--tt-ranks=32", "--embedding=dense"))
     for output, form in (tt, "TT"), (dense, "dense"):
         (row,) = (line.split() for line in output.splitlines() if " t20 " in line)
         assert row[:4] == ["t20", "40,000,000", "100", form]
@@ -163,9 +163,17 @@ def test_plan_command_prints_placement_memory_and_time():
     assert tt_gib < 1 < 20 < dense_gib
 
 
+@pytest.mark.parametrize(("flags", "ratio"), [([], 100), (["--tt-ratio=30"], 30)])
+def test_plan_command_plans_the_tables_of_compress(flags, ratio):
+    output = CliRunner().invoke(app, ["plan", "--num-embeddings-per-feature=40000000", *flags]).output
+    (row,) = (line.split() for line in output.splitlines() if " t0 " in line)
+    assert float(row[4]) == pytest.approx(40e6 * 512 / 2**20 / ratio, abs=0.1)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("--tt-ranks 8 --tt-ratio 9", "not both"),
         ("--world-size 12", "not a multiple"),
         ("--num-embeddings-per-feature 10,x", "positive integers"),
         ("--multi-hot-sizes 1,2", "2 entries for 26 tables"),
