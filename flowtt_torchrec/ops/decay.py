@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -22,8 +23,8 @@ from flowtt_torchrec.ops.table import Tables
 
 # The weight decay of these classes shrinks each weight by the same share of itself.
 _SHRINKING = (optim.SGD, optim.ASGD, optim.AdamW, optim.Adafactor, DecoupledAdagrad)
-# That of these does with `decoupled_weight_decay`.
-_SHRINKING_IF_DECOUPLED = (optim.Adam, optim.NAdam, optim.RAdam)
+# That of the other three does with `decoupled_weight_decay`.
+_FOLLOWED = (*_SHRINKING, optim.Adam, optim.NAdam, optim.RAdam)
 
 _IN_BACKWARD: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -72,28 +73,39 @@ class OwnOptimizerDecay:
     def _census(self) -> list[int]:
         """Changes when an optimizer is made or goes away, and when it gets a group or a decay."""
         # Each instance holds a reference to its class. Counting those takes microseconds, and a search 0.1 s.
-        instances = [sys.getrefcount(kind) for kind in _with_subclasses(*_SHRINKING, *_SHRINKING_IF_DECOUPLED)]
+        instances = [sys.getrefcount(kind) for kind in _with_subclasses(*_FOLLOWED)]
         return instances + [_decays(each, group) for each in self._optimizers for group in each.param_groups]
 
     def _hook_optimizers(self, tables: Tables) -> None:
         # A store or a graph may hold aliases of the parameters, so a core is known by its address.
         with internals.without_subclasses():
             depths = {core.data_ptr(): len(table.cores) for table in tables.each for core in table.cores}
+            by_shape = {core.shape: core.data_ptr() for core in tables.cores}
+
+        def address_of(parameter: Tensor) -> int:
+            # Under `fully_shard`, a call sees a gathered copy of the core that the optimizer holds.
+            if isinstance(parameter, DTensor):
+                return by_shape.get(parameter.shape, -1)
+            return _address_of(parameter)
+
         unheld = set(depths)
         others = []
         self._optimizers.clear()
         for optimizer in living_optimizers(self, tables.cores[0]):
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            cores = [parameter for parameter in parameters if _address_of(parameter) in depths]
-            unheld.difference_update(map(_address_of, cores))
+            cores = [parameter for parameter in parameters if address_of(parameter) in depths]
+            unheld.difference_update(map(address_of, cores))
             if optimizer in _IN_BACKWARD or any(optimizer in own for own in internals.tagged_optimizers(parameters)):
+                continue
+            # A wrapper, such as ZeRO's, shows the groups of an optimizer that is among these too.
+            if not isinstance(optimizer, _FOLLOWED):
                 continue
             if not cores:
                 others.append(optimizer)
                 continue
             self._optimizers.add(optimizer)
             if any(_decays(optimizer, group) for group in optimizer.param_groups):
-                _splitter_of(optimizer).depths.update((core, depths[_address_of(core)]) for core in cores)
+                _splitter_of(optimizer).depths.update((core, depths[address_of(core)]) for core in cores)
         if unheld:
             # Any of them may yet be given these cores.
             self._optimizers.update(others)

@@ -25,7 +25,9 @@ def collection(device="cpu"):
 
 def rows(bags, device="cpu"):
     ones = torch.ones(len(KEYS), dtype=torch.int64, device=device)
-    return bags(KeyedJaggedTensor(KEYS, ones, lengths=ones)).values().view(len(KEYS), -1)
+    pooled = bags(KeyedJaggedTensor(KEYS, ones, lengths=ones))
+    values = pooled if torch.is_tensor(pooled) else pooled.values()
+    return values.view(len(KEYS), -1)
 
 
 def shares_left(bags, step, device="cpu", call=None):
