@@ -39,11 +39,11 @@ struct RowRule;
 
 // What a backward pass is to do. ops/cuda/structs.py mirrors it.
 struct Update {
-  float* gradient;        // the flat gradient; with `rates` only its start, which has the outer cores
-  const Rate* rates;      // of each table's middle core in the layout; null if nothing is to be stepped
-  const Rate* hot_rates;  // of the fp32 hot rows; null if all are to stay
+  float* gradient;           // the flat gradient; with `rates` only its start, which has the outer cores
+  const Rate* rates;         // of each table's middle core in the layout; null if nothing is to be stepped
+  const Rate* hot_rates;     // of the fp32 hot rows; null if all are to stay
   const RowRule* row_rules;  // of the 8-bit hot rows; likewise
-  int* skipped;           // nonzero for the tables of the layout that are not to be stepped
+  int* skipped;              // nonzero for the tables of the layout that are not to be stepped
 };
 
 // What becomes of one table's gradients. A parameter has either a gradient to add to, or a rate.

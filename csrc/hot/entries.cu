@@ -59,7 +59,8 @@ DEVICE void add_runs(const Entries& entries, int level, i64 begin, i64 end, int 
     return;
   }
 #pragma unroll 4
-  for (i64 at = begin; at < end; ++at) add_scaled(sum, 1.f, load_vector<4>(entries.sums[level] + at * PACKED_WIDTH + 4 * vector));
+  for (i64 at = begin; at < end; ++at)
+    add_scaled(sum, 1.f, load_vector<4>(entries.sums[level] + at * PACKED_WIDTH + 4 * vector));
 }
 
 // A thread owns one vector of one run.

@@ -29,8 +29,8 @@ add_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Ou
       UNROLL for (int turn = 0; turn < ADDS_IN_FLIGHT; ++turn) {
         const int slot = own_row(list, count, first, turn).hot_slot;
         scales[turn] = slot < 0 ? 0 : rows.scales[slot];
-        UNROLL for (int part = 0; part < PARTS; ++part)
-            codes[turn][part] = slot < 0 || vector_at(part) >= rows.vectors ? 0 : rows.word(slot, vector_at(part));
+        UNROLL for (int part = 0; part < PARTS; ++part) codes[turn][part] =
+            slot < 0 || vector_at(part) >= rows.vectors ? 0 : rows.word(slot, vector_at(part));
       }
       UNROLL for (int turn = 0; turn < ADDS_IN_FLIGHT; ++turn) {
         float* const row = buffer.row(own_row(list, count, first, turn).row);

@@ -9,7 +9,9 @@
 constexpr int ROW_WORDS = PACKED_WIDTH / 4;
 
 // The least power of two that leaves a lane at most two vectors, or else a warp.
-__device__ constexpr int team_for(int vectors) { return vectors <= 2 ? 1 : least(2 * team_for((vectors + 1) / 2), WARP); }
+__device__ constexpr int team_for(int vectors) {
+  return vectors <= 2 ? 1 : least(2 * team_for((vectors + 1) / 2), WARP);
+}
 
 constexpr int TEAM = team_for(ROW_WORDS), TEAMS = WARP / TEAM, PARTS = ceil_div(ROW_WORDS, TEAM);
 
@@ -34,7 +36,18 @@ struct RowStep {
   float rate, kept, correction, eps, fading, l2, start, sign;
   int rule;
 
-  DEVICE RowStep() : state(nullptr), seed(0), rate(0), kept(1), correction(1), eps(0), fading(0), l2(0), start(0), sign(1), rule(NONE) {}
+  DEVICE RowStep()
+      : state(nullptr),
+        seed(0),
+        rate(0),
+        kept(1),
+        correction(1),
+        eps(0),
+        fading(0),
+        l2(0),
+        start(0),
+        sign(1),
+        rule(NONE) {}
 
   // `skipped` is nonzero for the tables of the layout that are not to be stepped.
   DEVICE RowStep(const RowRule& own, const int* skipped) : RowStep() {
@@ -71,8 +84,8 @@ DEVICE float team_sum(float value) {
 }
 
 DEVICE u32 team_max(u32 value) {
-  UNROLL for (int distance = TEAM / 2; distance; distance /= 2)
-      value = most(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  UNROLL for (int distance = TEAM / 2; distance; distance /= 2) value =
+      most(value, __shfl_xor_sync(ALL_LANES, value, distance));
   return value;
 }
 

@@ -45,7 +45,8 @@ struct Turn {
     i64 lookups = 0;
     for (int at = wave.tables[table].first_feature; at < wave.tables[table + 1].first_feature; ++at) {
       const Feature& feature = wave.features[at];
-      if (!feature.first_column) lookups += most(bag_start(batch, feature, batch.size) - bag_start(batch, feature, 0), 0);
+      if (!feature.first_column)
+        lookups += most(bag_start(batch, feature, batch.size) - bag_start(batch, feature, 0), 0);
     }
     if (skipped && skipped[wave.tables[table].index]) lookups = 0;
     clock = rows.header[0];
@@ -55,7 +56,8 @@ struct Turn {
   }
 };
 
-// The grid has the same number of blocks for each feature. The first block of a table also halves the counts that are due.
+// The grid has the same number of blocks for each feature. The first block of a table also halves the counts that are
+// due.
 KERNEL(THREADS) tally_rows(Wave wave, Batch batch, const int* skipped, Cells tallies) {
   await_previous_kernel();
   __shared__ u32 window[3];
@@ -124,7 +126,8 @@ KERNEL(THREADS) admit_winners(Wave wave, Batch batch, const int* skipped, Cells 
   const PackedRows rows(wave.hots[ballot.table()]);
   const Line tags = rows.tags[ballot.number()], counts = rows.counts[ballot.number()];
   u32 fewest = ~0u;
-  UNROLL for (int way = 0; way < WAYS; ++way) fewest = least(fewest, (tags.at(way) ? counts.at(way) + 1 : 0) * WAYS + way);
+  UNROLL for (int way = 0; way < WAYS; ++way) fewest =
+      least(fewest, (tags.at(way) ? counts.at(way) + 1 : 0) * WAYS + way);
   const i64 theirs = fewest / WAYS, votes = ballot.value >> DRAW_BITS & FIELD_MASK, draw = ballot.value & DRAW_MASK;
   if ((2 * draw + 1) * theirs * theirs >= (votes * votes << (DRAW_BITS + 1))) return;
   const int slot = ballot.number() * WAYS + fewest % WAYS;

@@ -12,8 +12,8 @@ struct Found {
   int row;  // of the row buffer, or of a sequence's output
 };
 
-// Calls visit(table, hot, found, count) on whole warps, with a list of the rows that are hot. `Find` says which tables it
-// takes, and finds their rows.
+// Calls visit(table, hot, found, count) on whole warps, with a list of the rows that are hot. `Find` says which tables
+// it takes, and finds their rows.
 template <typename Find, typename Visit>
 DEVICE void for_each_list(const Wave& wave, const UniqueRows& unique, const Schedule& schedule, const Tiles& tiles,
                           Range rounds, bool has_homes, Visit visit) {

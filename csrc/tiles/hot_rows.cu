@@ -39,13 +39,13 @@ KERNEL(HOT_THREADS)
 add_hot_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Output rows, Range rounds) {
   if (!await_round(schedule, rounds)) return;
   for_each_list<FindHot>(wave, unique, schedule, tiles, rounds, SEQUENCES,
-                [&](int, const Hot& hot, const Found* list, int count) {
-                  const auto load = [&](i64 at, int, int) { return load_once<VECTOR>(hot.weight + at); };
-                  const auto add = [&](i64, int row, int column, const Floats<VECTOR>& addend) {
-                    add_atomically(rows.row(row) + column, addend);
-                  };
-                  share_vectors(hot, list, count, load, add);
-                });
+                         [&](int, const Hot& hot, const Found* list, int count) {
+                           const auto load = [&](i64 at, int, int) { return load_once<VECTOR>(hot.weight + at); };
+                           const auto add = [&](i64, int row, int column, const Floats<VECTOR>& addend) {
+                             add_atomically(rows.row(row) + column, addend);
+                           };
+                           share_vectors(hot, list, count, load, add);
+                         });
 }
 
 // Steps the hot rows by the gradients in the row buffer, or adds those to the flat gradient.
@@ -57,22 +57,22 @@ update_hot_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Ou
     Floats<VECTOR> gradient, weights, sums;
   };
   for_each_list<FindHot>(wave, unique, schedule, tiles, rounds, false,
-                [&](int table, const Hot& hot, const Found* list, int count) {
-                  const Rate rate = targets[table].hot_rate;
-                  float* const flat_gradient = targets[table].hot_gradient;
-                  if (!flat_gradient && !rate.steps()) return;
-                  const auto load = [&](i64 at, int row, int column) {
-                    return Operands{load_through_l2<VECTOR>(rows.row(row) + column),
-                                    load_once<VECTOR>(hot.weight + at, !flat_gradient),
-                                    load_once<VECTOR>(rate.sum + at, rate.sum)};
-                  };
-                  const auto update = [&](i64 at, int, int, Operands own) {
-                    if (flat_gradient) return add_atomically(flat_gradient + at, own.gradient);
-                    rate.sum ? rate.apply<true>(own.weights, own.sums, own.gradient)
-                             : rate.apply<false>(own.weights, own.sums, own.gradient);
-                    store_streaming(hot.weight + at, own.weights);
-                    if (rate.sum) store_streaming(rate.sum + at, own.sums);
-                  };
-                  share_vectors(hot, list, count, load, update);
-                });
+                         [&](int table, const Hot& hot, const Found* list, int count) {
+                           const Rate rate = targets[table].hot_rate;
+                           float* const flat_gradient = targets[table].hot_gradient;
+                           if (!flat_gradient && !rate.steps()) return;
+                           const auto load = [&](i64 at, int row, int column) {
+                             return Operands{load_through_l2<VECTOR>(rows.row(row) + column),
+                                             load_once<VECTOR>(hot.weight + at, !flat_gradient),
+                                             load_once<VECTOR>(rate.sum + at, rate.sum)};
+                           };
+                           const auto update = [&](i64 at, int, int, Operands own) {
+                             if (flat_gradient) return add_atomically(flat_gradient + at, own.gradient);
+                             rate.sum ? rate.apply<true>(own.weights, own.sums, own.gradient)
+                                      : rate.apply<false>(own.weights, own.sums, own.gradient);
+                             store_streaming(hot.weight + at, own.weights);
+                             if (rate.sum) store_streaming(rate.sum + at, own.sums);
+                           };
+                           share_vectors(hot, list, count, load, update);
+                         });
 }

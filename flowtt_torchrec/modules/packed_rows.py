@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.labels import Labels, averaging_error
 from flowtt_torchrec.modules.mismatch import like_advice
-from flowtt_torchrec.ops import hot, packed, packed_weight
+from flowtt_torchrec.ops import hot, next_index, packed, packed_weight
 
 
 class PackedRows(internals.ModuleWithState):
@@ -34,6 +35,15 @@ class PackedRows(internals.ModuleWithState):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.follow_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and isinstance(value, DTensor):
+            vars(self)["_sharded_weight"] = value
+        super().__setattr__(name, value)
+
+    def sharded_weight(self) -> DTensor | None:
+        """The working copy that `fully_shard` has made, which `weight` is not during a call."""
+        return vars(self).get("_sharded_weight")
 
     @property
     def index(self) -> Tensor:
@@ -92,9 +102,12 @@ class PackedRows(internals.ModuleWithState):
         return packed_weight.stand_in(tensor.shape, result.dtype, result.device)
 
     def follow_parameters(self) -> None:
+        if isinstance(self.weight, DTensor):
+            vars(self)["_sharded_weight"] = self.weight
         self.tensors_beside(self.weight)
 
     def reset_parameters(self) -> None:
+        next_index.drop(self.index)
         for tensor in self.tensors_beside(self.weight):
             tensor.zero_()
         if internals.is_under_fsdp(self):
@@ -125,6 +138,7 @@ class PackedRows(internals.ModuleWithState):
             self.stored_index = internals.plain(index).clone()
             self.codes = internals.plain(codes).clone()
         else:
+            next_index.drop(self.index)
             for own, saved in zip(self.tensors_beside(self.weight), (index, codes), strict=True):
                 own.data.copy_(saved)
         if internals.is_under_fsdp(self):

@@ -14,14 +14,11 @@ from flowtt_torchrec.ops.peers import Peers
 class Counting(NamedTuple):
     """Tables, by place, whose hot rows count the batches of the same ranks.
 
-    Attributes:
-        peers: those ranks, or None for this one alone.
-        is_under_fsdp: whether FSDP shards their weights. The ranks are then those of the weights' mesh.
+    `peers` has those ranks, or is None for this one alone.
     """
 
     tables: Sequence[int]
     peers: Peers | None = None
-    is_under_fsdp: bool = False
 
 
 class Replication:
@@ -31,6 +28,7 @@ class Replication:
         self._ddp: Any = lambda: None
         self._replicated: set[str] = set()
         self._peers: Peers | None = None
+        self._of_mesh: dict[Any, Peers] = {}
 
     def follow_ddp(self, tables: Any) -> None:
         """In the first call under a DDP: send the first rank's orders and hot rows after its weights."""
@@ -57,16 +55,30 @@ class Replication:
 
     def countings(self, tables: Any, names: Sequence[str], places: Sequence[int]) -> list[Counting]:
         """Divide the `places` among `names` by the wrapper that replicates their tables."""
-        sharded = [place for place in places if internals.is_under_fsdp(tables[names[place]].hot)]
-        refused = [names[place] for place in sharded if not tables[names[place]].hot_width]
-        if refused:
+        by_peers: dict[Peers | None, list[int]] = {}
+        for place in places:
+            name = names[place]
+            peers = None
+            if internals.is_under_fsdp(tables[name].hot):
+                peers = self._fsdp_peers(name, tables[name])
+            elif name in self._replicated and self._ddp() is not None:
+                peers = self._peers
+            by_peers.setdefault(peers, []).append(place)
+        return [Counting(own, peers) for peers, own in by_peers.items()]
+
+    def _fsdp_peers(self, name: str, table: TTTable) -> Peers:
+        if not table.hot_width:
             raise RuntimeError(
-                f"the fp32 hot rows of the tables {refused} do not train under FSDP. Give them hot_bits=8, or use "
+                f"the fp32 hot rows of table {name!r} do not train under FSDP. Give them hot_bits=8, or use "
                 "DistributedDataParallel or DistributedModelParallel."
             )
-        replicated = []
-        if self._ddp() is not None:
-            replicated = [place for place in places if names[place] in self._replicated]
-        alone = sorted(set(places).difference(sharded, replicated))
-        each = Counting(alone), Counting(replicated, self._peers), Counting(sharded, is_under_fsdp=True)
-        return [counting for counting in each if counting.tables]
+        weight = table.hot.sharded_weight()
+        if weight is None:
+            raise RuntimeError(
+                f"the hot rows of table {name!r} do not train under FullyShardedDataParallel. Use fully_shard, or "
+                "give the table no hot rows, as compress does with hot_share=0."
+            )
+        mesh = weight.device_mesh
+        if mesh not in self._of_mesh:
+            self._of_mesh[mesh] = Peers(mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD)  # type: ignore[arg-type]
+        return self._of_mesh[mesh]

@@ -317,6 +317,13 @@ class ModuleTables(Tables):
                 places.append(place)
         return places
 
+    def stepped_hot_tensors(self) -> list[tuple[int, Tensor, Tensor]]:
+        listed = []
+        for rows, (place, weight, index) in zip(self._hot_rows, self.hot_tensors, strict=True):
+            sharded = rows.sharded_weight() if isinstance(rows, PackedRows) else None
+            listed.append((place, weight if sharded is None else sharded, index))
+        return listed
+
     def watch(self, on_change: Callable[[], None]) -> None:
         wrap = functools.partial(watched, on_change=on_change)
         internals.wrap_members(self._bags, wrap)

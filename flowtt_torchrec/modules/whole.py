@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flowtt_torchrec import internals
 from flowtt_torchrec.modules.sizing import require_memory
+from flowtt_torchrec.ops import next_index
 from flowtt_torchrec.ops.hot import keys_of
 from flowtt_torchrec.tt.shape import TTShape
 
@@ -83,6 +85,10 @@ def _candidates(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def _with_hot_rows(rows: Tensor, hot: Any, weight: Tensor) -> Tensor:
     """An empty slot adds zeros to the first row, which spares waiting for the number of hot rows."""
+    is_differentiated = weight.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if is_differentiated and internals.is_under_fsdp(hot):
+        # A packed weight does this itself, but FSDP's working copy is an ordinary tensor.
+        weight = next_index.read(weight, hot.stored_index)
     keys = keys_of(hot.stored_index, hot.slots).to(rows.device)
     addends = torch.where((keys > 0)[:, None], weight.to(rows.dtype), 0.0)
     addends = torch.nn.functional.pad(addends, (0, rows.shape[1] - addends.shape[1]))

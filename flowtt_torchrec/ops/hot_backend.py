@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from flowtt_torchrec.ops import next_index
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.hot_kernels import CudaHotRows
@@ -39,7 +40,7 @@ class HotBackend:
         skipped: Tensor | None = None,
         peers: Peers | None = None,
     ) -> None:
-        """After a step from `batch`: count it, with those of any `peers`, and admit and evict rows of `chosen` tables.
+        """Count `batch`, with those of any `peers`, and admit and evict rows of `chosen` tables.
 
         `skipped` is int32, with an entry for each table. A table whose entry is nonzero is left as it is.
         """
@@ -67,5 +68,6 @@ class HotBackend:
         places: Sequence[int] = [layout.parameter_tables[index] for index in indexes]
         gradients = {place: entries.gradient.new_zeros(layout.hot_shape(place)) for place in places}
         if gradients and len(entries.keys):
-            self.joined.write_gradients(tables, entries, gradients)
+            following = {place: next_index.for_gradient(tables.each[place].hot_index) for place in places}  # type: ignore[arg-type]
+            self.joined.write_gradients(tables.with_hot_indexes(following), entries, gradients)
         return {layout.hot_parameter(place): gradient for place, gradient in gradients.items()}

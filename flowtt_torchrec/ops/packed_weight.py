@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.ops import addends, packed
+from flowtt_torchrec.ops import addends, next_index, packed
 from flowtt_torchrec.ops.addends import Addends, HotWeight, Slots, slots_of
 
 # The functions that need no values, beside properties and those with the following in their names.
@@ -171,7 +171,7 @@ def _call_with_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     for key, operand in operands.items():
         values = _unpacked(operand)
         if operand.requires_grad and torch.is_grad_enabled():
-            working[key] = values + operand
+            working[key] = next_index.read(values + operand, vars(operand)["slots"].index)
         else:
             working[key] = _as(Addends, values, slots_of(operand))
     versions = {key: internals.version_of(values) for key, values in working.items()}
@@ -186,7 +186,7 @@ def _call_with_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     targets = set(map(id, _packed_among(args[:1]))) if _writes(function) else set()
     for key, values in working.items():
         if key in targets or internals.version_of(values) != versions[key]:
-            rows_of(operands[key]).write(values.data)
+            _write(operands[key], values.data)
             torch.autograd.graph.increment_version(operands[key])
     originals = {id(values): operands[key] for key, values in working.items()}
 
@@ -198,6 +198,18 @@ def _call_with_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
         return value
 
     return _mapped(restore, result)
+
+
+def _write(tensor: Any, values: Tensor) -> None:
+    rows = rows_of(tensor)
+    index = tensor.slots.index
+    if tensor.slots.was_stepped and next_index.for_gradient(index) is not index:
+        # A step by hand. A newly admitted row gets that step, but not the values of the row that it replaces.
+        before = rows.values()
+        is_new = next_index.adopt(index)
+        assert is_new is not None
+        values = values - before.mul_(is_new[:, None]).to(values.device)
+    rows.write(values)
 
 
 def _writes(function: Any) -> bool:
@@ -213,7 +225,7 @@ def _assign(weight: Any, values: Tensor) -> None:
     given = _unpacked(values) if isinstance(values, PackedValues) else values.data
     if not is_stand_in(given) and not values.is_meta:
         addends.note_new_data(weight, values)
-        rows_of(weight).write(given)
+        _write(weight, given)
     if isinstance(weight, PackedWeight) and (values.device, values.dtype) != (weight.device, weight.dtype):
         weight.data = stand_in(values.shape, values.dtype, values.device)
 

@@ -9,7 +9,9 @@ from torch.optim import Optimizer
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.ops.backward_pass import BackwardPass
+from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
+from flowtt_torchrec.ops.cuda.wave import Wave
 from flowtt_torchrec.ops.lookup import Lookup
 from flowtt_torchrec.ops.peers import Peers
 from flowtt_torchrec.ops.table import Tables
@@ -33,7 +35,7 @@ class Sharing(NamedTuple):
 
 
 class Stepper:
-    """Steps each of `parameters` by its `optimizers`, and then admits and evicts hot rows.
+    """Steps each of `parameters` by its `optimizers`, and admits and evicts hot rows.
 
     Args:
         clock: the store's. Each step adds to its version.
@@ -96,19 +98,8 @@ class Stepper:
 
     def step(self, running: BackwardPass, tables: Tables, hooked: Collection[int]) -> None:
         """`hooked` has the indexes of the parameters on whose gradient the job has a hook."""
-        update = None
-        if not hooked:
-            update = self._step_in_backward_kernel(running, tables)
-        if update is None:
-            update = self._step_from_flat_gradient(running, tables, hooked)
-        has_counted = False
-        for call, batch, _, _ in running.lookups:
-            chosen = update.moving_hot_tables(call.counted)
-            if chosen:
-                self._lookup.hot_backend(tables.device).upkeep(tables, batch, chosen, update.skipped, self._peers)
-                has_counted = True
-        if has_counted:
-            update.restart_state()
+        if hooked or not self._step_in_backward_kernel(running, tables):
+            self._step_from_flat_gradient(running, tables, hooked)
         self.count_step()
 
     def prepare_replay(self, tables: Tables, trained: frozenset[int]) -> Update:
@@ -130,29 +121,48 @@ class Stepper:
             update.restart_state()
         return update
 
-    def _step_in_backward_kernel(self, running: BackwardPass, tables: Tables) -> Update | None:
-        """Step with no gradient of the cores' size, if one lookup's gradient is all there is. Returns None if not."""
+    def _count(self, update: Update, tables: Tables, batch: Batch, chosen: tuple[int, ...]) -> None:
+        if chosen:
+            self._lookup.hot_backend(tables.device).upkeep(tables, batch, chosen, update.skipped, self._peers)
+
+    def _count_late(self, update: Update, running: BackwardPass, tables: Tables, delayed: Collection[int]) -> None:
+        has_counted = False
+        for call, batch, _, _ in running.lookups:
+            chosen = update.moving_hot_tables(call.counted).delaying(delayed).late
+            self._count(update, tables, batch, chosen)
+            has_counted |= bool(chosen)
+        if has_counted:
+            update.restart_state()
+
+    def _step_in_backward_kernel(self, running: BackwardPass, tables: Tables) -> bool:
+        """Step with no gradient of the cores' size, if one lookup's gradient is all there is. Returns False if not."""
         if len(running.lookups) != 1 or running.others or (self._sharing and self._sharing.reduce):
-            return None
+            return False
         call, batch, grad, flat = running.lookups[0]
         backend = call.backend
         if flat is not None or call.tables is not tables:
-            return None
+            return False
         if not isinstance(backend, CudaBackend) or not backend.can_step(call.grouping):
-            return None
+            return False
         update = self._begin(tables, running.trained_by(call))
         if update.kernels is None or not update.suits_backward_kernel or self._unstepped:
-            return None
+            return False
         update.kernels.prepare()
         row_rules = update.packed.records if update.packed else None
         rates = *update.kernels.rates, row_rules.address if row_rules else 0
-        outer = backend.step_used_parts(tables, batch, grad, call.grouping, rates, update.skipped)
+        early = update.moving_hot_tables(call.counted).early
+
+        def count_early(checked: Wave) -> None:
+            self._count(update, tables, batch, checked.among(early))
+
+        outer = backend.step_used_parts(tables, batch, grad, call.grouping, rates, update.skipped, count_early)
         update.kernels.update_outer_cores(outer)
         if row_rules:
             row_rules.count_step(update.skipped)
-        return update
+        self._count_late(update, running, tables, ())
+        return True
 
-    def _step_from_flat_gradient(self, running: BackwardPass, tables: Tables, hooked: Collection[int]) -> Update:
+    def _step_from_flat_gradient(self, running: BackwardPass, tables: Tables, hooked: Collection[int]) -> None:
         layout = self._lookup.layout
         gradient, trained = running.gradient_of_lookups(layout, tables)
         if gradient is None:
@@ -188,11 +198,13 @@ class Stepper:
         update.apply(gradient)
         if dense:
             update.apply_to_packed(dense)
+        with_dense = [layout.parameter_tables[index] for index in dense]
         if backend and entries and update.packed:
+            for call, batch, _, _ in running.lookups:
+                self._count(update, tables, batch, update.moving_hot_tables(call.counted).delaying(with_dense).early)
             entries = entries.of_all(self._peers) if self._peers else entries
-            left_out = [layout.parameter_tables[index] for index in dense]
-            update.packed.apply(backend, tables, entries.sorted(), update.skipped, left_out)
-        return update
+            update.packed.apply(backend, tables, entries.sorted(), update.skipped, with_dense)
+        self._count_late(update, running, tables, with_dense)
 
     def _deliver(self, gradient: Tensor, dense: dict[int, Tensor], hooked: frozenset[int]) -> None:
         """Do for sharded cores what autograd does for others: run hooks, and fill the `.grad` of unstepped ones."""

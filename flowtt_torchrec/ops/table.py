@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -87,6 +87,13 @@ class Tables:
         each = [table if table.hot_weight is None else table._replace(hot_weight=next(given)) for table in each]
         return Tables(each, self.device)
 
+    def with_hot_indexes(self, indexes: Mapping[int, Tensor]) -> "Tables":
+        """The same tables with these indexes, by place."""
+        if all(self.each[place].hot_index is index for place, index in indexes.items()):
+            return self
+        each = [table._replace(hot_index=indexes.get(place, table.hot_index)) for place, table in enumerate(self.each)]
+        return Tables(each, self.device)
+
     def with_tensors(self, convert: Callable[[Tensor], Tensor], stays: bool = False) -> "Tables":
         """The same tables with `convert` of each tensor."""
         each = []
@@ -109,6 +116,10 @@ class Tables:
     def training_hot_tables(self) -> list[int]:
         """The places of the tables whose hot rows are in training mode. Bare tensors have no mode."""
         return []
+
+    def stepped_hot_tensors(self) -> list[tuple[int, Tensor, Tensor]]:
+        """As `hot_tensors`, with the weights that optimizers hold. FSDP shows others during a call."""
+        return self.hot_tensors
 
     def watch(self, on_change: Callable[[], None]) -> None:
         """Have whatever holds the tensors call `on_change` when one is replaced. Bare tensors have no holder."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +40,24 @@ def members_of(
         hot_index = tables.each[table].hot_index if kind == HOT else None
         members[index] = Member(parameter, groups, kind, table, layout.gradient_offsets[index], hot_index)
     return members
+
+
+class Counted(NamedTuple):
+    """The tables that count a batch before their hot rows are stepped, and those that do after.
+
+    A row that is admitted before gets the gradient of the batch that admitted it. That counts in a stream, where many
+    ids come only a few times.
+    """
+
+    early: tuple[int, ...]
+    late: tuple[int, ...]
+
+    def delaying(self, tables: Collection[int]) -> "Counted":
+        """With those `tables` late whose gradient has been formed for their present slots."""
+        if not tables:
+            return self
+        delayed = set(self.early).intersection(tables)
+        return Counted(tuple(sorted(set(self.early) - delayed)), tuple(sorted(delayed.union(self.late))))
 
 
 class Update:
@@ -83,7 +101,8 @@ class Update:
         self.suits_backward_kernel = bool(inner) and is_sparse and self.uses_only_kernels
 
         self._moving_hot_tables = {each.table for each in hot_members if not all(g.rests for g in each.groups)}
-        self._last_counted: tuple[Collection[int], tuple[int, ...]] = (), ()
+        self._with_row_rule = {member.table for member in by_rows}
+        self._last_counted: tuple[Collection[int], Counted] = (), Counted((), ())
         self._watch = OptimizerWatch(parameters)
 
     def refresh(self) -> bool:
@@ -100,10 +119,12 @@ class Update:
             self.packed.follow(changed)
         return True
 
-    def moving_hot_tables(self, among: Collection[int]) -> tuple[int, ...]:
+    def moving_hot_tables(self, among: Collection[int]) -> Counted:
         """The tables `among` whose hot rows it steps with a rate other than 0."""
         if among is not self._last_counted[0]:
-            self._last_counted = among, tuple(sorted(self._moving_hot_tables.intersection(among)))
+            moving = self._moving_hot_tables.intersection(among)
+            early = moving & self._with_row_rule
+            self._last_counted = among, Counted(tuple(sorted(early)), tuple(sorted(moving - early)))
         return self._last_counted[1]
 
     def apply(self, flat_gradient: Tensor) -> None:

@@ -92,6 +92,7 @@ def test_the_jobs_own_optimizer_steps_them_within_the_rounding(kind, options):
     model, options = collection(), {"lr": 0.05, **options}
     optimizer = kind(model.parameters(), **options)
     train(model, optimizer, range(2))
+    hot_of(model).eval()
     model(features(drifting(2))).values().sum().backward()
     weight = hot_of(model).weight
     twin = weight.clone().detach().requires_grad_()
@@ -118,9 +119,73 @@ def test_an_adaptive_rule_keeps_one_float_for_each_row(kind):
 
 
 def test_an_optimizer_without_a_row_rule_takes_its_own_step(device):
+    """It needs a dense gradient for the present slots, as the job's own does beside a regularizer."""
     model = collection(device)
-    train(model, torch.optim.Adadelta(model.parameters(), lr=1))
+    train(model, torch.optim.Adadelta(model.parameters(), lr=1), penalty=1e-20)
     assert_close(whole(train(fused(collection(device), torch.optim.Adadelta, lr=1))), whole(model), FLIPS)
+
+
+@pytest.mark.parametrize("how", ["optimizer", "closure", "in place", "assigning"])
+def test_an_admitted_row_gets_the_gradient_of_all_lookups_of_its_step(device, how):
+    def loss_of(model, step):
+        model.zero_grad()
+        parts = drifting(step).chunk(2)
+        loss = sum(model(features(ids, device)).values().sin().sum() for ids in parts)
+        loss.backward()
+        return loss
+
+    model, wanted = collection(device, hot_rows=16), fused(collection(device, hot_rows=16))
+    optimizer = torch.optim.SGD(model.parameters(), 0.002) if how in ("optimizer", "closure") else None
+    for step in range(0, 60, 3):
+        loss_of(wanted, step)
+        assert (hot_of(wanted).held()[1] != 0).any(1).all()
+        if how == "closure":
+            optimizer.step(lambda step=step: loss_of(model, step))
+            continue
+        assert hot_of(model).weight.isfinite().all() and hot_of(model).weight.sum().requires_grad
+        loss_of(model, step)
+        if optimizer:
+            optimizer.step()
+        for parameter in () if optimizer else model.parameters():
+            if how == "in place":
+                parameter.data.add_(parameter.grad, alpha=-0.002)
+            else:
+                parameter.data = parameter.data - 0.002 * parameter.grad
+    assert hot_of(wanted).held()[0].max() > 200
+    assert torch.equal(hot_of(model).parts.tags, hot_of(wanted).parts.tags)
+    assert_close(hot_of(model).weight, hot_of(wanted).weight, 0.01)
+
+
+@pytest.mark.parametrize("how", ["no step", "rate of 0", "overflow", "overflow in a fused optimizer"])
+def test_rows_stay_as_they_are_without_a_step(how):
+    model = collection()
+    optimizer = torch.optim.SGD(model.parameters(), 0.002, fused="fused" in how)
+    train(model, optimizer, range(30))
+    rows, addends = hot_of(model).held()
+    optimizer.param_groups[0]["lr"] *= how != "rate of 0"
+    scaler = torch.amp.GradScaler("cpu", enabled="overflow" in how)
+    for step in range(40, 46):
+        optimizer.zero_grad()
+        loss = model(features(drifting(step))).values().sum()
+        scaler.scale(loss * (torch.inf if "overflow" in how else 1)).backward()
+        if how != "no step":
+            scaler.step(optimizer)
+            scaler.update()
+    torch.testing.assert_close(hot_of(model).held(), (rows, addends), rtol=0, atol=0)
+
+
+def test_accumulated_gradients_reach_only_their_own_rows():
+    model = collection(hot_rows=16).requires_grad_(False)
+    optimizer = torch.optim.SGD([hot_of(model).weight.requires_grad_()], 1)
+    for step in range(40):
+        ids = drifting(3 * (step // 2))
+        (model(features(ids)).values() * (ids[:, None] % 2 * 2 - 1)).sum().backward()
+        if step % 20 == 19:
+            optimizer.step()
+            optimizer.zero_grad()
+    rows, addends = hot_of(model).held()
+    assert rows.max() > 200
+    assert torch.equal(addends[:, 0] < 0, rows % 2 == 1)
 
 
 def test_a_regularizer_joins_the_step(device):

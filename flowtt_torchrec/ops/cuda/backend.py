@@ -182,6 +182,7 @@ class CudaBackend:
         groupings: list[Grouping],
         rates: tuple[int, int, int],
         skipped: Tensor,
+        after_check: Callable[[Wave], None],
     ) -> Tensor:
         """Step the used slices and hot rows, and return the flat gradient's start, which has the outer cores.
 
@@ -189,13 +190,14 @@ class CudaBackend:
             rates: the addresses of the middle cores' rates, of the fp32 hot rows' or 0, and of the row rules or 0.
             skipped: int32, with an entry for each table. It becomes nonzero for a table whose part of `grad`, or whose
                 per-sample weights, are not finite, and which is then not stepped. It becomes 0 for the others.
+            after_check: is called with each wave, once `skipped` is set for its tables and before they are stepped.
         """
         gradient = torch.empty(self._layout.outer_gradient_size, dtype=torch.float32, device=grad.device)
         with self._gpu.current_stream() as stream:
             self._gpu.clear(skipped.data_ptr(), skipped.nbytes, stream)
             self._gpu.clear(gradient.data_ptr(), gradient.nbytes, stream)
         update = structs.UpdateRecord(gradient.data_ptr(), *rates, skipped.data_ptr())
-        self._backward(tables, batch, grad, groupings, update)
+        self._backward(tables, batch, grad, groupings, update, after_check)
         return gradient
 
     def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[Grouping] | None) -> Tensor:
@@ -294,12 +296,18 @@ class CudaBackend:
             self._run(tables, batch, groupings, stages, checks=False, keeps=pipelines.fit_together)
 
     def _backward(
-        self, tables: Tables, batch: Batch, grad: Tensor, groupings: list[Grouping] | None, update: structs.UpdateRecord
+        self,
+        tables: Tables,
+        batch: Batch,
+        grad: Tensor,
+        groupings: list[Grouping] | None,
+        update: structs.UpdateRecord,
+        after_check: Callable[[Wave], None] | None = None,
     ) -> None:
         grad = self._aligned(grad)
         if len(grad) * grad.stride(0) > self._max_gradient_floats:
             raise ValueError(f"an output's gradient can span {self._max_gradient_floats} floats; split the batch")
-        self._run_again(tables, batch, groupings, lambda each, stream: each.backward(grad, update, stream))
+        self._run_again(tables, batch, groupings, lambda each, stream: each.backward(grad, update, stream, after_check))
 
     def _direct_launches(
         self, tables: Tables, batch: Batch, families: Sequence[Family], checks_offsets: bool

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from flowtt_torchrec.ops.cuda.addresses import Addresses
 from flowtt_torchrec.ops.cuda.grouping import Arguments, Grouper
 from flowtt_torchrec.ops.cuda.notices import Notice
 from flowtt_torchrec.ops.cuda.plan import Plan
+from flowtt_torchrec.ops.cuda.wave import Wave
 
 
 class Pipeline(threading.local):
@@ -89,6 +91,8 @@ class Grouping:
     def differentiate_weights(self, gradient: Tensor, result: Tensor, stream: Any) -> None:
         self._pipeline.differentiate_weights(gradient, result, stream, self._notice, self._has_tiles)
 
-    def backward(self, gradient: Tensor, update: structs.UpdateRecord, stream: Any) -> None:
+    def backward(
+        self, gradient: Tensor, update: structs.UpdateRecord, stream: Any, after_check: Callable[[Wave], None] | None
+    ) -> None:
         backward = self._pipeline.step if update.rates else self._pipeline.differentiate
-        backward(gradient, update, stream, self._notice, self._has_tiles)
+        backward(gradient, update, stream, self._notice, self._has_tiles, after_check)

@@ -1,6 +1,6 @@
 """The launches of csrc/forward/ and csrc/backward/ on a grouped span, round by round."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import c_int, c_uint64
 from typing import Any
 
@@ -12,6 +12,7 @@ from flowtt_torchrec.ops.cuda.grouping import Arguments
 from flowtt_torchrec.ops.cuda.notices import Notice
 from flowtt_torchrec.ops.cuda.runtime import BoundLaunch
 from flowtt_torchrec.ops.cuda.tiling import THREADS, ceil_div
+from flowtt_torchrec.ops.cuda.wave import Wave
 
 # A round's tiles are cut into at least this many runs for each block that runs at once.
 RUNS_PER_BLOCK = 5
@@ -169,10 +170,8 @@ class Backward(_Stages):
         self._update = structs.UpdateRecord()
         work = self._scratch.record(structs.GradientBuffers)
         wave, schedule, blocks = arguments.wave, arguments.schedule, self._pack_blocks()
-        self._first = [self._checking()] if steps else []
-        self._first.append(
-            arguments.bind("pack_for_backward", blocks, wave, schedule, self._packed, self._update, work)
-        )
+        self._check = self._checking() if steps else None
+        self._pack = arguments.bind("pack_for_backward", blocks, wave, schedule, self._packed, self._update, work)
 
         self._per_round = [self._summing()]
         if plan.family.variant.hot_vector:
@@ -187,13 +186,22 @@ class Backward(_Stages):
         self._finish = arguments.bind("finish_cores", blocks, wave, schedule, work, c_int(steps))
 
     def __call__(
-        self, gradient: Tensor, update: structs.UpdateRecord, stream: Any, notice: Notice | None, has_tiles: bool
+        self,
+        gradient: Tensor,
+        update: structs.UpdateRecord,
+        stream: Any,
+        notice: Notice | None,
+        has_tiles: bool,
+        after_check: Callable[[Wave], None] | None,
     ) -> None:
         _memory = self._begin(gradient)
         structs.assign(self._update, update)
         self._gpu.clear(self._scratch.start, self._plan.backward_cleared_bytes, stream)
-        for launch in self._first:
-            launch(stream)
+        if self._check:
+            self._check(stream)
+        if after_check:
+            after_check(self._plan.span.wave)
+        self._pack(stream)
         for _ in self._each_round(stream, notice, has_tiles):
             for launch in self._per_round:
                 launch(stream)

@@ -73,6 +73,7 @@ class Wave:
         shapes = [layout.tt_shapes[table] for table in tables if table in layout.tt_shapes]
         self.max_slice_cells = max((bitmap_cells(shape) // shape.p[1] for shape in shapes), default=0)
         self._by_keys: dict[tuple[int, ...], np.ndarray] = {}
+        self._last_among: tuple[tuple[int, ...], tuple[int, ...]] = (), ()
         self._layers: dict[tuple[int, ...], int] = {}
 
     def describe(self, batch: Batch, addresses: Addresses) -> Described:
@@ -96,6 +97,12 @@ class Wave:
         hots = caches + _CACHE_BYTES * len(self.tables) if len(self._hots) else 0
         sizes = len(self.tables), self.num_features, self.extent.slices
         return Described(structs.WaveRecord(tables, features, caches, hots, *sizes), memory)
+
+    def among(self, tables: tuple[int, ...]) -> tuple[int, ...]:
+        """Those of `tables` that it has. A step asks for the same again and again."""
+        if tables is not self._last_among[0]:
+            self._last_among = tables, tuple(sorted(set(self.tables).intersection(tables)))
+        return self._last_among[1]
 
     def layers(self, batch: Batch) -> int:
         """The most features that read one key: how often the wave can use one id of the batch."""
