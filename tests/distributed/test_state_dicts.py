@@ -97,8 +97,8 @@ def keep_only_sharded_tensors(device, kind, folder):
 
 
 @KINDS
-def test_a_job_that_keeps_only_sharded_tensors_keeps_whole_tables(ranks, kind, tmp_path):
-    ranks(2).run(keep_only_sharded_tensors, kind, tmp_path)
+def test_a_job_that_keeps_only_sharded_tensors_keeps_whole_tables(gloo_ranks, kind, tmp_path):
+    gloo_ranks(2).run(keep_only_sharded_tensors, kind, tmp_path)
 
 
 def gather(device, kind):
@@ -153,8 +153,14 @@ def move_dense_weights(device, kind):
 
 
 @KINDS
-def test_dense_weights_come_out_and_go_in(ranks, kind):
-    ranks(2).run(move_dense_weights, kind)
+def test_dense_weights_come_out_and_go_in(gloo_ranks, kind):
+    gloo_ranks(2).run(move_dense_weights, kind)
+
+
+@pytest.mark.parametrize("ranks", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_the_kernels_see_what_was_loaded_either_way(ranks, tmp_path):
+    ranks(2).run(keep_only_sharded_tensors, "row_wise", tmp_path)
+    ranks(2).run(move_dense_weights, "row_wise")
 
 
 def start_from_an_init_fn(device):
