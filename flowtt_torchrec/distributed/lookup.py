@@ -26,7 +26,13 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.default_rule import DefaultRule
-from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING, TABLE_WISE, is_replicated
+from flowtt_torchrec.distributed.placement import (
+    COLUMN_SPLITTING,
+    DATA_PARALLEL,
+    ROW_SPLITTING,
+    TABLE_WISE,
+    is_replicated,
+)
 from flowtt_torchrec.distributed.settings import TableSettings
 from flowtt_torchrec.distributed.table import FusedCoreOptimizer, Replicas, ShardedTTTable
 from flowtt_torchrec.modules.adapter import cut_columns, flatten_by_rank, to_batch
@@ -110,7 +116,7 @@ class CoreGroup(nn.Module, FusedOptimizerModule):
         readers = Replicas.of(env, kind, replicated and kind != TABLE_WISE)
         self.peers = None
         if readers.group and any(table.hot_rows for table in self.tables.values()):
-            self.peers = Peers(readers.group, readers.divisor)
+            self.peers = Peers(readers.group, readers.divisor, kind in COLUMN_SPLITTING)
         choices = {}
         unnamed = []
         tagged = []

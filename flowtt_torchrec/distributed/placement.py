@@ -20,6 +20,9 @@ DATA_PARALLEL, TABLE_WISE = ShardingType.DATA_PARALLEL.value, ShardingType.TABLE
 ROW_SPLITTING = frozenset(
     kind.value for kind in (ShardingType.ROW_WISE, ShardingType.TABLE_ROW_WISE, ShardingType.GRID_SHARD)
 )
+COLUMN_SPLITTING = frozenset(
+    kind.value for kind in (ShardingType.COLUMN_WISE, ShardingType.TABLE_COLUMN_WISE, ShardingType.GRID_SHARD)
+)
 # The kernels under which a planner counts the cores in device memory, which is where they always are.
 DEVICE_KERNELS = frozenset(kernel.value for kernel in (EmbeddingComputeKernel.FUSED, EmbeddingComputeKernel.DENSE))
 

@@ -50,10 +50,13 @@ class HotBackend:
             self.joined.upkeep(tables, self.global_batch(tables, batch, peers), chosen, skipped)
 
     def global_batch(self, tables: Tables, batch: Batch, peers: Peers) -> Batch:
-        """The ids of all ranks, in one bag for each table with hot rows. One more bag has the padding."""
+        """The ids of all ranks, for `joined`."""
         keys = self.local.list_keys(tables, batch)
         (size,) = peers.largest([len(keys)])
-        keys = peers.gather(keys, size, PADDING).sort().values
+        return self.batch_of(peers.gather(keys, size, PADDING).sort().values)
+
+    def batch_of(self, keys: Tensor) -> Batch:
+        """The ids of the sorted `keys`, in one bag for each table with hot rows. One more bag has the padding."""
         firsts = torch.arange(len(self._keys) + 1, device=keys.device) << ID_BITS
         offsets = torch.nn.functional.pad(torch.searchsorted(keys, firsts), (0, 1), value=len(keys))
         return Batch(keys & 2**ID_BITS - 1, offsets, None, 1, self._keys)

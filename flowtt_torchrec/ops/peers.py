@@ -18,11 +18,13 @@ class Peers:
 
     Args:
         divisor: what the sum of the ranks' gradients is divided by.
+        split_columns: whether several ranks may look up one id of the batch, each for its own columns.
     """
 
-    def __init__(self, group: dist.ProcessGroup, divisor: int = 1) -> None:
+    def __init__(self, group: dist.ProcessGroup, divisor: int = 1, split_columns: bool = False) -> None:
         self.group = group
         self.divisor = divisor
+        self.split_columns = split_columns
         self._on_hosts = group
         if "gloo" not in dist.get_backend(group):
             if group not in _HOST_GROUPS:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.ops.backward_pass import BackwardPass
+from flowtt_torchrec.ops.backward_pass import BackwardPass, Found
 from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.cuda.wave import Wave
@@ -98,7 +98,8 @@ class Stepper:
 
     def step(self, running: BackwardPass, tables: Tables, hooked: Collection[int]) -> None:
         """`hooked` has the indexes of the parameters on whose gradient the job has a hook."""
-        if hooked or not self._step_in_backward_kernel(running, tables):
+        in_kernels = self._step_in_backward_kernel, self._step_rows_in_backward_kernel
+        if hooked or not any(step(running, tables) for step in in_kernels):
             self._step_from_flat_gradient(running, tables, hooked)
         self.count_step()
 
@@ -136,13 +137,11 @@ class Stepper:
 
     def _step_in_backward_kernel(self, running: BackwardPass, tables: Tables) -> bool:
         """Step with no gradient of the cores' size, if one lookup's gradient is all there is. Returns False if not."""
-        if len(running.lookups) != 1 or running.others or (self._sharing and self._sharing.reduce):
+        if not self._has_one_gpu_lookup(running, tables):
             return False
-        call, batch, grad, flat = running.lookups[0]
+        call, batch, grad, _ = running.lookups[0]
         backend = call.backend
-        if flat is not None or call.tables is not tables:
-            return False
-        if not isinstance(backend, CudaBackend) or not backend.can_step(call.grouping):
+        if not backend.can_step(call.grouping):
             return False
         update = self._begin(tables, running.trained_by(call))
         if update.kernels is None or not update.suits_backward_kernel or self._unstepped:
@@ -150,17 +149,43 @@ class Stepper:
         update.kernels.prepare()
         row_rules = update.packed.records if update.packed else None
         rates = *update.kernels.rates, row_rules.address if row_rules else 0
-        early = update.moving_hot_tables(call.counted).early
-
-        def count_early(checked: Wave) -> None:
-            self._count(update, tables, batch, checked.among(early))
-
+        count_early = self._counting_by_wave(update, tables, running.lookups[0])
         outer = backend.step_used_parts(tables, batch, grad, call.grouping, rates, update.skipped, count_early)
         update.kernels.update_outer_cores(outer)
         if row_rules:
             row_rules.count_step(update.skipped)
         self._count_late(update, running, tables, ())
         return True
+
+    def _step_rows_in_backward_kernel(self, running: BackwardPass, tables: Tables) -> bool:
+        """Where the cores need a flat gradient, step the packed rows while forming it. Returns False if it cannot."""
+        if not self._lookup.layout.packed_parameters or not self._has_one_gpu_lookup(running, tables):
+            return False
+        (found,) = running.lookups
+        call, batch, grad, _ = found
+        if not call.backend.can_step_rows(call.grouping):
+            return False
+        update = self._begin(tables, running.trained_by(call))
+        if update.packed is None or update.packed.records is None or update.needs_dense_gradient or self._unstepped:
+            return False
+        rules = update.packed.records
+        arguments = rules.address, update.skipped, self._counting_by_wave(update, tables, found)
+        flat = call.backend.core_gradient_stepping_rows(tables, batch, grad, call.grouping, *arguments)
+        rules.count_step(update.skipped)
+        update.apply(flat)
+        self._count_late(update, running, tables, ())
+        return True
+
+    def _has_one_gpu_lookup(self, running: BackwardPass, tables: Tables) -> bool:
+        """Whether the whole gradient is that of one lookup in the present tables, which kernels are still to form."""
+        if len(running.lookups) != 1 or running.others or (self._sharing and self._sharing.reduce):
+            return False
+        call, _, _, flat = running.lookups[0]
+        return flat is None and call.tables is tables and isinstance(call.backend, CudaBackend)
+
+    def _counting_by_wave(self, update: Update, tables: Tables, found: Found) -> Callable[[Wave], None]:
+        early = update.moving_hot_tables(found.call.counted).early
+        return lambda wave: self._count(update, tables, found.batch, wave.among(early))
 
     def _step_from_flat_gradient(self, running: BackwardPass, tables: Tables, hooked: Collection[int]) -> None:
         layout = self._lookup.layout
@@ -200,10 +225,16 @@ class Stepper:
             update.apply_to_packed(dense)
         with_dense = [layout.parameter_tables[index] for index in dense]
         if backend and entries and update.packed:
+            entries = (entries.of_all(self._peers) if self._peers else entries).sorted()
+            # The entries of a single lookup have each id of the global batch once, so they serve the upkeep too.
+            has_all_ids = len(running.lookups) == 1 and self._peers and not self._peers.split_columns
             for call, batch, _, _ in running.lookups:
-                self._count(update, tables, batch, update.moving_hot_tables(call.counted).delaying(with_dense).early)
-            entries = entries.of_all(self._peers) if self._peers else entries
-            update.packed.apply(backend, tables, entries.sorted(), update.skipped, with_dense)
+                early = update.moving_hot_tables(call.counted).delaying(with_dense).early
+                if early and has_all_ids:
+                    backend.joined.upkeep(tables, backend.batch_of(entries.keys), early, update.skipped)
+                else:
+                    self._count(update, tables, batch, early)
+            update.packed.apply(backend, tables, entries, update.skipped, with_dense)
         self._count_late(update, running, tables, with_dense)
 
     def _deliver(self, gradient: Tensor, dense: dict[int, Tensor], hooked: frozenset[int]) -> None:

@@ -92,7 +92,7 @@ def whole_job(device, folder, count, hot_rows):
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_whole_job_ends_with_the_stock_pipelines_weights(ranks, request, tmp_path, size):
     count = 200 if "cuda" in request.node.name else 20
-    ranks(size).run(whole_job, tmp_path, count, hot_rows=8 * (size == 1))
+    ranks(size).run(whole_job, tmp_path, count, hot_rows=8)
 
 
 def rules(device):

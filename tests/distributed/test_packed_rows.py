@@ -15,6 +15,7 @@ from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCo
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
 
 from flowtt_torchrec import (
+    TrainPipelineGraphed,
     TTEmbeddingBagCollection,
     get_default_sharders,
     load_checkpoint,
@@ -23,7 +24,7 @@ from flowtt_torchrec import (
 )
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.batch import hashed_ids
-from tests.distributed import models
+from tests.distributed import graphed_jobs, models
 from tests.distributed.models import ADAGRAD, SGD, Model, dense, tt
 from tests.distributed.test_2d_parallel import shard_2d
 from tests.reference import assert_close
@@ -33,11 +34,11 @@ HOT = "bags.embedding_bags.item.hot."
 STEPS = 16
 
 
-def build(choice, seed=0, weighted=False):
+def build(choice, seed=0, with_dense=True):
     """`choice` updates the tables in backward, unless it is None."""
     item = tt("item", 101, ["item", "history"], hot_rows=16, hot_bits=8, hot_width=12)
     user = tt("user", 333, hot_rows=32, hot_bits=8, pooling=models.PoolingType.MEAN)
-    model = Model([item, dense("country", 50), user, tt("recent", 101, ["history"])], weighted, seed=seed)
+    model = Model([item, *[dense("country", 50)] * with_dense, user, tt("recent", 101, ["history"])], seed=seed)
     for name, parameter in model.bags.named_parameters():
         if choice:
             kind, options = SGD if "country" in name else choice
@@ -55,8 +56,8 @@ def train(model, steps, batch_of, optimizer=None):
     return model
 
 
-def unsharded(choice, steps=range(STEPS)):
-    model = build(choice)
+def unsharded(choice, steps=range(STEPS), **options):
+    model = build(choice, **options)
     return train(model, steps, lambda step: models.make_batch(model, step, [24]))
 
 
@@ -103,6 +104,23 @@ def train_and_resume(device, folder, choice, first, second):
 )
 def test_a_run_resumed_under_another_plan_equals_an_unsharded_one(ranks, tmp_path, choice, first, second):
     ranks(2).run(train_and_resume, tmp_path, choice, first, second)
+
+
+def train_in_graphs(device, choice):
+    kind = "table_wise" if dist.get_world_size() == 1 else "data_parallel"
+    kinds = dict.fromkeys(["item", "user", "recent"], kind)
+    model = build(choice, with_dense=False)
+    with graphed_jobs.graphs_on(device):
+        run = graphed_jobs.start(TrainPipelineGraphed, device, model, kinds)
+        run.take(run.batches(range(STEPS), 24 // dist.get_world_size()))
+    assert run.pipeline.replays >= STEPS // 2, run.pipeline.reason
+    assert_same_state(run.sharded, unsharded(choice, with_dense=False))
+
+
+@pytest.mark.parametrize("device", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("size", "choice"), [(1, ADAM), (2, ADAGRAD)])
+def test_a_step_can_be_replayed_as_a_graph(pools, device, size, choice):
+    pools(size, device).run(train_in_graphs, choice)
 
 
 def train_replicas(device, how, choice):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 CASES = (
     "both_groupings or edge_of_a_round or many_groups or beyond_the_ids or one_hot or awkward_shapes or may_be_a_view"
-    " or several_windows"
+    " or several_windows or several_lookups_make or very_many_lookups or in_any_order"
 )
 
 
@@ -17,7 +17,7 @@ def test_emulated_kernels_stay_inside_their_buffers():
     environment = {**os.environ, "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
     files = [
         str(Path(__file__).with_name(name))
-        for name in ("test_kernel_paths.py", "test_accuracy.py", "test_row_gradients.py")
+        for name in ("test_kernel_paths.py", "test_accuracy.py", "test_row_gradients.py", "test_packed_rows.py")
     ]
     selection = f"emulated and ({CASES}) and not (512 or 4096 or 192)"
     command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:warnings", "-p", "no:cacheprovider", "-k", selection]

@@ -194,12 +194,16 @@ def test_several_lookups_make_one_step(device, kernel_steps, sequences):  # noqa
     assert not kernel_steps
 
 
-@pytest.mark.parametrize("in_kernel", [False, True])
-def test_wide_rows_over_several_rounds(kernel_device, monkeypatch, in_kernel):
-    monkeypatch.setattr(CudaBackend, "can_step", lambda *_: in_kernel)
+@pytest.mark.parametrize(
+    "unable", ["can_step", "can_step_rows", None], ids=["flat gradient", "entries", "all in kernels"]
+)
+def test_wide_rows_over_several_rounds(kernel_device, monkeypatch, unable):
+    if unable:
+        monkeypatch.setattr(CudaBackend, unable, lambda *_: False)
     options = {"size": 100, "longest": 60, "ids": "uniform", "workspace_bytes": MIN_WORKSPACE_BYTES}
     case = draw(kernel_device, [TTShape.choose(30_000, 127, 8)], [912], [76], **options)
-    case.check()
+    if not unable:
+        case.check()
     check_steps(case, "adagrad")
 
 

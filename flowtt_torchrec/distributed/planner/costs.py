@@ -19,7 +19,7 @@ from flowtt_torchrec.ops.row_rules import RowRule
 from flowtt_torchrec.tt.shape import TTShape
 
 FLOAT_BYTES, ID_BYTES = 4, 8
-# What replicas of hot rows exchange for each id: its key for the upkeep, and for 8-bit rows an entry for the step.
+# What replicas of hot rows exchange for each id: a key, or for 8-bit rows a whole entry.
 KEY_BYTES, ENTRY_BYTES = 8, 16
 # Each rank sorts those. That holds about four copies of them, and moves them about twenty times.
 SORT_COPIES, SORT_TRAFFIC = 4, 20
@@ -76,7 +76,7 @@ class TableCost:
         """What a replica of its hot rows spends on the `lookups` of all ranks, which have these rows of gradient."""
         if not self.hot_rows:
             return Exchange(0, 0, 0)
-        sorted_bytes = lookups * (KEY_BYTES + ENTRY_BYTES * bool(self.hot_width))
+        sorted_bytes = lookups * (ENTRY_BYTES if self.hot_width else KEY_BYTES)
         gradient_bytes = gradient_rows * self.hot_width * FLOAT_BYTES
         traffic = SORT_TRAFFIC * sorted_bytes + lookups * self.hot_width * FLOAT_BYTES + self.replica_gradient_bytes
         bandwidth = topology.ddr_mem_bw if topology.compute_device == "cpu" else topology.hbm_mem_bw

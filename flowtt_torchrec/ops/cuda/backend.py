@@ -164,12 +164,29 @@ class CudaBackend:
         self._backward(tables, batch, grad, grouping, structs.UpdateRecord(gradient.data_ptr()))
         return gradient
 
-    def can_step(self, groupings: list[Grouping]) -> bool:
-        """Whether `step_used_parts` can take `groupings`, and is quicker than a flat gradient.
+    def core_gradient_stepping_rows(
+        self,
+        tables: Tables,
+        batch: Batch,
+        grad: Tensor,
+        groupings: list[Grouping],
+        row_rules: int,
+        skipped: Tensor,
+        after_check: Callable[[Wave], None],
+    ) -> Tensor:
+        """As `core_gradient`, but it also steps the packed hot rows, as `step_used_parts` does."""
+        gradient = grad.new_zeros(self._layout.gradient_size)
+        update = structs.UpdateRecord(gradient.data_ptr(), row_rules=row_rules, skipped=skipped.zero_().data_ptr())
+        self._backward(tables, batch, grad, groupings, update, after_check)
+        return gradient
 
-        It must meet each slice in one span.
-        """
-        if torch.are_deterministic_algorithms_enabled() or any(each.plan.span.begin for each in groupings):
+    def can_step_rows(self, groupings: list[Grouping]) -> bool:
+        """Whether the backward kernels meet each row and each slice in one span, and may add in any order."""
+        return not torch.are_deterministic_algorithms_enabled() and not any(each.plan.span.begin for each in groupings)
+
+    def can_step(self, groupings: list[Grouping]) -> bool:
+        """Whether `step_used_parts` can take `groupings`, and is quicker than a flat gradient."""
+        if not self.can_step_rows(groupings):
             return False
         checked_floats = sum(each.plan.output_floats for each in groupings)
         return checked_floats < FLAT_GRADIENT_TRAFFIC * self._layout.gradient_size + FLAT_GRADIENT_FIXED_FLOATS

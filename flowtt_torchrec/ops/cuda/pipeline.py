@@ -38,11 +38,15 @@ class Pipeline(threading.local):
 
     @functools.cached_property
     def differentiate(self) -> stages.Backward:
-        return stages.Backward(self.arguments, steps=False)
+        return stages.Backward(self.arguments, steps=False, steps_rows=False)
+
+    @functools.cached_property
+    def step_rows(self) -> stages.Backward:
+        return stages.Backward(self.arguments, steps=False, steps_rows=True)
 
     @functools.cached_property
     def step(self) -> stages.Backward:
-        return stages.Backward(self.arguments, steps=True)
+        return stages.Backward(self.arguments, steps=True, steps_rows=True)
 
 
 class Grouping:
@@ -94,5 +98,10 @@ class Grouping:
     def backward(
         self, gradient: Tensor, update: structs.UpdateRecord, stream: Any, after_check: Callable[[Wave], None] | None
     ) -> None:
-        backward = self._pipeline.step if update.rates else self._pipeline.differentiate
+        if update.rates:
+            backward = self._pipeline.step
+        elif update.row_rules:
+            backward = self._pipeline.step_rows
+        else:
+            backward = self._pipeline.differentiate
         backward(gradient, update, stream, self._notice, self._has_tiles, after_check)

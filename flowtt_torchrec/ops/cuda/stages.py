@@ -162,22 +162,25 @@ class WeightGradient(_Rebuilding):
 
 
 class Backward(_Stages):
-    """Sums the unique rows' gradients, and adds to the cores' gradients. If it `steps`, it steps what it can."""
+    """Sums the unique rows' gradients, and adds to the cores' gradients.
 
-    def __init__(self, arguments: Arguments, steps: bool) -> None:
+    If it `steps`, it steps the middle cores and fp32 hot rows. If it `steps_rows`, it steps the packed hot rows.
+    """
+
+    def __init__(self, arguments: Arguments, steps: bool, steps_rows: bool) -> None:
         plan = arguments.plan
         super().__init__(arguments, plan.stepping if steps else plan.differentiating)
         self._update = structs.UpdateRecord()
         work = self._scratch.record(structs.GradientBuffers)
         wave, schedule, blocks = arguments.wave, arguments.schedule, self._pack_blocks()
-        self._check = self._checking() if steps else None
+        self._check = self._checking() if steps_rows else None
         self._pack = arguments.bind("pack_for_backward", blocks, wave, schedule, self._packed, self._update, work)
 
         self._per_round = [self._summing()]
         if plan.family.variant.hot_vector:
             hot = self._row_buffer, self._scratch.pointer("targets")
             self._per_round.append(self._stage("update_hot_rows", plan.tiles, *self._for_tiles(), *hot))
-        if plan.family.variant.packed_width and steps:
+        if plan.family.variant.packed_width and steps_rows:
             packed = self._row_buffer, self._update
             self._per_round.append(self._stage("step_packed_rows", plan.tiles, *self._for_tiles(), *packed))
         sizes = plan.family.tiling
