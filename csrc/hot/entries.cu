@@ -138,7 +138,7 @@ KERNEL(THREADS) step_entries(Wave wave, Entries entries, const RowRule* rules, c
   await_previous_kernel();
   for_each_hot_row(wave, entries, [&](const Listed& row) {
     const PackedRows rows(wave.hots[row.table]);
-    const RowStep step(rules[row.table], skipped);
+    const RowStep step = RowStep::of(rules[row.table], skipped);
     RowShare share;
     share.load(rows, step, row.slot);
     UNROLL for (int part = 0; part < PARTS; ++part) {

@@ -6,6 +6,8 @@
 
 // Rows for each team at once, to cover the latency of device memory.
 constexpr int ADDS_IN_FLIGHT = PARTS <= 2 ? 4 : 1, STEPS_IN_FLIGHT = PARTS <= 2 ? 2 : 1;
+// The blocks of the step that are to fit on a multiprocessor. The widest rows need more registers than that leaves.
+constexpr int STEP_BLOCKS = PARTS <= 2 ? 6 : 1;
 
 struct FindPacked {
   DEVICE static bool takes(const Hot& hot) { return hot.codes; }
@@ -44,15 +46,23 @@ add_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Ou
   for_each_list<FindPacked>(wave, unique, schedule, tiles, rounds, SEQUENCES, add);
 }
 
-KERNEL(HOT_THREADS)
+KERNEL(HOT_THREADS, STEP_BLOCKS)
 step_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Output buffer, Update update,
                  Range rounds) {
   if (!await_round(schedule, rounds)) return;
   if (!update.row_rules) return;
-  const auto visit = [&](int, const Hot& hot, const Found* list, int count) {
+  // A warp's tiles are nearly all of the same table as the one before.
+  __shared__ RowStep steps[TILE_WARPS];
+  RowStep& step = steps[warp_id()];
+  int table_of_step = -1;
+  const auto visit = [&](int table, const Hot& hot, const Found* list, int count) {
     if (!count) return;
+    if (table != table_of_step) {
+      if (lane_id() == 0) step = RowStep::of(update.row_rules[hot.rate], update.skipped);
+      table_of_step = table;
+      __syncwarp();
+    }
     const PackedRows rows(hot);
-    const RowStep step(update.row_rules[hot.rate], update.skipped);
     for (int first = 0; first < count; first += STEPS_IN_FLIGHT * TEAMS) {
       RowShare shares[STEPS_IN_FLIGHT];
       UNROLL for (int turn = 0; turn < STEPS_IN_FLIGHT; ++turn) {

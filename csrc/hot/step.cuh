@@ -36,40 +36,26 @@ struct RowStep {
   float rate, kept, correction, eps, fading, l2, start, sign;
   int rule;
 
-  DEVICE RowStep()
-      : state(nullptr),
-        seed(0),
-        rate(0),
-        kept(1),
-        correction(1),
-        eps(0),
-        fading(0),
-        l2(0),
-        start(0),
-        sign(1),
-        rule(NONE) {}
-
   // `skipped` is nonzero for the tables of the layout that are not to be stepped.
-  DEVICE RowStep(const RowRule& own, const int* skipped) : RowStep() {
-    if (own.rule == NONE || skipped[own.table]) return;
+  DEVICE static RowStep of(const RowRule& own, const int* skipped) {
+    if (own.rule == NONE || skipped[own.table]) return {};
     const float lr = own.device_lr ? *own.device_lr : own.lr;
-    rule = lr == 0.f ? NONE : own.rule;
-    state = own.state;
-    seed = hash_of(*own.roundings) % (u64(1) << 62);
-    rate = lr * own.gain;
-    kept = 1.f - lr * own.shrink;
-    eps = own.eps, fading = own.fading, l2 = own.l2, start = own.start, sign = own.sign;
-    if (rule == ADAGRAD) rate /= 1.f + *own.steps * fading;
-    // 1 - beta^step, without the cancellation that a beta near 1 would cause.
-    if (rule == ADAM) correction = -expm1f((*own.steps + 1.f) * log1pf(-fading));
+    if (lr == 0.f) return {};
+    float rate = lr * own.gain, correction = 1.f;
+    if (own.rule == ADAGRAD) rate = quick_quotient(rate, 1.f + *own.steps * own.fading);
+    // One over 1 - beta^step, without the cancellation that a beta near 1 would cause.
+    if (own.rule == ADAM) correction = quick_quotient(-1.f, expm1f((*own.steps + 1.f) * log1pf(-own.fading)));
+    const u64 seed = hash_of(*own.roundings) % (u64(1) << 62);
+    const float kept = 1.f - lr * own.shrink;
+    return {own.state, seed, rate, kept, correction, own.eps, own.fading, own.l2, own.start, own.sign, own.rule};
   }
 
   // Advances a row's `value` of the state by its mean square gradient, and returns what divides that gradient.
   DEVICE float adapt(float& value, float square) const {
     if (rule == SGD) return 1.f;
-    if (rule == ADAMAX) return value = most(value * (1.f - fading), sqrtf(square) + eps);
+    if (rule == ADAMAX) return value = most(value * (1.f - fading), quick_root(square) + eps);
     value += rule == ADAGRAD ? square : (square - value) * fading;
-    return sqrtf(rule == ADAM ? value / correction : value) + eps;
+    return quick_root(value * correction) + eps;
   }
 };
 
@@ -129,7 +115,8 @@ struct RowShare {
     }
     const bool has_gradient = team_max(largest_gradient);
     if (!scale) state = step.start;
-    const float rate = step.rate / step.adapt(state, team_sum(squares) / (4 * rows.vectors));
+    const float square = quick_quotient(team_sum(squares), 4 * rows.vectors);
+    const float rate = quick_quotient(step.rate, step.adapt(state, square));
     u32 largest = 0;
     UNROLL for (int part = 0; part < PARTS; ++part) {
       UNROLL for (int v = 0; v < 4; ++v) {
@@ -142,18 +129,20 @@ struct RowShare {
     if (slot < 0 || !has_gradient || !is_finite(top) || !is_finite(state)) return;
 
     // The least scale under which the largest value has a code.
-    const int above = int(__float_as_uint(top / MAX_CODE)) - UNIT_BITS + (1 << SCALE_SHIFT) - 1;
+    const int above = int(__float_as_uint(top * float(1. / MAX_CODE))) - UNIT_BITS + (1 << SCALE_SHIFT) - 1;
     const int new_scale = clamped(above >> SCALE_SHIFT, 1, MAX_SCALE);
-    const float inverse = 1.f / unit_of(new_scale);
+    const float inverse = quick_quotient(1.f, unit_of(new_scale));
     UNROLL for (int part = 0; part < PARTS; ++part) {
       if (!has(rows, part)) continue;
       const u64 hash = hash_of(u64(slot) * rows.vectors + vector_at(part) + step.seed);
       u32 word = 0;
       UNROLL for (int v = 0; v < 4; ++v) {
-        constexpr int DRAWS = 1 << NOISE_BITS;
-        const float noise = (float(u32(hash >> NOISE_BITS * v) % DRAWS) + 0.5f) / DRAWS;
-        const float code = clamped<float>(floorf(values[part].at[v] * inverse + noise), -MAX_CODE, MAX_CODE);
-        word |= (u32(int(code)) & 0xff) << 8 * v;
+        // (draw + 0.5) / 2^NOISE_BITS, made as the fraction of a float from 1 to 2, which spares a conversion.
+        constexpr int SPARE_BITS = 23 - NOISE_BITS;
+        const u32 draw = u32(hash >> NOISE_BITS * v) % (1 << NOISE_BITS);
+        const float noise = __uint_as_float(0x3f800000u | (2 * draw + 1) << (SPARE_BITS - 1)) - 1.f;
+        const int code = floorf(clamped<float>(values[part].at[v] * inverse + noise, -MAX_CODE, MAX_CODE));
+        word |= (u32(code) & 0xff) << 8 * v;
       }
       rows.word(slot, vector_at(part)) = word;
     }

@@ -231,7 +231,7 @@ class Rows(NamedTuple):
 
     def _store(self, slots: Tensor, values: Tensor, noise: Tensor | float, chosen: Tensor) -> None:
         # The least scale under which the largest value has a code.
-        bits = (values.abs().amax(1) / MAX_CODE).view(torch.int32).long()
+        bits = (values.abs().amax(1) * (1 / MAX_CODE)).view(torch.int32).long()
         scales = ((bits - UNIT_BITS + 2**SCALE_SHIFT - 1) >> SCALE_SHIFT).clamp_(1, MAX_SCALE).byte()
         codes = (values * units_of(scales).reciprocal_()).add_(noise).floor_().clamp_(-MAX_CODE, MAX_CODE)
         self.codes[slots] = torch.where(chosen[:, None], codes.char(), self.codes[slots])
