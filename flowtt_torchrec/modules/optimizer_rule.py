@@ -18,7 +18,7 @@ from torch import Tensor, optim
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.fbgemm_options import check_options, gradient_bound
 from flowtt_torchrec.modules.table import TTTable
-from flowtt_torchrec.ops.decay import core_decay, share_decay, shrinks
+from flowtt_torchrec.ops.decay import share_decay, shrinks
 from flowtt_torchrec.ops.member import DecoupledAdagrad
 from flowtt_torchrec.ops.row_rules import ROW_RULES
 
@@ -70,7 +70,7 @@ class Choice(NamedTuple):
             first, second = group["betas"]
             group["betas"] = (values.get("beta1", first), values.get("beta2", second))
         if "weight_decay" in group and "weight_decay" in values and self.decay_factors:
-            group["weight_decay"] = core_decay(values["weight_decay"], group["lr"], self.decay_factors)
+            group["weight_decay"] = values["weight_decay"]
 
 
 def choose_optimizer(

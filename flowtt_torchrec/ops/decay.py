@@ -26,7 +26,9 @@ _SHRINKING = (optim.SGD, optim.ASGD, optim.AdamW, optim.Adafactor, DecoupledAdag
 # That of the other three does with `decoupled_weight_decay`.
 _FOLLOWED = (*_SHRINKING, optim.Adam, optim.NAdam, optim.RAdam)
 
-_IN_BACKWARD: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# Of the in-backward optimizers: how many parameters share a row's decay, and during a step the groups' own decays.
+_FACTORS: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+_ROW_DECAYS: weakref.WeakKeyDictionary[Optimizer, list[tuple[dict[str, Any], float]]] = weakref.WeakKeyDictionary()
 
 
 def shrinks(kind: type[Optimizer], options: Mapping[str, Any]) -> bool:
@@ -46,14 +48,31 @@ def core_decay(row_decay: float, lr: float | Tensor, cores: int) -> float:
 
 
 def share_decay(optimizer: Optimizer, factors: int) -> None:
-    """For an in-backward optimizer: give a core's decay to each group that still has the row's, from its defaults."""
-    _IN_BACKWARD.add(optimizer)
-    row_decay = optimizer.defaults.get("weight_decay")
-    if not row_decay or factors < 2:
+    """Say that each parameter of an in-backward optimizer is one of `factors` that share a row's decay.
+
+    Its groups keep the row's decay, so that a scheduler may set it.
+    """
+    _FACTORS[optimizer] = max(factors, 1)
+
+
+def decay_in_backward(optimizer: Optimizer, group: Mapping[str, Any]) -> float:
+    """The weight decay of each parameter in a group of an in-backward optimizer."""
+    return core_decay(group["weight_decay"], group["lr"], _FACTORS.get(optimizer, 1))
+
+
+def begin_own_step(optimizer: Optimizer) -> None:
+    """Before an in-backward optimizer's own `step()`, which reads the decay from its groups."""
+    if _FACTORS.get(optimizer, 1) == 1 or optimizer in _ROW_DECAYS:
         return
-    for group in optimizer.param_groups:
-        if group["weight_decay"] == row_decay:
-            group["weight_decay"] = core_decay(row_decay, group["lr"], factors)
+    decaying = [group for group in optimizer.param_groups if group.get("weight_decay")]
+    _ROW_DECAYS[optimizer] = [(group, group["weight_decay"]) for group in decaying]
+    for group in decaying:
+        group["weight_decay"] = decay_in_backward(optimizer, group)
+
+
+def end_own_step(optimizer: Optimizer) -> None:
+    for group, row_decay in _ROW_DECAYS.pop(optimizer, []):
+        group["weight_decay"] = row_decay
 
 
 class OwnOptimizerDecay:
@@ -95,7 +114,7 @@ class OwnOptimizerDecay:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             cores = [parameter for parameter in parameters if address_of(parameter) in depths]
             unheld.difference_update(map(address_of, cores))
-            if optimizer in _IN_BACKWARD or any(optimizer in own for own in internals.tagged_optimizers(parameters)):
+            if optimizer in _FACTORS or any(optimizer in own for own in internals.tagged_optimizers(parameters)):
                 continue
             # A wrapper, such as ZeRO's, shows the groups of an optimizer that is among these too.
             if not isinstance(optimizer, _FOLLOWED):

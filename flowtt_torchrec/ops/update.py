@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from flowtt_torchrec import internals
-from flowtt_torchrec.ops import hot, packed_weight
+from flowtt_torchrec.ops import decay, hot, packed_weight
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.cuda.optimizer import OptimizerKernels
 from flowtt_torchrec.ops.layout import HOT, OUTER, Layout, kind_of
@@ -182,7 +182,11 @@ class Update:
                 optimizers = [group.optimizer for group in member.groups]
                 undone.append(_Undo(member.parameter, optimizers, self.skipped[member.table] != 0))
         for optimizer in dict.fromkeys(group.optimizer for member in members for group in member.groups):
-            optimizer.step()
+            decay.begin_own_step(optimizer)
+            try:
+                optimizer.step()
+            finally:
+                decay.end_own_step(optimizer)
         for undo in undone:
             undo()
         for member in members:
@@ -218,7 +222,10 @@ class _Undo:
 
 
 class FiniteGuard:
-    """Makes an in-backward `optimizer` that PyTorch steps itself skip each parameter whose gradient is not finite."""
+    """Makes an in-backward `optimizer` that PyTorch steps itself skip each parameter whose gradient is not finite.
+
+    It also gives a core its share of the weight decay, as a store would.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._undone: list[_Undo] = []
@@ -228,6 +235,7 @@ class FiniteGuard:
     @internals.never_compiled_alone
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._undone = []
+        decay.begin_own_step(optimizer)
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is None:
@@ -239,6 +247,7 @@ class FiniteGuard:
                     parameter.grad = None
 
     @internals.never_compiled_alone
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        decay.end_own_step(optimizer)
         while self._undone:
             self._undone.pop()()

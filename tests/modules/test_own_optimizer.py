@@ -1,19 +1,23 @@
 """The job's own optimizer shrinks a row as fast as a dense one, and is found wherever it lives."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn, optim
+from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
 
 from flowtt_torchrec import TTEmbeddingBagCollection
+from flowtt_torchrec.modules.in_backward import InBackwardUpdate
 from flowtt_torchrec.ops.living import living
 from tests.modules import test_hot_rows
 from tests.modules.helpers import tt
 
 DECAY = {"lr": 0.1, "weight_decay": 0.5}
 DEPTHS = {"two": (4,), "three": (4, 4), "four": (4, 4, 4)}
+OBSTACLES = {"the store": None, "PyTorch": "there is an obstacle"}
 KEYS = [*DEPTHS, "dense"]
 
 
@@ -155,3 +159,17 @@ def test_a_search_freezes_nothing_that_the_job_has_not():
     bags = collection()
     shares_left(bags, optim.AdamW(bags.parameters(), **DECAY).step)
     assert any(each is bags for each in living(TTEmbeddingBagCollection))
+
+
+@pytest.mark.filterwarnings("ignore:there is an obstacle")
+@pytest.mark.parametrize("stepped_by", ["the store", "PyTorch"])
+def test_a_scheduler_sets_the_rows_decay_in_an_in_backward_optimizer_too(device, stepped_by):
+    bags = collection(device)
+    apply_optimizer_in_backward(optim.AdamW, bags.parameters(), {"lr": 0.01, "weight_decay": 0.1})
+    groups = [parameter._in_backward_optimizers[0].param_groups[0] for parameter in bags.parameters()]
+    with mock.patch.object(InBackwardUpdate, "_obstacle", return_value=OBSTACLES[stepped_by]):
+        assert shares_left(bags, lambda: None, device) == each_has(0.999**3)
+        for group in groups:
+            assert group["weight_decay"] == 0.1
+            group.update(DECAY)
+        assert shares_left(bags, lambda: None, device) == each_has(0.95**3)

@@ -16,7 +16,6 @@ from torchrec import KeyedJaggedTensor
 
 from flowtt_torchrec import TTEmbeddingBagCollection, TTEmbeddingCollection
 from flowtt_torchrec.ops.cuda.buffers import Pointers
-from flowtt_torchrec.ops.decay import core_decay
 from tests.modules import test_sequences
 from tests.modules.helpers import random_features, tt
 from tests.modules.test_autograd import assert_same_cores, item_cores, loss, tables, twins
@@ -117,18 +116,11 @@ def replace_a_tensor(optimizer):
         state["exp_avg"] = 3 * state["exp_avg"]
 
 
-def add_decay(optimizer):
-    """The group of an in-backward optimizer holds one core, and that core's share of the decay."""
-    (group,) = optimizer.param_groups
-    is_in_backward = len(group["params"]) == 1
-    group["weight_decay"] = core_decay(0.5, group["lr"], 3 if is_in_backward else 1)
-
-
 OPTIMIZER_CHANGES = {
     "loaded": reload,
     "cleared": lambda optimizer: optimizer.state.clear(),
     "a tensor replaced": replace_a_tensor,
-    "a decay": add_decay,
+    "a decay": lambda optimizer: optimizer.param_groups[0].update(weight_decay=0.5),
     "no kernel": lambda optimizer: optimizer.param_groups[0].update(lr=torch.tensor(0.03)),
 }
 

@@ -10,6 +10,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW
 
 from flowtt_torchrec.ops import hot
 from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
+from flowtt_torchrec.ops.decay import decay_in_backward
 from flowtt_torchrec.ops.layout import HOT, MIDDLE, OUTER, Layout
 from flowtt_torchrec.ops.member import DecoupledAdagrad, Group, Member
 
@@ -196,7 +197,7 @@ def _depends_on_steps(group: Group) -> bool:
 def _setting(group: Group) -> Setting:
     options = group.options
     kind = type(group.optimizer)
-    setting = Setting(rule=RULES[kind], lr=options["lr"], weight_decay=options["weight_decay"])
+    setting = Setting(rule=RULES[kind], lr=options["lr"], weight_decay=decay_in_backward(group.optimizer, options))
     setting.maximize = options["maximize"]
     if kind is SGD:
         setting.beta1 = options["momentum"]
