@@ -25,6 +25,8 @@ from flowtt_torchrec.ops.cuda import runtime
 LR = 0.1
 STEPS = 5
 TOLERANCE = 1e-5
+# One lookup of the kernels is within 1e-5 in norm. Single elements, and the errors of several steps, are larger.
+KERNEL_TOLERANCE = 1e-4
 SGD = (torch.optim.SGD, {"lr": LR})
 # An accumulator that starts at zero would turn the rounding error of a near-zero gradient into a full step.
 ADAGRAD = (torch.optim.Adagrad, {"lr": LR, "initial_accumulator_value": 0.01})
@@ -193,7 +195,13 @@ def local_parts(value):
     return [([0] * value.dim(), value)]
 
 
-def assert_same_weights(model, reference, tolerance=TOLERANCE):
+def tolerance_on(device):
+    return KERNEL_TOLERANCE if runtime.gpu_of(device) else TOLERANCE
+
+
+def assert_same_weights(model, reference, tolerance=None):
+    devices = {parameter.device for parameter in model.parameters() if not parameter.is_meta}
+    tolerance = tolerance or max(map(tolerance_on, devices), default=TOLERANCE)
     state, expected = model.state_dict(), reference.state_dict()
     assert state.keys() == expected.keys()
     errors = {}

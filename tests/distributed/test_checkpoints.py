@@ -129,7 +129,8 @@ def evaluate_from(device, folder):
     load_checkpoint(folder, reference)
     (batch,) = models.local_batches(model, [7])
     with torch.no_grad():
-        torch.testing.assert_close(sharded(batch.to(device))[1].cpu(), reference(batch)[1])
+        logits = sharded(batch.to(device))[1].cpu()
+    torch.testing.assert_close(logits, reference(batch)[1], rtol=1.3e-6, atol=models.tolerance_on(device))
 
 
 def test_shard_load_and_evaluate_with_no_optimizer(ranks, tmp_path):

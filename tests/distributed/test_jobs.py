@@ -20,7 +20,6 @@ from torchrec.optim.keyed import KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from flowtt_torchrec import get_default_sharders
-from flowtt_torchrec.ops.cuda import runtime
 from tests.distributed import models
 from tests.distributed.models import Model, dense, tt
 from tests.reference import addends_of, assert_close, pool, rows_of
@@ -41,8 +40,6 @@ RULES = {
 }
 
 HOT_ROWS, HOT_INDEX = 4, "bags.embedding_bags.item.hot.index"
-# One lookup of the kernels is within 1e-5, and the errors of several steps add up.
-KERNEL_TOLERANCE = 1e-4
 MAX_GRADIENT, AVERAGE_DECAY = 0.05, 0.5
 
 
@@ -192,11 +189,12 @@ def reference(job, hot_indexes):
     model, kind = Model(job.tables(), job.weighted), RULES[job.rule][0]
     tables = model.bags.embedding_bags
     clipped = [*model.head.parameters(), *(models.cores_of(model) if job.outside else [])]
-    outer = kind(model.head.parameters(), **outer_options(job))
+    groups = [{"params": model.head.parameters()}]
     if job.outside:
         # Adagrad adds its decay to the gradient, which sets no rate of shrinking.
         decay = job.weight_decay if kind is optim.Adagrad else core_decay(job)
-        outer.add_param_group({"params": models.cores_of(model), "weight_decay": decay})
+        groups.append({"params": models.cores_of(model), "weight_decay": decay})
+    outer = kind(groups, **outer_options(job))
     in_backward = {"country": optim.SGD(tables["country"].parameters(), models.LR)}
     in_backward |= {} if job.outside else {name: reference_optimizer(job, tables[name]) for name in TT_NAMES}
     average = {name: value.detach().numpy().copy() for name, value in model.named_parameters()}
@@ -285,10 +283,9 @@ def run_job(device, job):
         for key, part in tt_weights(sharded).items() if job.averages else ():
             average[key].lerp_(part, 1 - AVERAGE_DECAY)
     trained, wanted = reference(job, hot_indexes)
-    tolerance = KERNEL_TOLERANCE if runtime.gpu_of(device) else models.TOLERANCE
-    models.assert_same_weights(sharded, trained, tolerance)
+    models.assert_same_weights(sharded, trained)
     for key, part in average.items():
-        assert_close(part, torch.from_numpy(wanted[key]), tolerance)
+        assert_close(part, torch.from_numpy(wanted[key]), models.tolerance_on(device))
 
 
 # Whatever else is drawn, these two have every feature between them.

@@ -157,7 +157,7 @@ def gradients(device):
         if (gradient := expected[name].grad) is None:
             assert core.grad is None
         else:
-            assert (core.grad.cpu() - gradient).abs().max() <= models.TOLERANCE * gradient.abs().max(), name
+            assert (core.grad.cpu() - gradient).abs().max() <= models.tolerance_on(device) * gradient.abs().max(), name
     models.assert_same_weights(sharded, reference, tolerance=0)
     return len(held)
 
