@@ -12,40 +12,53 @@ import torch
 from torch import Tensor
 
 from flowtt_torchrec.tt.init import init_cores, largest_deviation, outer_gain
-from flowtt_torchrec.tt.rebuild import ids_by_row, relative_error
+from flowtt_torchrec.tt.rebuild import ids_by_row
 from flowtt_torchrec.tt.reduction import from_three, to_three
 from flowtt_torchrec.tt.shape import TTShape
 
 # As a share of the largest eigenvalue, this is just above the rounding of float32 weights, squared.
 _LEAST_EIGENVALUE = 1e-13
-# Cores with a larger relative error than this hold under a quarter of a table's variance.
-_POOR_FIT = math.sqrt(3 / 4)
+# Cores that hold less of a table's squared norm than this are a poor fit. Their relative error is above 0.87.
+_POOR_FIT = 1 / 4
 
 
 @torch.no_grad()
 def tt_svd(table: Tensor, shape: TTShape, order: Tensor | None = None) -> list[Tensor]:
     """Float32 cores of `shape` whose row `order[i]` approximates row `i` of `table`, on its device.
 
-    They are sized like fresh cores, so that the learning rate of a dense table suits them. For that, a poor fit is
-    scaled down to `largest_deviation`. Such a fit is all that cores can hold of noise, as in an untrained
-    `nn.Embedding`. Scaling it down adds little to its error, while its full size would make every step too long.
+    They are sized like fresh cores, so that the learning rate of a dense table suits them.
     """
     if table.shape != (shape.rows, shape.dim):
         raise ValueError(f"the weights have shape {tuple(table.shape)}, not {(shape.rows, shape.dim)}")
-    cores = from_three(_three_cores(table, shape.reduced, order), shape)
-    excess = _deviation(cores) / largest_deviation(shape)
-    if excess > 1 and relative_error(cores, shape, table, order) > _POOR_FIT:
-        cores[-2].div_(excess)
-    return _sized(cores, shape)
+    cores, held = _three_cores(table, shape.reduced, order)
+    if held < _POOR_FIT:
+        _ease_poor_fit(cores, largest_deviation(shape))
+    return _sized(from_three(cores, shape), shape)
 
 
-def _three_cores(table: Tensor, shape: TTShape, order: Tensor | None) -> list[Tensor]:
+def _ease_poor_fit(cores: list[Tensor], most_deviation: float) -> None:
+    """Give up a little of the fit of three cores, so that every row steps as in a fresh table.
+
+    A poor fit is all that cores can hold of noise, as in an untrained model. Its outer slices are as uneven as random
+    ones, so each becomes the nearest orthonormal one. A large deviation would make the steps too long.
+    """
+    first, middle, last = cores
+    for core, slices in (first, first[:, 0]), (last, last[..., 0].mT):
+        middle.mul_(_normalize(core, slices))
+        left, _, right = torch.linalg.svd(slices, full_matrices=False)
+        slices.copy_(left @ right)
+    middle.div_(max(_deviation(cores) / most_deviation, 1))
+
+
+def _three_cores(table: Tensor, shape: TTShape, order: Tensor | None) -> tuple[list[Tensor], float]:
+    """The cores, and the share of the table's squared norm that they hold."""
     (p1, _, p3), (q1, q2, q3), (r1, r2) = shape.p, shape.q, shape.ranks
     ids = ids_by_row(shape, order, table.device)
     gram, fill = _first_gram(table, shape, ids)
     left = _leading(gram, r1)
     if not left.numel():
-        return _zero_cores(table, shape)
+        return _zero_cores(table, shape), 1.0
+    squared_norm = gram.trace()
 
     def projections() -> Iterator[Tensor]:
         for slab, known in _slabs(table, shape, ids):
@@ -62,7 +75,8 @@ def _three_cores(table: Tensor, shape: TTShape, order: Tensor | None) -> list[Te
     middle = table.new_zeros(shape.core_shapes[1], dtype=torch.float32)
     for digit, part in enumerate(projections()):
         middle[digit, : left.shape[1], :, : right.shape[1]] = (part @ right).view(-1, q2, right.shape[1])
-    return [first.view(p1, 1, q1, r1), middle, last.view(p3, q3, r2, 1).transpose(1, 2)]
+    held = float((right * (gram @ right)).sum() / squared_norm)
+    return [first.view(p1, 1, q1, r1), middle, last.view(p3, q3, r2, 1).transpose(1, 2)], held
 
 
 def _slabs(table: Tensor, shape: TTShape, ids: Tensor | None) -> Iterator[tuple[Tensor, int]]:

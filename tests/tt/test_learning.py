@@ -82,7 +82,8 @@ def test_the_sgd_rate_suits_every_table_that_compress_makes(start, route, size):
     swapped = compress(stock, from_weights=route == "converted", report=lambda *_: None, **size)
     if route == "meta":
         swapped.to_empty(device="cpu").reset_parameters()
-    assert 1 / 2 < steps_over_dense(swapped).median() < 3
+    steps = steps_over_dense(swapped)
+    assert steps.min() > 1 / 2 and steps.median() < 3 and steps.max() < 4
 
 
 def test_the_sgd_rate_suits_a_converted_table_that_was_trained():

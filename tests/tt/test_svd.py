@@ -102,4 +102,5 @@ def test_only_a_poor_fit_of_large_weights_is_scaled_down(ranks):
     small = rebuild(tt_svd(noise / 100, shape), shape)
     assert_close(small, 10 * rebuild(tt_svd(noise / 1000, shape), shape), 1e-4)
     large = rebuild(tt_svd(noise * 100, shape), shape)
-    assert_close(large, small * largest_deviation(shape) / small.square().mean().sqrt(), 1e-4)
+    assert_close(large / large.norm(), small / small.norm(), 1e-4)
+    assert 0.5 < large.square().mean().sqrt() / largest_deviation(shape) < 1.001
