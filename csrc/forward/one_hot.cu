@@ -96,9 +96,9 @@ class BagColumns {
 #ifdef PACKED
   DEVICE void add_packed(const Hot& hot, i64 row, float weight, float (&sums)[Q1 * Q3]) const {
     const PackedRows rows(hot);
-    const int slot = hot.codes ? rows.find(row) : -1;
+    const auto [slot, scale] = hot.codes ? rows.find(row) : Hit{-1, 0};
     if (slot < 0) return;
-    const float factor = weight * unit_of(rows.scales[slot]);
+    const float factor = weight * unit_of(scale);
     const auto* codes = reinterpret_cast<const signed char*>(&rows.word(slot, 0));
     add_columns([&](int column) { return column < hot.width ? factor * codes[column] : 0.f; }, sums);
   }

@@ -80,7 +80,8 @@ KERNEL(THREADS) sum_runs(Entries entries, int level) {
 // The entries of one hot row.
 struct Listed {
   i64 begin, end;
-  int table, slot;  // the slot is -1 for no row
+  int table;
+  Hit hit;
 
   // Takes the unaligned ends from each level, and leaves the rest to the next.
   DEVICE Floats<4> gradient(const Entries& entries, int vector) const {
@@ -115,21 +116,21 @@ template <typename Visit>
 DEVICE void for_each_hot_row(const Wave& wave, const Entries& entries, Visit visit) {
   __shared__ Listed lists[THREADS / WARP][WARP];
   const i64 at = i64(blockIdx.x) * THREADS + threadIdx.x;
-  Listed own = {at, at, 0, -1};
+  Listed own = {at, at, 0, {-1, 0}};
   const i64 key = at < entries.count ? entries.keys[at] : -1;
   if (u64(key >> ID_BITS) < u64(wave.num_tables) && (at == 0 || entries.keys[at - 1] != key)) {
     own.table = key >> ID_BITS;
     const i64 id[1] = {key & ((i64(1) << ID_BITS) - 1)};
-    own.slot = PackedRows(wave.hots[own.table]).find(rows_of(wave.features[own.table], id).at[0]);
-    if (own.slot >= 0) own.end = end_of_key(entries, at);
+    own.hit = PackedRows(wave.hots[own.table]).find(rows_of(wave.features[own.table], id).at[0]);
+    if (own.hit.slot >= 0) own.end = end_of_key(entries, at);
   }
-  const u32 hot_lanes = __ballot_sync(ALL_LANES, own.slot >= 0);
+  const u32 hot_lanes = __ballot_sync(ALL_LANES, own.hit.slot >= 0);
   Listed* list = lists[warp_id()];
-  if (own.slot >= 0) list[__popc(hot_lanes & ((1u << lane_id()) - 1))] = own;
+  if (own.hit.slot >= 0) list[__popc(hot_lanes & ((1u << lane_id()) - 1))] = own;
   __syncwarp();
   for (int first = 0; first < __popc(hot_lanes); first += TEAMS) {
     const int place = first + lane_id() / TEAM;
-    visit(place < __popc(hot_lanes) ? list[place] : Listed{0, 0, list[0].table, -1});
+    visit(place < __popc(hot_lanes) ? list[place] : Listed{0, 0, list[0].table, {-1, 0}});
   }
 }
 
@@ -140,7 +141,7 @@ KERNEL(THREADS) step_entries(Wave wave, Entries entries, const RowRule* rules, c
     const PackedRows rows(wave.hots[row.table]);
     const RowStep step = RowStep::of(rules[row.table], skipped);
     RowShare share;
-    share.load(rows, step, row.slot);
+    share.load(rows, step, row.hit);
     UNROLL for (int part = 0; part < PARTS; ++part) {
       if (share.has(rows, part)) share.gradient[part] = row.gradient(entries, vector_at(part));
     }
@@ -153,9 +154,9 @@ KERNEL(THREADS) write_gradients(Wave wave, Entries entries, float* const* target
   await_previous_kernel();
   for_each_hot_row(wave, entries, [&](const Listed& row) {
     const int width = wave.hots[row.table].width;
-    if (row.slot < 0 || !targets[row.table]) return;
+    if (row.hit.slot < 0 || !targets[row.table]) return;
     for (int vector = team_lane(); vector < width / 4; vector += TEAM)
-      floats<4>(targets[row.table] + i64(row.slot) * width + 4 * vector) = row.gradient(entries, vector);
+      floats<4>(targets[row.table] + i64(row.hit.slot) * width + 4 * vector) = row.gradient(entries, vector);
   });
 }
 

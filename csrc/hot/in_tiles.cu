@@ -11,13 +11,17 @@ constexpr int STEP_BLOCKS = PARTS <= 2 ? 6 : 1;
 
 struct FindPacked {
   DEVICE static bool takes(const Hot& hot) { return hot.codes; }
-  DEVICE static int slot_of(const Hot& hot, i64 row) { return PackedRows(hot).find(row); }
+
+  DEVICE static Found find(const Hot& hot, i64 row) {
+    const Hit hit = PackedRows(hot).find(row);
+    return {hit.slot, hit.scale, 0};
+  }
 };
 
 // The row of a list that this lane's team takes in its turn `turn` from `first` on. Its slot is -1 if there is none.
 DEVICE Found own_row(const Found* list, int count, int first, int turn) {
   const int place = first + turn * TEAMS + lane_id() / TEAM;
-  return place < count ? list[place] : Found{-1, 0};
+  return place < count ? list[place] : Found{-1, 0, 0};
 }
 
 // `buffer` is as the rows of rebuild_rows.
@@ -27,18 +31,21 @@ add_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Ou
   const auto add = [&](int, const Hot& hot, const Found* list, int count) {
     const PackedRows rows(hot);
     for (int first = 0; first < count; first += ADDS_IN_FLIGHT * TEAMS) {
-      u32 scales[ADDS_IN_FLIGHT], codes[ADDS_IN_FLIGHT][PARTS];
+      u32 codes[ADDS_IN_FLIGHT][PARTS];
       UNROLL for (int turn = 0; turn < ADDS_IN_FLIGHT; ++turn) {
-        const int slot = own_row(list, count, first, turn).hot_slot;
-        scales[turn] = slot < 0 ? 0 : rows.scales[slot];
-        UNROLL for (int part = 0; part < PARTS; ++part) codes[turn][part] =
-            slot < 0 || vector_at(part) >= rows.vectors ? 0 : rows.word(slot, vector_at(part));
+        // A row without a scale is 0, as is one that does not exist.
+        const Found found = own_row(list, count, first, turn);
+        UNROLL for (int part = 0; part < PARTS; ++part) {
+          const bool exists = found.scale && vector_at(part) < rows.vectors;
+          codes[turn][part] = exists ? rows.word(found.hot_slot, vector_at(part)) : 0;
+        }
       }
       UNROLL for (int turn = 0; turn < ADDS_IN_FLIGHT; ++turn) {
-        float* const row = buffer.row(own_row(list, count, first, turn).row);
+        const Found found = own_row(list, count, first, turn);
         UNROLL for (int part = 0; part < PARTS; ++part) {
-          if (!scales[turn] || !codes[turn][part]) continue;
-          add_atomically(row + 4 * vector_at(part), unpacked(codes[turn][part], unit_of(scales[turn])));
+          if (!codes[turn][part]) continue;
+          add_atomically(buffer.row(found.row) + 4 * vector_at(part),
+                         unpacked(codes[turn][part], unit_of(found.scale)));
         }
       }
     }
@@ -67,7 +74,7 @@ step_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, O
       RowShare shares[STEPS_IN_FLIGHT];
       UNROLL for (int turn = 0; turn < STEPS_IN_FLIGHT; ++turn) {
         const Found found = own_row(list, count, first, turn);
-        shares[turn].load(rows, step, found.hot_slot);
+        shares[turn].load(rows, step, {found.hot_slot, found.scale});
         UNROLL for (int part = 0; part < PARTS; ++part) {
           if (shares[turn].has(rows, part))
             shares[turn].gradient[part] = load_through_l2<4>(buffer.row(found.row) + 4 * vector_at(part));

@@ -3,16 +3,21 @@
 
 #include "common/batch.cuh"
 
-constexpr int WAYS = 16, HEADER_WORDS = 4;
+constexpr int WAYS = 16;
 constexpr int MAX_CODE = 127, MAX_SCALE = 255, MAX_COUNT = 32767;
 
 using u8 = unsigned char;
 
-// The tags or the counts of one bucket, two to a word.
-struct alignas(16) Line {
-  u32 words[WAYS / 2];
+// One access to device memory gives a row's slot and its scale.
+struct alignas(16) Bucket {
+  u16 tags[WAYS];
+  u8 scales[WAYS], low_counts[WAYS];
+};
 
-  DEVICE u32 at(int way) const { return words[way / 2] >> way % 2 * 16 & 0xffff; }
+// A hot row. The slot is -1 for a row that is not hot.
+struct Hit {
+  int slot;
+  u32 scale;
 };
 
 // Where a row may sit.
@@ -30,19 +35,14 @@ DEVICE Floats<4> unpacked(u32 codes, float unit) {
 }
 
 struct PackedRows {
-  i64* header;  // the clock, and the number of roundings
-  Line *tags, *counts;
-  u8* scales;
+  Bucket* records;
   u32* codes;  // four to a word
   u32 buckets;
   int vectors;  // the words of a row
   u64 reciprocal;
 
   DEVICE explicit PackedRows(const Hot& hot)
-      : header(hot.index),
-        tags(reinterpret_cast<Line*>(hot.index + HEADER_WORDS)),
-        counts(tags + hot.buckets),
-        scales(reinterpret_cast<u8*>(counts + hot.buckets)),
+      : records(reinterpret_cast<Bucket*>(hot.index)),
         codes(hot.codes),
         buckets(hot.buckets),
         vectors(hot.width / 4),
@@ -63,15 +63,32 @@ struct PackedRows {
     return {least(bucket, bucket - buckets), tag};
   }
 
-  // The slot with this tag in this bucket, or -1.
-  DEVICE int find(Place place) const {
-    const Line line = tags[place.bucket];
-    int slot = -1;
-    UNROLL for (int way = 0; way < WAYS; ++way) slot = line.at(way) == place.tag ? place.bucket * WAYS + way : slot;
-    return slot;
+  DEVICE Hit find(Place place) const {
+    const auto* line = reinterpret_cast<const Words*>(records + place.bucket);
+    const Words tags[2] = {line[0], line[1]}, scales = line[2];
+    int found = -1;
+    u32 four_scales = 0;
+    UNROLL for (int way = 0; way < WAYS; ++way) {
+      const bool matches = (tags[way / 8].at[way / 2 % 4] >> way % 2 * 16 & 0xffff) == place.tag;
+      found = matches ? way : found;
+      four_scales = matches ? scales.at[way / 4] : four_scales;
+    }
+    return {found < 0 ? -1 : int(place.bucket * WAYS) + found, four_scales >> (found & 3) * 8 & 0xff};
   }
 
-  DEVICE int find(i64 row) const { return find(place_of(row)); }
+  DEVICE Hit find(i64 row) const { return find(place_of(row)); }
+
+  DEVICE u16& tag(u32 slot) const { return records[slot / WAYS].tags[slot % WAYS]; }
+  DEVICE u8& scale(u32 slot) const { return records[slot / WAYS].scales[slot % WAYS]; }
+  DEVICE u8* high_counts() const { return reinterpret_cast<u8*>(records + buckets); }
+  DEVICE i64& clock() const { return *reinterpret_cast<i64*>(high_counts() + i64(buckets) * WAYS); }
+
+  DEVICE u32 count(u32 slot) const { return high_counts()[slot] << 8 | records[slot / WAYS].low_counts[slot % WAYS]; }
+
+  DEVICE void set_count(u32 slot, u32 count) const {
+    records[slot / WAYS].low_counts[slot % WAYS] = count;
+    high_counts()[slot] = count >> 8;
+  }
 
   DEVICE u32& word(int slot, int vector) const { return codes[i64(slot) * vectors + vector]; }
 };

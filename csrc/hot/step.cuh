@@ -86,9 +86,9 @@ struct RowShare {
   Floats<4> gradient[PARTS];
 
   // Starts all loads but those of the gradient, which the caller sets.
-  DEVICE void load(const PackedRows& rows, const RowStep& step, int own_slot) {
-    slot = step.rule == NONE ? -1 : own_slot;
-    scale = slot < 0 ? 0 : rows.scales[slot];
+  DEVICE void load(const PackedRows& rows, const RowStep& step, Hit hit) {
+    slot = step.rule == NONE ? -1 : hit.slot;
+    scale = hit.scale;
     state = slot < 0 || !step.state ? 0.f : step.state[slot];
     UNROLL for (int part = 0; part < PARTS; ++part) {
       codes[part] = has(rows, part) ? rows.word(slot, vector_at(part)) : 0;
@@ -147,7 +147,8 @@ struct RowShare {
       rows.word(slot, vector_at(part)) = word;
     }
     if (team_lane()) return;
-    rows.scales[slot] = new_scale;
+    // Most steps leave the scale as it is, and then its bucket need not be written back to device memory.
+    if (u32(new_scale) != scale) rows.scale(slot) = new_scale;
     if (step.state) step.state[slot] = state;
   }
 };

@@ -5,7 +5,7 @@
 #include "hot/packed.cuh"
 
 // Independent loads per thread, to cover the latency of device memory.
-constexpr int IDS_IN_FLIGHT = 4;
+constexpr int IDS_IN_FLIGHT = 8;
 constexpr u32 FIELD_MASK = (1 << FIELD_BITS) - 1, DRAW_MASK = (1 << DRAW_BITS) - 1;
 
 // The key is a table of the wave above ID_BITS of a row or a bucket, plus 1. It is 0 in an empty cell.
@@ -41,7 +41,7 @@ struct Turn {
   u32 first, size;  // of the window of buckets
 
   // `skipped` is null, or nonzero for the tables of the layout that count nothing in this step.
-  DEVICE Turn(const Wave& wave, const Batch& batch, const int* skipped, int table, const PackedRows& rows) {
+  DEVICE static Turn of(const Wave& wave, const Batch& batch, const int* skipped, int table, const PackedRows& rows) {
     i64 lookups = 0;
     for (int at = wave.tables[table].first_feature; at < wave.tables[table + 1].first_feature; ++at) {
       const Feature& feature = wave.features[at];
@@ -49,47 +49,72 @@ struct Turn {
         lookups += most(bag_start(batch, feature, batch.size) - bag_start(batch, feature, 0), 0);
     }
     if (skipped && skipped[wave.tables[table].index]) lookups = 0;
-    clock = rows.header[0];
-    size = lookups <= SAMPLE ? rows.buckets : most<i64>(i64(rows.buckets) * SAMPLE / lookups, 1);
-    first = size < rows.buckets ? hashed_id(clock, rows.buckets) : 0;
-    later = clock + least<i64>(least<i64>(lookups, SAMPLE), i64(HALF_LIFE) * size);
+    const i64 clock = rows.clock();
+    const u32 size = lookups <= SAMPLE ? rows.buckets : most<i64>(i64(rows.buckets) * SAMPLE / lookups, 1);
+    const u32 first = size < rows.buckets ? hashed_id(clock, rows.buckets) : 0;
+    return {clock, clock + least<i64>(least<i64>(lookups, SAMPLE), i64(HALF_LIFE) * size), first, size};
   }
 };
 
-// The grid has the same number of blocks for each feature. The first block of a table also halves the counts that are
-// due.
+// Halves the counts of the buckets whose turn has come.
+DEVICE void age(const PackedRows& rows, const Turn& turn) {
+  const i64 first = turn.clock / HALF_LIFE;
+  const u32 start = first % rows.buckets, due = turn.later / HALF_LIFE - first;
+  for (u32 i = threadIdx.x; i < due * WAYS; i += THREADS) {
+    const u32 bucket = start + i / WAYS, slot = least(bucket, bucket - rows.buckets) * WAYS + i % WAYS;
+    rows.set_count(slot, rows.count(slot) / 2);
+  }
+}
+
+// The grid has the same number of blocks for each feature. The first block of a table also ages its counts.
+//
+// Few ids are in the window, and finding a tally takes long. So a warp queues them, until it has one for each lane.
 KERNEL(THREADS) tally_rows(Wave wave, Batch batch, const int* skipped, Cells tallies) {
   await_previous_kernel();
-  __shared__ u32 window[3];
+  __shared__ Turn turn;
+  __shared__ i64 queues[THREADS / WARP][2 * WARP];
   const FeatureBlock block(wave);
   const Feature& feature = block.feature;
   const PackedRows rows(wave.hots[feature.table]);
   const Range positions = positions_of(batch, feature);
   const bool ages = blockIdx.x == wave.tables[feature.table].first_feature * block.count;
-  const i64 begin = positions.begin + i64(block.index) * THREADS * IDS_IN_FLIGHT;
+  const i64 begin = positions.begin + i64(block.index) * THREADS;
   if (!ages && begin >= positions.end) return;
-  if (warp_id() == 0) {
-    const Turn turn(wave, batch, skipped, feature.table, rows);
-    window[0] = turn.first;
-    window[1] = turn.later == turn.clock || feature.first_column ? 0 : turn.size;
-    for (i64 due = turn.clock / HALF_LIFE + lane_id(); ages && due < turn.later / HALF_LIFE; due += WARP) {
-      UNROLL for (u32& pair : rows.counts[due % rows.buckets].words) pair = pair >> 1 & 0x7fff7fff;
-    }
-  }
+  if (threadIdx.x == 0) turn = Turn::of(wave, batch, skipped, feature.table, rows);
   __syncthreads();
-  const u32 first = window[0], size = window[1];
-  if (!size) return;
-  for (i64 at = begin + threadIdx.x; at < positions.end; at += i64(block.count) * THREADS * IDS_IN_FLIGHT) {
+  if (ages) age(rows, turn);
+  if (turn.later == turn.clock || feature.first_column) return;
+
+  const u32 first = turn.first, size = turn.size;
+  i64* queue = queues[warp_id()];
+  int queued = 0;
+  const auto tally = [&](i64 row) {
+    if (u64* votes = tallies.value_of(feature.table, row)) atomicAdd(votes, u64(1));
+  };
+  const int stride = block.count * THREADS;
+  Batch from_last = batch;
+  from_last.ids = static_cast<const char*>(batch.ids) + (positions.end - i64(1)) * (batch.wide_ids ? 8 : 4);
+  for (i64 base = begin + warp_id() * WARP; base < positions.end; base += stride * IDS_IN_FLIGHT) {
     i64 ids[IDS_IN_FLIGHT];
-    load_ids(batch, feature, at, THREADS, positions.end - 1, ids);
+    const i64 reach = positions.end - 1 - base - lane_id();
+    // Counted from the feature's last id, so that no position beyond it overflows.
+    load_ids(from_last, feature, -reach, stride, 0, ids);
     const auto own = rows_of(feature, ids);
     UNROLL for (int i = 0; i < IDS_IN_FLIGHT; ++i) {
-      if (own.at[i] < 0 || at + i * THREADS >= positions.end) continue;
       const u32 distance = rows.place_of(own.at[i]).bucket - first;
-      if (least(distance, distance + rows.buckets) >= size) continue;
-      if (u64* votes = tallies.value_of(feature.table, own.at[i])) atomicAdd(votes, u64(1));
+      const bool counts = own.at[i] >= 0 && i * stride <= reach && least(distance, distance + rows.buckets) < size;
+      const u32 lanes = __ballot_sync(ALL_LANES, counts);
+      if (counts) queue[queued + __popc(lanes & ((1u << lane_id()) - 1))] = own.at[i];
+      queued += __popc(lanes);
+      if (queued < WARP) continue;
+      __syncwarp();
+      queued -= WARP;
+      tally(queue[queued + lane_id()]);
+      __syncwarp();
     }
   }
+  __syncwarp();
+  if (lane_id() < queued) tally(queue[lane_id()]);
 }
 
 // A thread owns a tally. It adds a hot row's to the row's count, and nominates any other row.
@@ -101,13 +126,12 @@ KERNEL(THREADS) nominate(Wave wave, Cells tallies, Cells ballots) {
   const PackedRows rows(wave.hots[tally.table()]);
   const u32 votes = least<u64>(tally.value, MAX_COUNT);
   const Place place = rows.place_of(tally.number());
-  if (const int slot = rows.find(place); slot >= 0) {
-    u16& count = reinterpret_cast<u16*>(rows.counts)[slot];
-    count = least<u32>(count + votes, MAX_COUNT);
+  if (const int slot = rows.find(place).slot; slot >= 0) {
+    rows.set_count(slot, least<u32>(rows.count(slot) + votes, MAX_COUNT));
     return;
   }
   constexpr u32 TOP = (1 << PRIORITY_BITS) - 1;
-  const u64 hash = hash_of(tally.number() + hash_of(rows.header[0]) % (u64(1) << 62));
+  const u64 hash = hash_of(tally.number() + hash_of(rows.clock()) % (u64(1) << 62));
   const u64 priority = TOP - (u32(hash >> DRAW_BITS) & TOP) / votes;
   const u64 nomination = ((priority << FIELD_BITS | place.tag) << FIELD_BITS | votes) << DRAW_BITS | (hash & DRAW_MASK);
   if (u64* highest = ballots.value_of(tally.table(), place.bucket)) atomicMax(highest, nomination);
@@ -118,20 +142,22 @@ KERNEL(THREADS) admit_winners(Wave wave, Batch batch, const int* skipped, Cells 
   await_previous_kernel();
   if (thread_index() < wave.num_tables) {
     const PackedRows rows(wave.hots[thread_index()]);
-    rows.header[0] = Turn(wave, batch, skipped, thread_index(), rows).later;
+    rows.clock() = Turn::of(wave, batch, skipped, thread_index(), rows).later;
   }
   if (thread_index() >= ballots.count) return;
   const KeyedCell ballot = ballots.cells[thread_index()];
   if (!ballot.key) return;
   const PackedRows rows(wave.hots[ballot.table()]);
-  const Line tags = rows.tags[ballot.number()], counts = rows.counts[ballot.number()];
+  const u32 first_slot = ballot.number() * WAYS;
   u32 fewest = ~0u;
-  UNROLL for (int way = 0; way < WAYS; ++way) fewest =
-      least(fewest, (tags.at(way) ? counts.at(way) + 1 : 0) * WAYS + way);
+  UNROLL for (int way = 0; way < WAYS; ++way) {
+    const u32 count = rows.count(first_slot + way);
+    fewest = least(fewest, (rows.tag(first_slot + way) ? count + 1 : 0) * WAYS + way);
+  }
   const i64 theirs = fewest / WAYS, votes = ballot.value >> DRAW_BITS & FIELD_MASK, draw = ballot.value & DRAW_MASK;
   if ((2 * draw + 1) * theirs * theirs >= (votes * votes << (DRAW_BITS + 1))) return;
-  const int slot = ballot.number() * WAYS + fewest % WAYS;
-  reinterpret_cast<u16*>(rows.tags)[slot] = ballot.value >> (DRAW_BITS + FIELD_BITS) & FIELD_MASK;
-  reinterpret_cast<u16*>(rows.counts)[slot] = votes;
-  rows.scales[slot] = 0;
+  const u32 slot = first_slot + fewest % WAYS;
+  rows.tag(slot) = ballot.value >> (DRAW_BITS + FIELD_BITS) & FIELD_MASK;
+  rows.scale(slot) = 0;
+  rows.set_count(slot, votes);
 }

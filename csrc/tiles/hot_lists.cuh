@@ -7,9 +7,10 @@
 
 constexpr int HOT_THREADS = 128;
 
-struct Found {
+struct alignas(16) Found {
   int hot_slot;
-  int row;  // of the row buffer, or of a sequence's output
+  u32 scale;  // of an 8-bit row
+  int row;    // of the row buffer, or of a sequence's output
 };
 
 // Calls visit(table, hot, found, count) on whole warps, with a list of the rows that are hot. `Find` says which tables
@@ -22,7 +23,8 @@ DEVICE void for_each_list(const Wave& wave, const UniqueRows& unique, const Sche
   Found* list = lists[warp_id()];
   const u32 earlier_lanes = (1u << lane_id()) - 1;
   const Range numbers = schedule.tiles_of(rounds);
-  for (int number = numbers.begin + blockIdx.x; number < numbers.end; number += gridDim.x) {
+  // Backwards: the kernel before has left the last rows in L2, and the next one starts with the first.
+  for (int number = numbers.end - 1 - blockIdx.x; number >= numbers.begin; number -= gridDim.x) {
     const auto field = [&](int name) { return __ldg(tiles.records[number].words + Tile::place_of(name, warp_id())); };
     const int table_place = field(Tile::TABLE), words = field(Tile::WORDS);
     const Table& table = wave.tables[table_place];
@@ -34,16 +36,16 @@ DEVICE void for_each_list(const Wave& wave, const UniqueRows& unique, const Sche
       const u32 row_lanes = __ballot_sync(ALL_LANES, is_row);
       const int slot = first_slot + __popc(row_lanes & earlier_lanes);
       first_slot += __popc(row_lanes);
-      int hot_slot = -1;
+      Found own = {-1, 0, 0};
       if (is_row) {
         const i64 d1 = unique.groups[field(Tile::FIRST_GROUP) + word.group()].d1;
-        hot_slot = Find::slot_of(hot, (d1 * table.p2.value + field(Tile::D2)) * table.p3.value + word.d3());
+        own = Find::find(hot, (d1 * table.p2.value + field(Tile::D2)) * table.p3.value + word.d3());
       }
-      const u32 hot_lanes = __ballot_sync(ALL_LANES, hot_slot >= 0);
+      const u32 hot_lanes = __ballot_sync(ALL_LANES, own.hot_slot >= 0);
       __syncwarp();
-      if (hot_slot >= 0) {
-        const int row = has_homes ? unique.homes[slot] : slot - schedule.slots_of(rounds.begin).begin;
-        list[__popc(hot_lanes & earlier_lanes)] = {hot_slot, row};
+      if (own.hot_slot >= 0) {
+        own.row = has_homes ? unique.homes[slot] : slot - schedule.slots_of(rounds.begin).begin;
+        list[__popc(hot_lanes & earlier_lanes)] = own;
       }
       __syncwarp();
       visit(table_place, hot, list, __popc(hot_lanes));

@@ -11,7 +11,7 @@ constexpr int VECTORS_IN_FLIGHT = 4;
 
 struct FindHot {
   DEVICE static bool takes(const Hot& hot) { return hot.slots && !hot.codes; }
-  DEVICE static int slot_of(const Hot& hot, i64 row) { return HotIndex(hot).find(row); }
+  DEVICE static Found find(const Hot& hot, i64 row) { return {HotIndex(hot).find(row), 0, 0}; }
 };
 
 // For each vector of the listed rows, calls apply(at, row, column, load(at, row, column)), where `at` counts within the

@@ -23,6 +23,7 @@ from torchrec.optim.fused import FusedOptimizer
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL
 from flowtt_torchrec.distributed.state import Replicated, assembled
 from flowtt_torchrec.internals import plain, sharded_tensor
+from flowtt_torchrec.modules.in_backward import keep_hooked_nodes
 from flowtt_torchrec.modules.mismatch import like_advice
 from flowtt_torchrec.modules.optimizer_rule import Choice
 from flowtt_torchrec.modules.table import TTTable, hot_module
@@ -53,6 +54,7 @@ class ShardedTTTable(TTTable):
         )
         self.is_local, self.owner, self.group = is_local, owner, group
         self.has_cores = is_local or shadowed
+        keep_hooked_nodes(source)
         for k, core in enumerate(source.cores):
             values = torch.empty(core.shape if self.has_cores else 0, dtype=torch.float32, device=device)
             self.cores[k] = nn.Parameter(values, core.requires_grad)

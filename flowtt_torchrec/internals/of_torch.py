@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torch.distributed.optim.apply_optimizer_in_backward import param_to_optim_hook_handle_map
+from torch.distributed.optim.apply_optimizer_in_backward import param_to_acc_grad_map, param_to_optim_hook_handle_map
 from torch.optim import Optimizer
 from torch.optim.optimizer import _foreach_supported_types
 
@@ -174,6 +174,14 @@ def optimizer_hooks(parameter: Tensor) -> list[tuple[Any, int]]:
     handles = param_to_optim_hook_handle_map.get(parameter, [])
     hooks = [(handle.hooks_dict_ref(), handle.id) for handle in handles]
     return [(holder, key) for holder, key in hooks if holder is not None and key in holder]
+
+
+def take_hooked_node(parameter: Tensor) -> Any:
+    """The node that carries the hooks which step `parameter` in backward, or None. The caller must keep it alive.
+
+    PyTorch keeps it in a weak dict by parameter, but the node holds the parameter, so neither would ever be freed.
+    """
+    return param_to_acc_grad_map.pop(parameter, None)
 
 
 def takes_step_hooks(optimizer: Optimizer) -> bool:

@@ -22,6 +22,8 @@ from flowtt_torchrec.ops.update import FiniteGuard
 from flowtt_torchrec.ops.watch import watched, weak_listener
 
 _GUARDED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# For each table, the nodes with the hooks that step its parameters. They go when the table does.
+_HOOKED_NODES: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 # Two threads may make a model's first call at once.
 _REVIEWING = threading.RLock()
 
@@ -76,6 +78,8 @@ class InBackwardUpdate:
             for place, parameter in zip(lookup.layout.parameter_tables, parameters, strict=True):
                 name = lookup.layout.names[place]
                 fitted(name, self._modules[name], parameter)
+            for name in lookup.layout.names:
+                keep_hooked_nodes(self._modules[name])
             self._fitted = [list(own) for own in tags]
         bounds = [unsharded_gradient_bound(name, self._modules[name]) for name in lookup.layout.names]
         if any(bound is not None for bound in bounds):
@@ -111,6 +115,14 @@ class InBackwardUpdate:
         if not all(type(each) is nn.Parameter or isinstance(each, HotWeight | StoredParameter) for each in parameters):
             return "a core of a collection with in-backward optimizers has been replaced by another kind of tensor"
         return None
+
+
+def keep_hooked_nodes(table: nn.Module) -> None:
+    """Let a table with in-backward optimizers be freed, which PyTorch's record of their hooks would prevent."""
+    for parameter in table.parameters():
+        node = internals.take_hooked_node(parameter)
+        if node is not None:
+            _HOOKED_NODES.setdefault(table, []).append(node)
 
 
 def _guard(optimizers: Sequence[Sequence[Optimizer]]) -> None:

@@ -11,6 +11,7 @@ from flowtt_torchrec import internals
 from flowtt_torchrec.modules.labels import Labels, averaging_error
 from flowtt_torchrec.modules.mismatch import like_advice
 from flowtt_torchrec.ops import hot, next_index, packed, packed_weight
+from flowtt_torchrec.ops.addends import slots_of
 
 
 class PackedRows(internals.ModuleWithState):
@@ -47,7 +48,7 @@ class PackedRows(internals.ModuleWithState):
 
     @property
     def index(self) -> Tensor:
-        return self.index_beside(self.weight)
+        return self.tensors_beside(self.weight)[0]
 
     @property
     def rows(self) -> packed.Rows:
@@ -59,7 +60,15 @@ class PackedRows(internals.ModuleWithState):
         return self.rows.index
 
     def index_beside(self, weight: Tensor) -> Tensor:
-        return self.tensors_beside(weight)[0]
+        """For a lookup, which reads the codes and so must not be given other values in the place of `weight`."""
+        index, codes = self.tensors_beside(weight)
+        slots = slots_of(weight)
+        if (slots is None or slots.codes is not codes) and not internals.is_under_fsdp(self):
+            raise RuntimeError(
+                f"the weight of 8-bit hot rows has been replaced by a {type(weight).__name__}, as functional_call "
+                "does, but a lookup reads only their codes. Copy the values into hot.weight, or use hot_bits=32."
+            )
+        return index
 
     def tensors_beside(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """The index and the codes. They follow the weight to its device, and are empty when it leaves meta."""
@@ -155,6 +164,6 @@ class PackedRows(internals.ModuleWithState):
 def _check(key: str, shape: torch.Size, dtype: torch.dtype, table_rows: int, saved: Tensor) -> None:
     if saved.shape != shape or saved.dtype != dtype:
         raise ValueError(f"{key} is damaged, or does not belong to these 8-bit hot rows. {like_advice()}")
-    has_slots = dtype == torch.int64 and len(saved) > packed.HEADER_WORDS
+    has_slots = dtype == torch.int64 and len(saved) > packed.COUNTER_WORDS
     if has_slots and not saved.is_meta and not packed.Index.of(saved.contiguous()).is_sound(table_rows):
         raise ValueError(f"{key} is damaged, or is an average of several indexes, which names other rows")

@@ -15,8 +15,8 @@ class PackedAddends(nn.Module):
         self.buckets, self.ways = rows.index.tags.shape
         self.padding = dim - rows.codes.shape[1]
         self.codes = nn.Buffer(rows.codes.clone())
-        self.tags = nn.Buffer(rows.index.tags.clone())
-        self.scales = nn.Buffer(rows.index.scales.clone())
+        self.tags = nn.Buffer(rows.index.tags.clone(memory_format=torch.contiguous_format))
+        self.scales = nn.Buffer(rows.index.scales.flatten().clone())
         self.units = nn.Buffer(packed.units_of(torch.arange(packed.MAX_SCALE + 1, device=device)))
 
     def forward(self, rows: Tensor) -> Tensor:

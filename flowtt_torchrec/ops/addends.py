@@ -236,7 +236,7 @@ def _stack(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _later(first: Slots, second: Slots) -> Slots:
     """The index that has counted more ids, or else the second. It is chosen without waiting for the device."""
     other = second.index.to(first.index.device)
-    is_first = hot.clock_of(first.index) > hot.clock_of(other)
+    is_first = hot.clock_of(first.index, first.count) > hot.clock_of(other, first.count)
     return Slots(torch.where(is_first, first.index, other), first.count, is_blended=True)
 
 

@@ -189,8 +189,10 @@ def is_packed(stored_index: Tensor, slots: int) -> bool:
     return slots % packed.WAYS == 0 and len(stored_index) == packed.index_words(slots)
 
 
-def clock_of(stored_index: Tensor) -> Tensor:
-    return stored_index.data[0]
+def clock_of(stored_index: Tensor, slots: int) -> Tensor:
+    if is_packed(stored_index, slots):
+        return packed.Index.of(stored_index).clock
+    return Index.of(stored_index, slots).clock
 
 
 def keys_of(stored_index: Tensor, slots: int) -> Tensor:
@@ -203,7 +205,7 @@ def keys_of(stored_index: Tensor, slots: int) -> Tensor:
 def stale_slots(weight: Tensor, stored_index: Tensor) -> Tensor:
     """Whether each slot has been given to another row since `restart_state`."""
     if is_packed(stored_index, len(weight)):
-        return packed.Index.of(stored_index).scales == 0
+        return packed.Index.of(stored_index).scales.flatten() == 0
     return (Index.of(stored_index, len(weight)).flags & STALE).bool()
 
 

@@ -73,7 +73,7 @@ class _Read(torch.autograd.Function):
         if following is ctx.index:
             return grad, None
         is_new = packed.Index.of(following).tags != packed.Index.of(ctx.index).tags
-        return grad.masked_fill(is_new.view(-1, 1), 0), None
+        return grad.masked_fill(is_new.reshape(-1, 1), 0), None
 
 
 def is_in_use(index: Tensor) -> bool:
@@ -112,12 +112,13 @@ def adopt(index: Tensor, skips: Tensor | None = None) -> Tensor | None:
     holds = present.clock == state.clock
     if skips is not None:
         holds &= ~skips
-    is_new = ((present.tags != following.tags) & holds).flatten()
+    is_new = (present.tags != following.tags) & holds
     present.scales.masked_fill_(is_new, 0)
     for own, new in (
         (present.clock, following.clock),
         (present.tags, following.tags),
-        (present.counts, following.counts),
+        (present.low_counts, following.low_counts),
+        (present.high_counts, following.high_counts),
     ):
         torch.where(holds, new, own, out=own)
-    return is_new
+    return is_new.flatten()

@@ -9,7 +9,7 @@ and after a checkpoint. csrc/hot/packed.cuh does the same on a GPU.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +20,8 @@ WAYS = 16
 # Tags and counts are int16 values that are not negative.
 MAX_TAG = MAX_COUNT = 2**15 - 1
 MAX_SLOTS = 2**30
-# The clock, the roundings, and two words that align the tags of a bucket to 32 bytes.
-HEADER_WORDS = 4
+# An index ends with the clock, the roundings, and two spare words.
+COUNTER_WORDS = 4
 # The tag, the count and the scale.
 INDEX_BYTES = 5
 # Codes come in fours, which share one hash for their noise.
@@ -44,7 +44,7 @@ def half_width(dim: int) -> int:
 
 def index_words(slots: int) -> int:
     """The length of the int64 tensor that holds an `Index`."""
-    return HEADER_WORDS + slots * INDEX_BYTES // 8
+    return COUNTER_WORDS + slots * INDEX_BYTES // 8
 
 
 def packed_bytes(slots: int, width: int) -> int:
@@ -59,7 +59,7 @@ def slot_range(rows: int) -> range:
 def slots_within(size: float, rows: int, width: int) -> int:
     """The most slots of a table of `rows` that take at most `size` bytes, or 0 if too few fit."""
     allowed = slot_range(rows)
-    fitting = int(size - 8 * HEADER_WORDS) // (width + INDEX_BYTES) // WAYS * WAYS
+    fitting = int(size - 8 * COUNTER_WORDS) // (width + INDEX_BYTES) // WAYS * WAYS
     if not allowed or fitting < allowed[0]:
         return 0
     return min(fitting, allowed[-1])
@@ -72,31 +72,64 @@ def bucket_offsets(tags: Tensor, buckets: int) -> Tensor:
     return mixed * buckets >> 32
 
 
+def at(slots: Tensor) -> tuple[Tensor, Tensor]:
+    """What indexes `slots` in the parts of an `Index`."""
+    return slots // WAYS, slots % WAYS
+
+
+def _of_slots(part: Tensor, slots: Tensor | slice) -> Tensor:
+    """A slice must have whole buckets."""
+    if isinstance(slots, Tensor):
+        return part[at(slots)]
+    first, end, _ = slots.indices(part.numel())
+    return part[first // WAYS : end // WAYS].flatten()
+
+
 class Index(NamedTuple):
-    """The parts of an index, in the order in which they are stored. All zeros is an empty one.
+    """The parts of an index. All zeros is an empty one.
+
+    It starts with 64 bytes for each bucket, which a GPU reads from its memory in one access: the tags, the scales and
+    the low bytes of the counts. The high bytes of all counts follow, and then the two counters.
 
     Attributes:
+        tags: int16 `[buckets, WAYS]`; 0 for an empty slot.
+        scales: uint8, of the same shape.
+        low_counts, high_counts: likewise, the two bytes of each slot's recent lookups.
         clock: int64, the ids counted so far.
         roundings: int64, how often the rows have been stepped or written.
-        tags: int16 `[buckets, WAYS]`; 0 for an empty slot.
-        counts: int16 `[buckets, WAYS]`, each slot's recent lookups.
-        scales: uint8, for each slot.
     """
 
+    tags: Tensor
+    scales: Tensor
+    low_counts: Tensor
+    high_counts: Tensor
     clock: Tensor
     roundings: Tensor
-    tags: Tensor
-    counts: Tensor
-    scales: Tensor
 
     @classmethod
     def of(cls, index: Tensor) -> "Index":
         """Views of `index`, through which it changes without autograd's notice."""
         index = index.data
-        slots = (len(index) - HEADER_WORDS) * 8 // INDEX_BYTES
-        halves = index[HEADER_WORDS:].view(torch.int16)
-        tags, counts = halves[: 2 * slots].view(2, slots // WAYS, WAYS)
-        return cls(index[0], index[1], tags, counts, halves[2 * slots :].view(torch.uint8))
+        buckets = (len(index) - COUNTER_WORDS) * 8 // (INDEX_BYTES * WAYS)
+        records, high_counts, _ = index.view(torch.uint8).split([4 * WAYS * buckets, WAYS * buckets, 8 * COUNTER_WORDS])
+        tags = records.view(torch.int16).view(buckets, 2 * WAYS)[:, :WAYS]
+        _, _, scales, low_counts = records.view(buckets, 4, WAYS).unbind(1)
+        counters = index[-COUNTER_WORDS:]
+        return cls(tags, scales, low_counts, high_counts.view(buckets, WAYS), counters[0], counters[1])
+
+    def counts_at(self, where: Any) -> Tensor:
+        """`where` has buckets, or comes from `at`."""
+        return self.high_counts[where].long() << 8 | self.low_counts[where]
+
+    def set_counts(self, where: Any, counts: Tensor) -> None:
+        self.low_counts[where] = (counts & 0xFF).byte()
+        self.high_counts[where] = (counts >> 8).byte()
+
+    def scales_of(self, slots: Tensor | slice) -> Tensor:
+        return _of_slots(self.scales, slots)
+
+    def is_held(self, slots: Tensor | slice) -> Tensor:
+        return _of_slots(self.tags, slots) > 0
 
     def place_of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The bucket and the tag of each of `rows`."""
@@ -130,7 +163,7 @@ class Index(NamedTuple):
 
     def is_sound(self, rows: int) -> bool:
         """Whether it names only rows of a table of `rows`, and each at most once."""
-        if self.clock < 0 or self.counts.min() < 0 or self.tags.min() < 0:
+        if self.clock < 0 or self.high_counts.max() > MAX_COUNT >> 8 or self.tags.min() < 0:
             return False
         last_bucket, last_tag = self.place_of(self.clock.new_tensor([rows - 1]))
         if self.tags.max() > last_tag:
@@ -164,11 +197,11 @@ class Rows(NamedTuple):
 
     def values(self, slots: Tensor | slice = slice(None)) -> Tensor:
         """The fp32 values of `slots`."""
-        return self.codes[slots].float().mul_(units_of(self.index.scales[slots]))
+        return self.codes[slots].float().mul_(units_of(self.index.scales_of(slots)))
 
     def pieces(self) -> Iterator[slice]:
-        """All slots, a few at a time."""
-        size = max(PIECE_VALUES // self.codes.shape[1], 1)
+        """All slots, a few buckets at a time."""
+        size = self._piece_size
         for first in range(0, len(self.codes), size):
             yield slice(first, min(first + size, len(self.codes)))
 
@@ -186,9 +219,9 @@ class Rows(NamedTuple):
         for piece in self.pieces():
             own = values[piece].to(self.codes.device, torch.float32)
             # Values that have the present unit need no rounding, so a copy of packed rows is exact.
-            units = units_of(self.index.scales[piece])
+            units = units_of(self.index.scales_of(piece))
             codes = (own / units).nan_to_num_(0).round_().clamp_(-MAX_CODE, MAX_CODE)
-            is_held = self.index.tags.view(-1)[piece] > 0
+            is_held = self.index.is_held(piece)
             is_exact = (codes * units == own).all(1) & is_held
             self.codes[piece] = torch.where(is_exact[:, None], codes.char(), self.codes[piece])
             chosen = is_held & ~is_exact & own.isfinite().all(1)
@@ -211,13 +244,14 @@ class Rows(NamedTuple):
         fits = ways < WAYS
         kept = by_bucket[fits]
         slots = (ascending * WAYS + ways)[fits]
-        self.index.tags.view(-1)[slots] = tags[kept].short()
-        self.index.counts.view(-1)[slots] = count
-        width = self.codes.shape[1]
-        values = torch.nn.functional.pad(addends[kept].float(), (0, width - addends.shape[1]))
-        self._store(slots, values, 0.5, values.isfinite().all(1))
+        self.index.tags[at(slots)] = tags[kept].short()
+        self.index.set_counts(at(slots), torch.full_like(slots, count))
+        padding = self.codes.shape[1] - addends.shape[1]
         stored = torch.zeros_like(addends)
-        stored[kept] = torch.nn.functional.pad(self.values(slots), (0, addends.shape[1] - width)).to(addends.dtype)
+        for own, places in zip(slots.split(self._piece_size), kept.split(self._piece_size), strict=True):
+            values = torch.nn.functional.pad(addends[places].float(), (0, padding))
+            self._store(own, values, 0.5, values.isfinite().all(1))
+            stored[places] = torch.nn.functional.pad(self.values(own), (0, -padding)).to(addends.dtype)
         return stored
 
     def drop(self, rows: Tensor) -> None:
@@ -226,8 +260,12 @@ class Rows(NamedTuple):
         # A row that is not hot names its bucket's first slot, which may be one to drop.
         ascending, order = (2 * slots + ~found).sort()
         drops = found[order][torch.searchsorted(ascending, 2 * slots)]
-        for part in self.index.tags.view(-1), self.index.counts.view(-1), self.index.scales:
-            part[slots] = part[slots].masked_fill_(drops, 0)
+        for part in self.index.tags, self.index.scales, self.index.low_counts, self.index.high_counts:
+            part[at(slots)] = part[at(slots)].masked_fill_(drops, 0)
+
+    @property
+    def _piece_size(self) -> int:
+        return max(PIECE_VALUES // (self.codes.shape[1] * WAYS), 1) * WAYS
 
     def _store(self, slots: Tensor, values: Tensor, noise: Tensor | float, chosen: Tensor) -> None:
         # The least scale under which the largest value has a code.
@@ -235,4 +273,5 @@ class Rows(NamedTuple):
         scales = ((bits - UNIT_BITS + 2**SCALE_SHIFT - 1) >> SCALE_SHIFT).clamp_(1, MAX_SCALE).byte()
         codes = (values * units_of(scales).reciprocal_()).add_(noise).floor_().clamp_(-MAX_CODE, MAX_CODE)
         self.codes[slots] = torch.where(chosen[:, None], codes.char(), self.codes[slots])
-        self.index.scales[slots] = torch.where(chosen, scales, self.index.scales[slots])
+        where = at(slots)
+        self.index.scales[where] = torch.where(chosen, scales, self.index.scales[where])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flowtt_torchrec.ops.batch import hashed_ids
-from flowtt_torchrec.ops.packed import MAX_COUNT, MAX_TAG, WAYS, Index
+from flowtt_torchrec.ops.packed import MAX_COUNT, MAX_TAG, WAYS, Index, at
 
 # Of a table with more ids than this in a batch, only a window of the buckets takes part, which has about as many.
 SAMPLE = 16_384
@@ -37,7 +37,7 @@ def upkeep(index: Index, rows: Tensor, lookups: int) -> None:
     window = window_size(total, lookups)
     later = clock + min(lookups, SAMPLE, HALF_LIFE * window)
     aging = torch.arange(clock // HALF_LIFE, later // HALF_LIFE, device=rows.device) % total
-    index.counts[aging] >>= 1
+    index.set_counts(aging, index.counts_at(aging) >> 1)
 
     if window < total:
         first = int(hashed_ids(index.clock, total))
@@ -46,9 +46,8 @@ def upkeep(index: Index, rows: Tensor, lookups: int) -> None:
     votes.clamp_(max=MAX_COUNT)
     buckets, tags = index.place_of(rows)
     found, slots = index.ways_with(buckets, tags)
-    counts = index.counts.view(-1)
-    hits = slots[found]
-    counts[hits] = (counts[hits] + votes[found]).clamp_(max=MAX_COUNT).short()
+    hits = at(slots[found])
+    index.set_counts(hits, (index.counts_at(hits) + votes[found]).clamp_(max=MAX_COUNT))
 
     missed = ~found
     hashes = hashed_ids(rows[missed] + hashed_ids(index.clock, 2**62), 2**62)
@@ -71,11 +70,11 @@ def _admit(index: Index, buckets: Tensor, nominations: Tensor) -> None:
     votes = winners >> DRAW_BITS & MAX_COUNT
     tags = winners >> DRAW_BITS + FIELD_BITS & MAX_TAG
     held = index.tags[buckets]
-    least, ways = torch.where(held > 0, index.counts[buckets].long() + 1, 0).min(1)
+    least, ways = torch.where(held > 0, index.counts_at(buckets) + 1, 0).min(1)
     admitted = (2 * draws + 1) * least**2 < 2 ** (DRAW_BITS + 1) * votes**2
     # Another process that shares the index may have admitted the winner meanwhile.
     admitted &= (held != tags[:, None]).all(1)
-    slots = (buckets * WAYS + ways)[admitted]
-    index.tags.view(-1)[slots] = tags[admitted].short()
-    index.counts.view(-1)[slots] = votes[admitted].short()
-    index.scales[slots] = 0
+    taken = buckets[admitted], ways[admitted]
+    index.tags[taken] = tags[admitted].short()
+    index.scales[taken] = 0
+    index.set_counts(taken, votes[admitted])

@@ -85,7 +85,7 @@ def weight_of(
 
 def attach(weight: Tensor, index: Tensor, codes: Tensor) -> None:
     """Make `weight` stand for these rows. An ordinary parameter first gives them its values, and loses its memory."""
-    if type(weight) in (nn.Parameter, Addends) and weight.shape == codes.shape:
+    if type(weight) is nn.Parameter and weight.shape == codes.shape:
         values = internals.plain(weight)
         if not is_stand_in(values) and not values.is_meta:
             packed.Rows.of(codes, index).write(values)

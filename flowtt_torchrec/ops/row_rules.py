@@ -105,7 +105,7 @@ class RowRule(optim.Optimizer):
             state = self.state[parameter]
             kept = state[self.state_name]
             before = kept[slots]
-            earlier = before.masked_fill(rows.index.scales[slots] == 0, setting.start)
+            earlier = before.masked_fill(rows.index.scales_of(slots) == 0, setting.start)
             later, divisors = self._adapt(earlier, direction.square().mean(1), state["step"], setting)
             direction /= divisors[:, None]
             chosen &= later.isfinite()
@@ -140,7 +140,7 @@ class RowRule(optim.Optimizer):
         rows = packed.Rows.of(slots.codes, slots.index)
         self.create_state(parameter, options)
         for piece in rows.pieces():
-            gradient = parameter.grad[piece] * (rows.index.tags.view(-1)[piece, None] > 0)
+            gradient = parameter.grad[piece] * rows.index.is_held(piece)[:, None]
             own = torch.arange(piece.start, piece.stop, device=gradient.device)
             if gradient.is_cpu:
                 used = gradient.any(1)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from flowtt_torchrec import (
     load_checkpoint,
     portable,
     save_checkpoint,
+    timing,
 )
 from flowtt_torchrec.modules.config import table_bytes
 from tests.modules.helpers import tt
@@ -315,6 +317,30 @@ def test_writes_reach_the_rows_or_are_refused():
         weight.data[0].fill_(1)
 
 
+def test_other_values_in_the_weights_place_are_refused():
+    model, batch = copy.deepcopy(trained()), features(torch.arange(ROWS))
+    wanted = whole(model)
+    detached = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    assert torch.equal(torch.func.functional_call(model, detached, (batch,)).values(), wanted)
+    with pytest.raises(RuntimeError, match="a lookup reads only their codes"):
+        torch.func.functional_call(model, detached | {WEIGHT: 2 * detached[WEIGHT]}, (batch,))
+    assert torch.equal(whole(model), wanted)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_trained_model_frees_its_rows_and_their_state(device, in_backward):
+    model = fused(collection(device), torch.optim.Adagrad) if in_backward else collection(device)
+    optimizer = None if in_backward else torch.optim.Adagrad(model.parameters())
+    train(model, optimizer, range(2))
+    weight = hot_of(model).weight
+    state = (optimizer or weight._in_backward_optimizers[0]).state[weight]["sum"]
+    tensors = [*hot_of(model).stored_tensors().values(), state, model.embedding_bags["t"].cores[1]]
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+    del model, optimizer, weight, state, tensors
+    timing.release_memory()
+    assert [storage() is None for storage in storages] == [True] * 4
+
+
 def test_a_state_that_does_not_fit_is_refused():
     state = copy.deepcopy(trained().state_dict())
     for more in {"hot_bits": 32}, {"hot_width": 16}, {"hot_rows": 16}:
@@ -322,7 +348,7 @@ def test_a_state_that_does_not_fit_is_refused():
             collection(**more).load_state_dict(state)
     with pytest.raises(ValueError, match=r"hot\.weight .* cannot be averaged"):
         collection().load_state_dict(state | {WEIGHT: state[WEIGHT].float()})
-    state[INDEX][4] = 1000
+    state[INDEX][0] = 1000
     with pytest.raises(ValueError, match=r"hot\.index is damaged"):
         collection().load_state_dict(state)
 
@@ -376,6 +402,16 @@ def test_graphs_have_the_hot_rows(how, make):
         torch.jit.save(torch.jit.script(net) if how == "script" else torch.jit.trace(net, inputs), file)
         graph = torch.jit.load(io.BytesIO(file.getvalue()))
     assert_close(graph(*inputs), wanted)
+
+
+def test_aot_inductor_has_them_in_8_bits(tmp_path):
+    slots = 2**18
+    model = train(fused(collection(rows=slots, hot_rows=slots)), steps=range(2))
+    net, inputs = Net(model).eval(), (torch.arange(24), torch.ones(24).long())
+    program = torch.export.export(net, inputs)
+    package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    assert_close(torch._inductor.aoti_load_package(package)(*inputs), net(*inputs))
+    assert (tmp_path / "model.pt2").stat().st_size < 32 * slots
 
 
 def test_a_compiled_model_and_optimizer_train_alike():

@@ -244,7 +244,7 @@ def test_the_hot_rows_become_the_most_frequent_of_late(size, steps):
             rows = torch.cat([torch.randint(first, first + 100, (size,)), torch.randint(10**4, 500_000, (3 * size,))])
             index.scales.fill_(1)
             packed_upkeep.upkeep(index, rows, len(rows))
-            ages = (ages + 1) * index.scales
+            ages = (ages + 1) * index.scales.flatten()
         places, slots = index.find(torch.arange(first, first + 100))
         assert len(places) >= 95
         # Three times as many rare ids as frequent ones have not pushed them out again.

@@ -26,8 +26,8 @@ from flowtt_torchrec.ops.row_rules import RowRule, Setting
 from flowtt_torchrec.ops.table import Table, Tables
 
 THREADS = 256
-# A kernel that goes over a batch's ids gives a thread about this many, on at most the second number of blocks.
-IDS_PER_THREAD, MAX_ID_BLOCKS = 4, 4096
+# A kernel that goes over a batch's ids has at most this many blocks, which fill a GPU a few times.
+MAX_ID_BLOCKS = 2048
 # As in csrc/hot/entries.cu: the entries of one row are summed in runs of FAN, those sums in runs of FAN, and so on.
 FAN, LEVELS = 32, 3
 # The bytes of a cell of csrc/hot/upkeep.cu.
@@ -168,7 +168,7 @@ class _PackedUpkeep:
 
 def _id_blocks(wave: Wave, lookups: int) -> int:
     """The same number for each feature, since the host does not know how the ids are shared among them."""
-    wanted = ceil_div(lookups, THREADS * IDS_PER_THREAD)
+    wanted = ceil_div(lookups, THREADS)
     return wave.num_features * max(min(wanted, MAX_ID_BLOCKS // wave.num_features), 1)
 
 
@@ -237,7 +237,7 @@ class CudaHotRows:
 
     def _list(self, tables: Tables, batch: Batch, entries: EntriesRecord, grad: structs.Output) -> None:
         wave = self._wave.describe(batch, self._locate(tables))
-        blocks = _id_blocks(self._wave, max(len(batch.ids), batch.size * self._width // IDS_PER_THREAD))
+        blocks = _id_blocks(self._wave, max(len(batch.ids), batch.size * self._width // packed.VECTOR))
         with self._gpu.current_stream() as stream:
             arguments = wave.record, structs.describe_batch(batch), grad, entries
             self._gpu.launch(self._kernels["list_entries"], blocks, stream, *arguments)
