@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torchrec import KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
@@ -17,6 +17,10 @@ from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionColl
 from flowtt_torchrec import (
     TrainPipelineGraphed,
     TTEmbeddingBagCollection,
+    TTEmbeddingCollection,
+    TTEmbeddingCollectionSharder,
+    TTEmbeddingConfig,
+    compress,
     get_default_sharders,
     load_checkpoint,
     make_planner,
@@ -30,7 +34,6 @@ from tests.distributed.test_2d_parallel import shard_2d
 from tests.reference import assert_close
 
 ADAM = (torch.optim.Adam, {"lr": 0.01, "eps": 1e-3})
-HOT = "bags.embedding_bags.item.hot."
 STEPS = 16
 
 
@@ -74,7 +77,7 @@ def assert_same_state(model, reference):
                 assert_close(part, whole, 1e-3)
             else:
                 assert (part.cpu().view(torch.int8) != whole.view(torch.int8)).float().mean() < 0.1, key
-    assert reference.state_dict()[HOT + "weight"].any()
+    assert all(value.any() for key, value in reference.state_dict().items() if key.endswith("hot.weight"))
 
 
 def train_and_resume(device, folder, choice, first, second):
@@ -104,6 +107,34 @@ def train_and_resume(device, folder, choice, first, second):
 )
 def test_a_run_resumed_under_another_plan_equals_an_unsharded_one(ranks, tmp_path, choice, first, second):
     ranks(2).run(train_and_resume, tmp_path, choice, first, second)
+
+
+class Sequences(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        fields = {"tt_ranks": 8, "hot_rows": 16, "hot_bits": 8, "hot_width": 12, "tt_order": torch.randperm(101)}
+        self.tables = [TTEmbeddingConfig(101, 16, "item", feature_names=["item"], **fields)]
+        self.rows = TTEmbeddingCollection(self.tables)
+        models.apply_in_backward(ADAGRAD[0], self.parameters(), dict(ADAGRAD[1]))
+        self.weighted = False
+
+    def forward(self, batch):
+        return ((self.rows(batch.sparse)["item"].values() - 1).square().sum() * batch.share,)
+
+
+def train_sequences(device, kind):
+    model, reference = Sequences(), Sequences()
+    sharded = models.shard(model, device, kind, TTEmbeddingCollectionSharder())
+    for step in range(8):
+        sharded.module(models.local_batches(model, [step])[0].to(device))[0].backward()
+        reference(models.make_batch(model, step, [24]))[0].backward()
+    assert_same_state(sharded, reference)
+
+
+@pytest.mark.parametrize("kind", ["row_wise", "column_wise", "data_parallel"])
+def test_sequences_with_an_order_equal_an_unsharded_run(ranks, kind):
+    ranks(2).run(train_sequences, kind)
 
 
 def train_in_graphs(device, choice):
@@ -223,6 +254,18 @@ def test_torchrecs_planner_splits_hot_rows_only_when_told_to(device, ranks, bits
     assert plan(item=ParameterConstraints(["row_wise"]))["item"].sharding_type == "row_wise"
 
 
+@pytest.mark.parametrize(("device", "ranks"), [("cpu", 2), ("cuda", 8)])
+@pytest.mark.parametrize("kind", [EmbeddingBagCollection, EmbeddingCollection])
+@pytest.mark.parametrize("options", [{}, {"hot_share": 0.5}])
+def test_torchrecs_planner_keeps_the_tables_of_compress_whole(device, ranks, kind, options):
+    config = EmbeddingBagConfig if kind is EmbeddingBagCollection else EmbeddingConfig
+    tables = kind(tables=[config(10**7, 16, "t", feature_names=["f"])], device=torch.device("meta"))
+    model = compress(torch.nn.ModuleDict({"e": tables}), ratio=100, **options)
+    plan = EmbeddingShardingPlanner(Topology(ranks, device), stats=[]).plan(model, get_default_sharders({"lr": 1}))
+    assert any(key.endswith("hot.index") for key in model.state_dict())
+    assert plan.plan["e"]["t"].sharding_type in ("table_wise", "data_parallel")
+
+
 def test_the_planner_prices_their_bytes_and_their_exchange():
     def shard(kind, hot_rows):
         constraints = {"item": ParameterConstraints([kind], pooling_factors=[50])}
@@ -233,6 +276,7 @@ def test_the_planner_prices_their_bytes_and_their_exchange():
     owned, without = shard("table_wise", 10**6), shard("table_wise", 0)
     assert owned.storage.hbm - without.storage.hbm == pytest.approx(10**6 * (8 + 5 + 4), rel=1e-3)
     assert owned.perf.bwd_comms == without.perf.bwd_comms
+    assert owned.perf.fwd_compute > without.perf.fwd_compute
     small, large, without = (shard("data_parallel", hot_rows) for hot_rows in (10**5, 10**6, 0))
     assert large.perf.total == small.perf.total
     assert large.perf.bwd_comms > without.perf.bwd_comms

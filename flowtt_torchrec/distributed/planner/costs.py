@@ -19,6 +19,8 @@ from flowtt_torchrec.ops.row_rules import RowRule
 from flowtt_torchrec.tt.shape import TTShape
 
 FLOAT_BYTES, ID_BYTES = 4, 8
+# What one access to a random place moves.
+ACCESS_BYTES = 64
 # What replicas of hot rows exchange for each id: a key, or for 8-bit rows a whole entry.
 KEY_BYTES, ENTRY_BYTES = 8, 16
 # Each rank sorts those. That holds about four copies of them, and moves them about twenty times.
@@ -72,6 +74,18 @@ class TableCost:
             reduced - size - hot.gradient_bytes,
         )
 
+    def packed_ms(self, unique_rows: float, topology: Topology) -> tuple[float, float]:
+        """What reading and what stepping its 8-bit hot rows take, if every row of a batch is hot."""
+        if not self.hot_width:
+            return 0, 0
+        codes = max(self.hot_width, ACCESS_BYTES)
+        floats = FLOAT_BYTES * self.hot_width
+        # Both find the row. One adds it to the row buffer; the other reads that, and changes the row and its state.
+        reading = ACCESS_BYTES + codes + 2 * floats
+        stepping = ACCESS_BYTES + floats + 2 * (codes + ACCESS_BYTES)
+        ms_per_byte = unique_rows / _memory_bandwidth(topology)
+        return reading * ms_per_byte, stepping * ms_per_byte
+
     def exchange(self, lookups: float, gradient_rows: float, topology: Topology) -> "Exchange":
         """What a replica of its hot rows spends on the `lookups` of all ranks, which have these rows of gradient."""
         if not self.hot_rows:
@@ -79,10 +93,11 @@ class TableCost:
         sorted_bytes = lookups * (ENTRY_BYTES if self.hot_width else KEY_BYTES)
         gradient_bytes = gradient_rows * self.hot_width * FLOAT_BYTES
         traffic = SORT_TRAFFIC * sorted_bytes + lookups * self.hot_width * FLOAT_BYTES + self.replica_gradient_bytes
-        bandwidth = topology.ddr_mem_bw if topology.compute_device == "cpu" else topology.hbm_mem_bw
         held = round(SORT_COPIES * sorted_bytes + gradient_bytes) + self.replica_gradient_bytes
         # An all-gather is half of an all-reduce.
-        return Exchange(held, traffic / bandwidth, _all_reduce_ms(sorted_bytes + gradient_bytes, topology) / 2)
+        return Exchange(
+            held, traffic / _memory_bandwidth(topology), _all_reduce_ms(sorted_bytes + gradient_bytes, topology) / 2
+        )
 
 
 class Exchange(NamedTuple):
@@ -165,7 +180,9 @@ class Costs:
             )
             terms = lookup_terms(work)
             forward, train = self.model.forward_ms(terms), self.model.train_ms(terms) + table.update_ms
-            train += exchange.compute_ms
+            reading, stepping = table.packed_ms(work.unique_rows, self.topology)
+            forward += reading
+            train += reading + stepping + exchange.compute_ms
             size = table.core_bytes + round(work.lookups * ID_BYTES + work.bags * work.width * FLOAT_BYTES)
             size += exchange.bytes
             for shard in option.shards:
@@ -221,6 +238,11 @@ def _state_copies(choice: Choice | None) -> int:
     if issubclass(choice.kind, torch.optim.Adagrad):
         return 1
     return 2 + bool(choice.arguments.get("amsgrad"))
+
+
+def _memory_bandwidth(topology: Topology) -> float:
+    """In bytes for each millisecond."""
+    return float(topology.ddr_mem_bw if topology.compute_device == "cpu" else topology.hbm_mem_bw)
 
 
 def _all_reduce_ms(size: float, topology: Topology) -> float:
