@@ -183,8 +183,8 @@ def test_cores_alone_load_strictly():
 def test_later_format_versions_are_refused(tmp_path, monkeypatch):
     model = Model([tt("item", 99)])
     state = model.state_dict()
-    state["bags.embedding_bags.item.definition"][0] = 3
-    with pytest.raises(ValueError, match="'item' was saved in format version 3"):
+    state["bags.embedding_bags.item.definition"][0] = 99
+    with pytest.raises(ValueError, match="'item' was saved in format version 99"):
         model.load_state_dict(state)
     with monkeypatch.context() as patch:
         patch.setattr(save_load, "FORMAT_VERSION", 2)
