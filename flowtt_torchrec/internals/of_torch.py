@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.optim.apply_optimizer_in_backward import param_to_acc_grad_map, param_to_optim_hook_handle_map
@@ -120,6 +121,15 @@ def with_version_of(clock: Tensor, tensor: Tensor) -> Tensor:
 
 def is_view_of(tensor: Tensor, base: Tensor) -> bool:
     return tensor._base is base
+
+
+@torch.compiler.allow_in_graph
+def read_only_in_graph(tensor: Tensor) -> Tensor:
+    """A copy of `tensor`. Compiling a graph fails if it writes to the copy, or to a view of it."""
+    copy = tensor.clone()
+    if isinstance(copy, FunctionalTensor):
+        torch._freeze_functional_tensor(copy.elem)  # type: ignore[attr-defined]
+    return copy
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:

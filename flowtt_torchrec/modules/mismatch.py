@@ -33,7 +33,7 @@ class _KeyWithAdvice(str):
     def _explanation(self) -> str:
         if self.endswith("weight"):
             return "the table was saved as TT cores, but is dense in the model"
-        return "the table was saved dense, but is TT cores in the model"
+        return "the table was saved dense, but is TT cores in the model; load_dense(model, state_dict) fits them"
 
 
 def explain_dense_or_tt(_module: nn.Module, keys: Any) -> None:

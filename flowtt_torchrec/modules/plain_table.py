@@ -322,7 +322,9 @@ class PlainTable(TTTable, LookupHost):
             return rows if isinstance(core, torch.fx.Proxy) else Weight.of(rows, self)
         if self.needs_graph(core):
             with torch.autocast(core.device.type, enabled=False):
-                return self.all_rows()
+                rows = self.all_rows()
+            # A graph could not pass a write on.
+            return internals.read_only_in_graph(rows) if torch.compiler.is_dynamo_compiling() else rows
         whole.check_whole(self.name, self.shape, core.device)
         self.find_store()
         # A tensor that is made in inference mode does not count the writes to it.

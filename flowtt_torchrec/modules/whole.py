@@ -15,14 +15,19 @@ from flowtt_torchrec.tt.shape import TTShape
 
 # `best_rows` passes over a block's scores once, for the highest of each run of this many.
 _RUN = 64
+# Forming a smaller weight takes a GPU less time than asking it for its free memory does.
+_SURE_BYTES = 2**26
 
 
 def check_whole(name: str, shape: TTShape, device: torch.device) -> None:
     """Raise if `multiply_out` would not fit: it holds each product of cores, and a copy of it in the rows' order."""
     ranks = (*shape.ranks, 1)
     floats = sum(_prefixes(shape, k) * math.prod(shape.q[: k + 1]) * ranks[k] for k in range(1, len(ranks)))
+    size = 2 * 4 * floats
+    if size < _SURE_BYTES:
+        return
     try:
-        require_memory(f"table {name!r}: its weight, with the products that form it,", 2 * 4 * floats, device)
+        require_memory(f"table {name!r}: its weight, with the products that form it,", size, device)
     except ValueError as error:
         raise ValueError(
             f"{error}. top_k and iter_rows go over all rows in bounded memory, and reset_parameters(std=...) draws them"

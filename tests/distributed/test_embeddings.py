@@ -16,9 +16,9 @@ from tests.modules.test_bare import BATCH, Net
 from tests.reference import assert_close
 
 
-def build(device, order_seed=0, **size):
+def build(device, **size):
     torch.manual_seed(0)
-    order = torch.randperm(2048, generator=torch.Generator().manual_seed(order_seed))
+    order = torch.randperm(2048)
     return compress(Net(device), min_rows=100, orders={"embeddings.item": order}, **size or {"tt_ranks": 4})
 
 
@@ -62,8 +62,27 @@ def test_two_ranks_train_as_one(ranks, how):
     ranks(2).run(train_on_two_ranks, how)
 
 
+def train_hot_rows(device, how):
+    reference = build(device, ratio=4)
+    net = wrapped(copy.deepcopy(reference), how, device)
+    before = train(reference, None, [])
+    expected = train(reference, torch.optim.SGD(reference.parameters(), 0.1), range(4))
+    found = train(net, torch.optim.SGD(net.parameters(), 0.1), range(4), own_part())
+    assert_close(found - before, expected - before, 0.02)
+    table = getattr(net, "module", net).embeddings["item"]
+    assert table.hot.held()[1].any()
+    assert_close(torch.cat([rows for _, rows in table.iter_rows()]), table.weight)
+    return found.tolist()
+
+
+@pytest.mark.parametrize("how", WRAPPERS)
+def test_the_hot_rows_of_a_size_train_alike_on_every_rank(gloo_ranks, how):
+    first, second = gloo_ranks(2).run(train_hot_rows, how)
+    assert first == second
+
+
 def resume(device, how, folder):
-    net = wrapped(build(device), how, device)
+    net = wrapped(build(device, ratio=4), how, device)
     optimizer = torch.optim.Adam(net.parameters(), 0.01)
     train(net, optimizer, range(3), own_part())
     save_checkpoint(folder, net, optimizer)
@@ -99,7 +118,7 @@ def test_a_table_that_leaves_the_meta_device_gets_its_values(gloo_ranks, how):
 
 
 def train_in_mixed_precision(device):
-    reference = build(device)
+    reference = build(device, ratio=4)
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     net = wrapped(copy.deepcopy(reference), "FSDP", device, mp_policy=policy)
     expected = train(reference, torch.optim.SGD(reference.parameters(), 0.1), range(2))

@@ -15,11 +15,13 @@ from tests.reference import assert_close, rows_of
 
 ROWS, DIM = 500, 16
 IDS = torch.tensor([3, 0, 499, 3, 7, 0, 0, 120])
+HOT_FIELDS = {32: {"hot_rows": 16}, 8: {"hot_rows": 16, "hot_bits": 8, "hot_width": 8}}
+both_widths = pytest.mark.parametrize("bits", HOT_FIELDS)
 
 
-def rich(kind=TTEmbedding, device="cpu", **options):
+def rich(kind=TTEmbedding, device="cpu", bits=32, **options):
     """A table with an order, and with hot rows that training has filled."""
-    table = kind(ROWS, DIM, tt_ranks=8, tt_order=torch.randperm(ROWS), hot_rows=16, device=device, **options)
+    table = kind(ROWS, DIM, tt_ranks=8, tt_order=torch.randperm(ROWS), device=device, **HOT_FIELDS[bits], **options)
     optimizer = torch.optim.SGD(table.parameters(), 0.01)
     for _ in range(3):
         optimizer.zero_grad()
@@ -140,12 +142,13 @@ def test_the_output_has_the_stock_type(device):
 
 
 @pytest.mark.parametrize("kind", [TTEmbedding, TTEmbeddingBag])
-def test_copies_and_state_dicts_keep_everything(kind):
-    table = rich(kind, padding_idx=0)
+@both_widths
+def test_copies_and_state_dicts_keep_everything(kind, bits):
+    table = rich(kind, bits=bits, padding_idx=0)
     table.weight.data[0] = 2.0
     file = io.BytesIO()
     torch.save(table, file)
-    loaded = kind(ROWS, DIM, padding_idx=0, tt_ranks=8, tt_order=torch.arange(ROWS), hot_rows=16, device="meta")
+    loaded = kind(ROWS, DIM, padding_idx=0, tt_ranks=8, tt_order=torch.arange(ROWS), device="meta", **HOT_FIELDS[bits])
     loaded.to_empty(device="cpu").load_state_dict(table.state_dict())
     expected = table.weight.clone(), table(IDS[:, None])
     others = [copy.deepcopy(table), torch.load(io.BytesIO(file.getvalue()), weights_only=False), loaded]
@@ -164,11 +167,30 @@ def test_an_in_backward_optimizer_steps_it_once_from_lookups_and_weight(device):
     assert_close(table.weight, reference.weight)
 
 
+@both_widths
+@pytest.mark.parametrize("inside", [False, True], ids=["alone", "in a collection"])
+def test_hot_rows_train_in_backward_from_lookups_and_weight(device, bits, inside):
+    config = TTEmbeddingConfig(ROWS, DIM, "t", feature_names=["f"], tt_ranks=8, **HOT_FIELDS[bits])
+    collection = TTEmbeddingCollection([config], device)
+    table = collection.embeddings["t"] if inside else copy.deepcopy(collection.embeddings["t"])
+    reference = copy.deepcopy(table)
+    apply_optimizer_in_backward(torch.optim.SGD, table.parameters(), {"lr": 0.5})
+    optimizer = torch.optim.SGD(reference.parameters(), 0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        for each in table, reference:
+            (each(IDS.to(device)) @ each.weight.T).logsumexp(1).sum().backward()
+        optimizer.step()
+    # The two round 8-bit rows by other draws.
+    assert_close(table.hot.weight, reference.hot.weight, 1e-4 if bits == 32 else 0.05)
+    assert table.hot.weight.any()
+
+
 class Tied(nn.Module):
-    def __init__(self):
+    def __init__(self, bits=8):
         super().__init__()
-        self.items = rich(padding_idx=0)
-        self.tags = rich(TTEmbeddingBag, padding_idx=0)
+        self.items = rich(bits=bits, padding_idx=0)
+        self.tags = rich(TTEmbeddingBag, bits=32, padding_idx=0)
         self.clicks = TTEmbeddingBag(ROWS, DIM, mode="sum", tt_ranks=4)
 
     def forward(self, ids):
@@ -191,8 +213,9 @@ def graph_of(model, how):
 
 
 @pytest.mark.parametrize("how", ["export", "compile", "trace", "fx"])
-def test_graphs_take_other_batch_sizes(how):
-    model = Tied().eval()
+@both_widths
+def test_graphs_take_other_batch_sizes(how, bits):
+    model = Tied(bits).eval()
     ids = torch.cat([IDS, torch.randint(ROWS, (7,))]).view(5, 3)
     assert_close(graph_of(model, how)(ids), model(ids))
 
@@ -204,17 +227,22 @@ def test_a_script_can_be_saved():
     assert_close(state @ model.items.weight.T, model(IDS.view(2, 4)))
 
 
-def test_a_compiled_table_trains_its_hot_rows():
-    table = TTEmbedding(ROWS, DIM, tt_ranks=8, hot_rows=16)
+@both_widths
+def test_a_compiled_table_trains_its_hot_rows(bits):
+    table = TTEmbedding(ROWS, DIM, tt_ranks=8, **HOT_FIELDS[bits])
     reference = copy.deepcopy(table)
-    for each in torch.compile(table, backend="aot_eager"), reference:
+
+    def loss_of(each):
+        return (each(IDS) @ each.weight.T).logsumexp(1).mean()
+
+    for each, loss in (table, torch.compile(loss_of, backend="aot_eager")), (reference, loss_of):
         optimizer = torch.optim.SGD(each.parameters(), 0.01)
         for _ in range(3):
             optimizer.zero_grad()
-            each(IDS).square().sum().backward()
+            loss(each).backward()
             optimizer.step()
     assert table.hot.weight.any()
-    assert_close(table.weight, reference.weight)
+    assert_close(table.weight, reference.weight, 1e-4)
 
 
 def features(ids, keys=("f",)):

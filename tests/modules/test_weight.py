@@ -9,14 +9,15 @@ from torch import nn
 
 from flowtt_torchrec import TTEmbedding, TTEmbeddingBag, TTEmbeddingBagCollection
 from tests.modules.helpers import tt
-from tests.modules.test_embedding import DIM, ROWS, assert_same_with_gradients, rich
+from tests.modules.test_embedding import DIM, ROWS, assert_same_with_gradients, both_widths, rich
 from tests.reference import assert_close
 
 ALL = torch.arange(ROWS)
 
 
-def test_the_weight_has_the_rows_and_gradients_of_the_lookup(device):
-    table = rich(device=device, padding_idx=7)
+@both_widths
+def test_the_weight_has_the_rows_and_gradients_of_the_lookup(device, bits):
+    table = rich(device=device, bits=bits, padding_idx=7)
     with torch.autocast(device.type, torch.bfloat16):
         weight = table.weight
     assert_same_with_gradients(weight, table(ALL.to(device)).cpu(), list(table.parameters()))
@@ -64,7 +65,7 @@ INITIALIZERS = {
 
 @pytest.mark.parametrize("name", INITIALIZERS)
 def test_an_initializer_gives_the_table_its_mean_and_deviation(name):
-    table, stock = rich(), nn.Embedding(ROWS, DIM)
+    table, stock = rich(bits=8), nn.Embedding(ROWS, DIM)
     for each in table, stock:
         INITIALIZERS[name](each)
     std, mean = torch.std_mean(stock.weight.detach())
@@ -95,12 +96,13 @@ def padding_row(table):
         lambda table: table.weight.data.clamp_(-1e6, 1e6),
     ],
 )
-def test_writes_that_take_effect_exactly(write):
-    table = rich(padding_idx=7)
+@both_widths
+def test_writes_that_take_effect_exactly(write, bits):
+    table = rich(bits=bits, padding_idx=7)
     stock = nn.Embedding.from_pretrained(table.weight.detach().clone())
     for each in table, stock:
         write(each)
-    assert_close(table(ALL), stock(ALL))
+    assert_close(table(ALL), stock(ALL), 1e-5 if bits == 32 else 1e-3)
 
 
 def test_rows_that_the_cores_can_hold_are_fitted():
@@ -149,6 +151,12 @@ def test_a_write_that_would_be_lost_raises_and_changes_nothing(name):
     assert torch.equal(table(ALL), before)
 
 
+def test_a_compiled_write_raises():
+    table = TTEmbedding(ROWS, DIM, tt_ranks=4)
+    with pytest.raises(RuntimeError, match="cannot mutate"):
+        torch.compile(lambda: table.weight.data[3].zero_(), backend="aot_eager")()
+
+
 def test_freezing_the_weight_freezes_the_table():
     table = rich()
     table.weight.requires_grad = False
@@ -173,7 +181,7 @@ def test_what_is_made_of_the_weight_is_the_users_own():
 
 @pytest.mark.parametrize("kind", [TTEmbedding, TTEmbeddingBag])
 def test_rows_are_streamed_in_the_order_of_their_ids(device, kind):
-    table = rich(kind, device, padding_idx=7)
+    table = rich(kind, device, bits=8, padding_idx=7)
     blocks = list(table.iter_rows(200))
     assert [len(rows) for _, rows in blocks] == [200, 200, 100] and not blocks[0][1].requires_grad
     assert torch.equal(torch.cat([ids for ids, _ in blocks]).cpu(), ALL)
