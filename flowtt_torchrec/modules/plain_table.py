@@ -31,6 +31,7 @@ from flowtt_torchrec.tt.rebuild import relative_error
 from flowtt_torchrec.tt.svd import tt_svd
 
 torch.fx.wrap("in_output_type")
+torch.fx.wrap("single_bag")
 
 _Table = TypeVar("_Table", bound="PlainTable")
 POOLINGS = {"sum": PoolingType.SUM, "mean": PoolingType.MEAN}
@@ -156,12 +157,17 @@ class PlainTable(TTTable, LookupHost):
         feature = Feature(0, 0, is_mean, hashed=config.tt_hash_ids)
         self.prepare_lookup([config], [feature], isinstance(self, nn.Embedding), self._options())
         self._holder: list[nn.ModuleDict] = []
+        # It gives each id's own row, also where the table pools.
+        self._rows_lookup = self.lookup
+        if not self.lookup.layout.sequences:
+            self._rows_lookup = lookup_for([config], [Feature(0, 0, hashed=config.tt_hash_ids)], True, self._options())
+        self._rows_spec = self._rows_lookup.spec
 
     def _options(self) -> dict[str, Any]:
         return {"on_bad_id": self.on_bad_id, "workspace_bytes": self.workspace_bytes}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_collection": None, "_holder": []}
+        return super().__getstate__() | {"_collection": None, "_holder": [], "_rows_lookup": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -314,15 +320,31 @@ class PlainTable(TTTable, LookupHost):
             rows = self.with_padding_row(torch.arange(self.num_embeddings, device=rows.device), rows)
         return rows.contiguous()
 
+    def _rows_in_graph(self) -> Tensor:
+        """A graph reads hot rows only through the operator."""
+        if not self.hot_rows:
+            return self.all_rows()
+        lists: list[list[Tensor]] = [[], [], [], []]
+        self.list_tensors(lists)
+        parameters, indexes, _ = self.operator_arguments(lists)
+        ids = torch.arange(self.num_embeddings, device=parameters[0].device)
+        rows = _call_operator(parameters, ids, single_bag(ids), None, indexes, self._rows_spec)
+        return self._finished(ids, rows, parameters[0])
+
+    def _finished(self, ids: Tensor, rows: Tensor, core: Tensor) -> Tensor:
+        """What a sequence lookup has given for `ids`, as the stock module would."""
+        return self.with_padding_row(ids, self._typed(rows[:, : self.embedding_dim], core)).contiguous()
+
     def _weight(self) -> Tensor:
         self._refuse_hashed("weight")
         core = self.cores[0]
-        if isinstance(core, torch.fx.Proxy) or core.is_meta:
-            rows = self.all_rows()
-            return rows if isinstance(core, torch.fx.Proxy) else Weight.of(rows, self)
+        if isinstance(core, torch.fx.Proxy):
+            return self._rows_in_graph()
+        if core.is_meta:
+            return Weight.of(self._rows_in_graph(), self)
         if self.needs_graph(core):
             with torch.autocast(core.device.type, enabled=False):
-                rows = self.all_rows()
+                rows = self._rows_in_graph()
             # A graph could not pass a write on.
             return internals.read_only_in_graph(rows) if torch.compiler.is_dynamo_compiling() else rows
         whole.check_whole(self.name, self.shape, core.device)
@@ -378,9 +400,7 @@ class PlainTable(TTTable, LookupHost):
     def row_reader(self) -> Callable[[Tensor], Tensor]:
         """What gives the rows of some ids, whether or not the table pools."""
         self.find_store()
-        lookup = self.lookup
-        if not lookup.layout.sequences:
-            lookup = lookup_for([self.config], [Feature(0, 0, hashed=self.hashed)], True, self._options())
+        lookup = self._rows_lookup
         tables: Tables = self.tt_tables()
         core = tables.cores[0]
         tables = self.as_operands(tables.with_parameters(list(map(_gathered, tables.parameters))))
@@ -388,7 +408,7 @@ class PlainTable(TTTable, LookupHost):
         @torch.no_grad()
         def read(ids: Tensor) -> Tensor:
             rows = lookup(tables, Batch(ids, single_bag(ids), None, 1, _ONE_KEY))
-            return self.with_padding_row(ids, self._typed(rows[:, : self.embedding_dim], core)).contiguous()
+            return self._finished(ids, rows, core)
 
         return read
 

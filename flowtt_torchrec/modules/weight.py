@@ -1,6 +1,7 @@
 """A table's `weight` is computed anew for each reader, so a write to it must be passed on to the table, or raise."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,10 +53,15 @@ class Weight(Tensor):
     @classmethod
     @internals.never_compiled_alone
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        changes: list[Callable[[], object]] = []
         with internals.without_subclasses():
             if torch.compiler.is_compiling():
                 return function(*args, **(kwargs or {}))
-            return _call(function, args, kwargs or {})
+            result = _call(function, args, kwargs or {}, changes)
+        # The table's own parameters may be of subclasses, which must see what is done to them.
+        for change in changes:
+            change()
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(self), self._ordinary(internals.plain(self).clone()))
@@ -85,7 +91,8 @@ def _weights_among(values: Sequence[Any]) -> Iterator[tuple[Tensor, _Source]]:
             yield from _weights_among(value)
 
 
-def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], changes: list[Callable[[], object]]) -> Any:
+    """Call `function`, and add to `changes` what is then to be done to the tables."""
     operands = [*args, *kwargs.values()]
     weights = list(_weights_among(operands))
     if not weights:
@@ -96,15 +103,16 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name in _HOOKS or (is_setter and name == "grad" and args[1] is not None):
         raise RuntimeError("the weight of a TT table is no parameter, so it keeps no gradient. Use table.parameters()")
     if name == "requires_grad_" or (is_setter and name == "requires_grad"):
-        return _set_requires_grad(first, source, *operands[1:])
+        return _set_requires_grad(changes, first, source, *operands[1:])
     if is_setter and name == "data" and first is args[0]:
-        return _set_data(first, source, args[1])
+        return _set_data(changes, first, source, args[1])
 
     versions = [internals.version_of(weight) for weight, _ in weights]
     result = function(*args, **kwargs)
     for (weight, own), version in zip(weights, versions, strict=True):
         if internals.version_of(weight) != version:
-            _pass_on(own, weight, name, [each for each in operands if each is not weight])
+            others = [each for each in operands if each is not weight]
+            changes.append(functools.partial(_pass_on, own, weight.data, name, others))
     if name in ("numpy", "__array__") and result.base is not None:
         result.flags.writeable = False
     for each in result if isinstance(result, list | tuple) else [result]:
@@ -121,22 +129,22 @@ def _follow_alias(result: Any, sources: Sequence[_Source]) -> None:
             vars(result).update(source=source, is_alias=True)
 
 
-def _set_requires_grad(weight: Tensor, source: _Source, requires_grad: bool = True) -> Tensor:
+def _set_requires_grad(changes: list[Any], weight: Tensor, source: _Source, requires_grad: bool = True) -> Tensor:
     if vars(weight)["is_alias"] or source.table is None:
         # It becomes a leaf in its own right, as in `nn.Parameter(table.weight.detach())`.
         del vars(weight)["source"]
         return weight.requires_grad_(requires_grad)
-    source.table.requires_grad_(requires_grad)
+    changes.append(functools.partial(source.table.requires_grad_, requires_grad))
     return weight
 
 
-def _set_data(weight: Tensor, source: _Source, values: Tensor) -> None:
+def _set_data(changes: list[Any], weight: Tensor, source: _Source, values: Tensor) -> None:
     if values.is_set_to(weight):
         return
     if values.shape != weight.shape:
         raise ValueError(f"the weight of a TT table keeps its shape {tuple(weight.shape)}, got {tuple(values.shape)}")
     weight.data.copy_(values.detach())
-    _pass_on(source, weight, "copy_", [values])
+    changes.append(functools.partial(_pass_on, source, weight.data, "copy_", [values]))
 
 
 @torch.no_grad()

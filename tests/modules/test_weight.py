@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from flowtt_torchrec import TTEmbedding, TTEmbeddingBag, TTEmbeddingBagCollection
+from flowtt_torchrec.internals import apply_optimizer_in_backward
 from tests.modules.helpers import tt
 from tests.modules.test_embedding import DIM, ROWS, assert_same_with_gradients, both_widths, rich
 from tests.reference import assert_close
@@ -209,3 +210,12 @@ def test_top_k_reads_hot_rows_and_the_padding_row(device):
     assert_close(scores, (table.weight @ query)[ids])
     with pytest.raises(ValueError, match="k must be"):
         table.top_k(query, ROWS + 1)
+
+
+def test_a_fused_table_notices_a_write_between_forward_and_backward():
+    table = TTEmbedding(ROWS, DIM, tt_ranks=4)
+    apply_optimizer_in_backward(torch.optim.SGD, table.parameters(), {"lr": 0.1})
+    loss = table(ALL).sum()
+    table.weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
