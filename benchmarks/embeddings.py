@@ -1,6 +1,5 @@
 """Times `TTEmbedding` beside a collection, and `top_k` beside a dense product: python -m benchmarks.embeddings"""
 
-import argparse
 import functools
 import statistics
 import time
@@ -85,22 +84,17 @@ def top_k_times(rows, device):
     return [[name, f"{ms:.1f}", mb, f"{size / 1e6:,.1f}"] for name, ms, mb, size in lines]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda:0")
-    parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--ids", type=int, nargs="+", default=[4096, 65_536, 1_048_576])
-    parser.add_argument("--repeats", type=int, default=50)
-    options = parser.parse_args()
+def print_figures(device="cuda:0", rows=10_000_000, counts=(4096, 65_536, 1_048_576), repeats=50):
+    device = torch.device(device)
     print_header("Call", "Ids", "Collection, ms", "`TTEmbedding`, ms (ratio)", "With `padding_idx`")
-    for count in options.ids:
-        for line in lookup_times(options.rows, count, options.device, options.repeats):
+    for count in counts:
+        for line in lookup_times(rows, count, device, repeats):
             print_row(*line)
     print()
     print_header(f"Top {K} for {QUERIES} queries", "ms", "Peak, MB", "Table, MB")
-    for line in top_k_times(options.rows, options.device):
+    for line in top_k_times(rows, device):
         print_row(*line)
 
 
 if __name__ == "__main__":
-    main()
+    print_figures()

@@ -4,7 +4,7 @@
 
 #include "common/wave.cuh"
 
-// Whether any feature hashes its ids.
+// Whether any feature hashes its ids, or has a padding id.
 #ifndef HASHED
 #define HASHED 0
 #endif
@@ -108,6 +108,9 @@ DEVICE u64 hash_of(u64 id) {
 // Gives what `hashed_ids` in ops/batch.py gives.
 DEVICE i64 hashed_id(u64 id, u64 rows) { return hash_of(id) % rows; }
 
+// What `load_ids` gives for a feature's padding id.
+constexpr i64 PADDING = -0x7ffffffffffffff1;
+
 // The ids at `first`, `first + step`, ..., hashed if the feature says so; the one at `last` stands in for those beyond
 // it. No branch separates the loads, so all are in flight at once.
 template <int N>
@@ -116,13 +119,24 @@ DEVICE void load_ids(const Batch& batch, const Feature& feature, int first, int 
     UNROLL for (int i = 0; i < N; ++i) ids[i] = load_once(values + least(first + i * step, last));
   };
   batch.wide_ids ? load(static_cast<const i64*>(batch.ids)) : load(static_cast<const int*>(batch.ids));
-  if (!HASHED || !feature.hashed) return;
-  UNROLL for (i64& id : ids) id = hashed_id(id, feature.rows);
+  if (!HASHED) return;
+  UNROLL for (i64& id : ids) {
+    if (feature.padding >= 0 && id == feature.padding) {
+      id = PADDING;
+    } else if (feature.hashed) {
+      id = hashed_id(id, feature.rows);
+    }
+  }
 }
 
 DEVICE bool is_valid(const Feature& feature, i64 id) { return u64(id) < u64(feature.rows); }
 
-// The row that each id names, or -1 for a bad id.
+// Whether an id is to be reported.
+DEVICE bool is_bad(const Feature& feature, i64 id) {
+  return !is_valid(feature, id) && !(HASHED && feature.padding >= 0 && id == PADDING);
+}
+
+// The row that each id names, or -1 for a bad id and for padding.
 template <int N>
 DEVICE Vector<i64, N> rows_of(const Feature& feature, const i64 (&ids)[N]) {
   Vector<i64, N> rows;

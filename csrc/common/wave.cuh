@@ -26,7 +26,8 @@ struct alignas(16) Table {
 struct alignas(16) Feature {
   i64 first_row, rows;  // id i is valid below `rows`, and names row first_row + i
   const int* order;     // if not null, it names row order[first_row + i] instead,
-  i64 last_row;         // but none beyond this one
+  u32 last_row;         // but none beyond this one
+  int padding;          // the id that names no row and is not bad either, or -1
   int table;
   int key;    // the place of its bags in the batch
   int layer;  // how many earlier features of the wave read the same key

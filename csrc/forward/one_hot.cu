@@ -57,7 +57,7 @@ class BagColumns {
       const int slot = find_cached(wave_, feature_, id).at[0];
       const i64 row = rows_of(feature_, id).at[0];
       if (row < 0) {
-        if (j_ == 0 && lane_id() == 0) reports.add_bad_id(feature_, id[0]);
+        if (j_ == 0 && lane_id() == 0 && is_bad(feature_, id[0])) reports.add_bad_id(feature_, id[0]);
         continue;
       }
       const float weight = batch_.weights ? __ldg(batch_.weights + position) : 1.f;

@@ -73,7 +73,7 @@ class BlockLookups : public FeatureBlock {
       i64 ids[IDS_IN_FLIGHT];
       load_ids(batch_, feature, first, LOOKUP_THREADS, end - 1, ids);
       UNROLL for (const i64 id : ids) {
-        if (is_valid(feature, id)) continue;
+        if (!is_bad(feature, id)) continue;
         found_bad = true;
         bad_id = id;
       }

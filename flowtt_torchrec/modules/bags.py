@@ -17,7 +17,12 @@ def flat_ids(ids: Tensor) -> Tensor:
 
 def single_bag(ids: Tensor) -> Tensor:
     """The offsets of one bag with all `ids`. They are made on the device, so the host does not wait for a copy."""
-    return torch.arange(2, device=ids.device) * ids.size(0)
+    count = ids.size(0)
+    if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript would compile a joined condition whole.
+        # One launch fewer, where the count is no symbol.
+        if not torch.compiler.is_compiling() and type(count) is int and count > 0:
+            return torch.arange(0, 2 * count, count, device=ids.device)
+    return torch.arange(2, device=ids.device) * count
 
 
 def first_columns(rows: Tensor, count: int) -> Tensor:

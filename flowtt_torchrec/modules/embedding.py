@@ -79,8 +79,11 @@ class TTEmbedding(PlainTable, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         ids = flat_ids(input)
-        rows = self.look_up_bags(ids, single_bag(ids), None)
-        return shaped_like(input, self.with_padding_row(ids, first_columns(rows, self.embedding_dim)))
+        rows = first_columns(self.look_up_bags(ids, single_bag(ids), None), self.embedding_dim)
+        if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript would compile a joined condition whole.
+            if self.lookup_gives_padding_row(rows):
+                return shaped_like(input, rows)
+        return shaped_like(input, self.with_padding_row(ids, rows))
 
 
 class TTEmbeddingBag(PlainTable, nn.EmbeddingBag):

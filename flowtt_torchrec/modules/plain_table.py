@@ -23,7 +23,8 @@ from flowtt_torchrec.modules.mismatch import explain_dense_or_tt
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.modules.weight import Weight, is_weight_of
 from flowtt_torchrec.ops.batch import ON_BAD_ID, Batch
-from flowtt_torchrec.ops.layout import Feature
+from flowtt_torchrec.ops.cuda import runtime
+from flowtt_torchrec.ops.layout import MAX_PADDING, Feature
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES
 from flowtt_torchrec.ops.table import Tables
 from flowtt_torchrec.tt.init import init_cores
@@ -154,8 +155,13 @@ class PlainTable(TTTable, LookupHost):
         self.name, self.num_embeddings, self.embedding_dim = config.name, config.num_embeddings, config.embedding_dim
         # With padding, a mean does not count every id, so the lookup only sums.
         is_mean = vars(self).get("mode") == "mean" and self.padding_idx is None
-        feature = Feature(0, 0, is_mean, hashed=config.tt_hash_ids)
-        self.prepare_lookup([config], [feature], isinstance(self, nn.Embedding), self._options())
+        sequences = isinstance(self, nn.Embedding)
+        # A bag gives its padding the weight 0 instead.
+        padding = self.padding_idx if sequences and (self.padding_idx or 0) <= MAX_PADDING else None
+        feature = Feature(0, 0, is_mean, hashed=config.tt_hash_ids, padding=padding)
+        self.prepare_lookup([config], [feature], sequences, self._options())
+        # The padding row as it was last checked, its version then, and whether it was zeros.
+        self._checked_padding: tuple[Any, int, bool] = None, 0, False
         self._holder: list[nn.ModuleDict] = []
         # It gives each id's own row, also where the table pools.
         self._rows_lookup = self.lookup
@@ -167,7 +173,12 @@ class PlainTable(TTTable, LookupHost):
         return {"on_bad_id": self.on_bad_id, "workspace_bytes": self.workspace_bytes}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_collection": None, "_holder": [], "_rows_lookup": None}
+        return super().__getstate__() | {
+            "_collection": None,
+            "_holder": [],
+            "_rows_lookup": None,
+            "_checked_padding": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -269,6 +280,23 @@ class PlainTable(TTTable, LookupHost):
     def _typed(self, rows: Tensor, core: Tensor) -> Tensor:
         return in_output_type(rows, core, self.output_dtype)
 
+    def lookup_gives_padding_row(self, rows: Tensor) -> bool:
+        """Whether `rows` from the kernels need no further pass: those give padding zeros, and ignore its gradient."""
+        if self.lookup.layout.features[0].padding is None or self.needs_graph(rows) or not runtime.gpu_of(rows.device):
+            return False
+        # An in-backward update checks all of the gradient for being finite, also that of the padding.
+        if rows.requires_grad and internals.tagged_arguments(self.cores[0]):
+            return False
+        # Checking the row waits for the device. DDP writes to it in every call, and a captured graph would not check.
+        if internals.running_ddp() or (rows.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        row = self.padding_row
+        checked, version, is_zero = self._checked_padding
+        if checked is not row or version != internals.version_of(row) or row.is_inference():
+            is_zero = not row.is_inference() and not row.any()
+            self._checked_padding = row, internals.version_of(row), is_zero
+        return is_zero
+
     def with_padding_row(self, ids: Tensor, rows: Tensor) -> Tensor:
         padding = self.padding_idx
         if hasattr(self, "padding_row") and padding is not None:
@@ -313,7 +341,7 @@ class PlainTable(TTTable, LookupHost):
 
     def all_rows(self) -> Tensor:
         """The weight as an ordinary tensor."""
-        cores = list(map(_gathered, self.cores))
+        cores = [_gathered(core) for core in self.cores]
         hot_weight = _gathered(self.hot.weight) if self.hot_rows else None
         rows = self._typed(whole.whole_table(self, cores, hot_weight), cores[0])
         if self.padding_idx is not None:
@@ -331,6 +359,11 @@ class PlainTable(TTTable, LookupHost):
         rows = _call_operator(parameters, ids, single_bag(ids), None, indexes, self._rows_spec)
         return self._finished(ids, rows, parameters[0])
 
+    @torch.compiler.disable(reason=_OUTSIDE_GRAPH)
+    def _rows_outside_graph(self) -> Tensor:
+        with torch.autocast(self.cores[0].device.type, enabled=False):
+            return self.all_rows()
+
     def _finished(self, ids: Tensor, rows: Tensor, core: Tensor) -> Tensor:
         """What a sequence lookup has given for `ids`, as the stock module would."""
         return self.with_padding_row(ids, self._typed(rows[:, : self.embedding_dim], core)).contiguous()
@@ -342,6 +375,8 @@ class PlainTable(TTTable, LookupHost):
             return self._rows_in_graph()
         if core.is_meta:
             return Weight.of(self._rows_in_graph(), self)
+        if self.trains_outside_graph():
+            return internals.read_only_in_graph(self._rows_outside_graph())
         if self.needs_graph(core):
             with torch.autocast(core.device.type, enabled=False):
                 rows = self._rows_in_graph()

@@ -108,7 +108,10 @@ class TorchHotRows:
 
 def _valid_ids(feature: PlacedFeature, ids: Tensor) -> tuple[Tensor, Tensor]:
     """The valid ones as ids of the whole table, and their places among `ids`."""
+    given = ids
     ids = hashed_ids(ids, len(feature.rows)) if feature.hashed else ids.long()
+    if feature.padding is not None:
+        ids = ids.masked_fill(given == feature.padding, -1)
     places = ((ids >= 0) & (ids < len(feature.rows))).nonzero()[:, 0]
     return ids[places] + feature.rows.start, places
 

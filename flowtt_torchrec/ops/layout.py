@@ -11,6 +11,8 @@ from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
 # Each core's gradient and each row of a sequence starts on a multiple of this many floats, which kernels move at once.
 ALIGNMENT = 4
+# The kernels hold a feature's padding id in 32 bits.
+MAX_PADDING = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Feature:
     """The bags of one key of a batch, pooled over one table.
 
     Id `i` names row `rows[i]`, and the output holds `columns`; both default to the whole table.
-    With `hashed`, any id is first hashed into `rows`.
+    With `hashed`, any id is first hashed into `rows`. The id `padding`, up to `MAX_PADDING`, contributes zeros.
     """
 
     table: int
@@ -35,6 +37,7 @@ class Feature:
     rows: range | None = None
     columns: range | None = None
     hashed: bool = False
+    padding: int | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class PlacedFeature:
     columns: range
     output: int
     hashed: bool
+    padding: int | None
+
+    @property
+    def maps_ids(self) -> bool:
+        """Whether an id may stand for anything but the row of its own number."""
+        return self.hashed or self.padding is not None
 
 
 class Layout:
@@ -89,7 +98,9 @@ class Layout:
             output = columns.start if sequences else self.width
             self.features_of[feature.table].append(len(self.features))
             self.features.append(
-                PlacedFeature(feature.table, feature.key, feature.mean, rows, columns, output, feature.hashed)
+                PlacedFeature(
+                    feature.table, feature.key, feature.mean, rows, columns, output, feature.hashed, feature.padding
+                )
             )
             self.width += 0 if sequences else len(columns)
         if sequences:

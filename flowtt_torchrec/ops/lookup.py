@@ -158,8 +158,8 @@ class Lookup:
 def _from_spec(spec: str) -> Lookup:
     names, shapes, features, options = json.loads(spec)
     features = [
-        Feature(table, key, mean, rows and range(*rows), columns and range(*columns), *hashed)
-        for table, key, mean, rows, columns, *hashed in features
+        Feature(table, key, mean, rows and range(*rows), columns and range(*columns), *later_fields)
+        for table, key, mean, rows, columns, *later_fields in features
     ]
     return Lookup(names, [TTShape(*shape) for shape in shapes], features, *options)
 

@@ -363,6 +363,9 @@ class TorchBackend:
         whole, offsets = offsets, offsets.clamp(0, len(ids))
         if feature.mean:
             factors = whole.diff().double().reciprocal().repeat_interleave(offsets.diff())
+        if feature.padding is not None:
+            counts = ids != feature.padding
+            factors = counts.double() * (1 if factors is None else factors)
         if feature.hashed:
             ids = hashed_ids(ids, len(feature.rows))
         low, high = map(int, ids.aminmax())

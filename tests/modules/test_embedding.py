@@ -74,6 +74,22 @@ def test_bags_pool_as_the_stock_ones(device, mode, padding_idx):
     assert table(IDS[:0].view(0, 3).to(device)).shape == (0, DIM)
 
 
+def test_padding_gives_its_present_row_and_takes_no_gradient(device):
+    table = rich(device=device, bits=8, padding_idx=0, on_bad_id="raise").eval()
+    ids, is_padding = IDS.to(device), IDS == 0
+    rows = table(ids)
+    assert not rows[is_padding].any()
+    # As the gradient of a norm at zero is.
+    rows.backward(torch.zeros_like(rows).masked_fill_(is_padding[:, None].to(device), torch.nan))
+    assert not any(each.grad.any() for each in table.parameters())
+    table.weight.data[0] = 2.0
+    assert (table(ids)[is_padding] == 2).all()
+    table.check_ids()
+    with pytest.raises(IndexError, match="id -1 "):
+        table(torch.tensor([-1, 0], device=device))
+        table.check_ids()
+
+
 def test_jagged_ids_and_a_width_that_the_cores_pad():
     ids = torch.nested.nested_tensor_from_jagged(IDS, torch.tensor([0, 3, 8]))
     table, bags = TTEmbedding(ROWS, 17, tt_ranks=4), TTEmbeddingBag(ROWS, 17, tt_ranks=4)

@@ -18,7 +18,8 @@ ALL = torch.arange(ROWS)
 
 @both_widths
 def test_the_weight_has_the_rows_and_gradients_of_the_lookup(device, bits):
-    table = rich(device=device, bits=bits, padding_idx=7)
+    # In training mode the lookup's gradient would be for the rows that it admits.
+    table = rich(device=device, bits=bits, padding_idx=7).eval()
     with torch.autocast(device.type, torch.bfloat16):
         weight = table.weight
     assert_same_with_gradients(weight, table(ALL.to(device)).cpu(), list(table.parameters()))

@@ -99,7 +99,7 @@ class Family:
         self.variant = Variant(
             vector=vector_of(layout, features),
             sequences=layout.sequences,
-            hashed=any(feature.hashed for feature in features),
+            hashed=any(feature.maps_ids for feature in features),
             cached=cached,
             partial=not layout.sequences and any(len(feature.columns) < self.row_floats for feature in features),
             hot_vector=math.gcd(4, *hot_widths) if hot_widths else 0,

@@ -137,7 +137,7 @@ class _PackedUpkeep:
     def __init__(self, gpu: Gpu, layout: Layout, tables: Sequence[int]) -> None:
         self._gpu = gpu
         self._wave = Wave(gpu, layout, tables)
-        constants = upkeep_constants(any(feature.hashed for feature in layout.features))
+        constants = upkeep_constants(any(feature.maps_ids for feature in layout.features))
         self._tally, self._nominate, self._admit = (
             gpu.kernel("hot/upkeep.cu", name, constants, THREADS)
             for name in ("tally_rows", "nominate", "admit_winners")
@@ -259,7 +259,7 @@ class CudaHotRows:
 
     @functools.cached_property
     def _kernels(self) -> dict[str, Kernel]:
-        hashed = any(feature.hashed for feature in self._layout.features)
+        hashed = any(feature.maps_ids for feature in self._layout.features)
         constants = entry_constants(self._width, hashed, self._layout.sequences)
         names = "list_entries", "sum_runs", "step_entries", "write_gradients"
         return {name: self._gpu.kernel("hot/entries.cu", name, constants, THREADS) for name in names}

@@ -53,8 +53,9 @@ class FeatureRecord(ctypes.Structure):
     """common/wave.cuh"""
 
     _fields_ = (
-        *_fields(c_int64, "first_row rows order last_row"),
-        *_fields(c_int, "table key layer"),
+        *_fields(c_int64, "first_row rows order"),
+        ("last_row", ctypes.c_uint32),
+        *_fields(c_int, "padding table key layer"),
         *_fields(c_short, "mean hashed"),
         *_fields(c_int, "first_column width output report"),
     )

@@ -24,7 +24,7 @@ class Upkeep:
     def __init__(self, gpu: Gpu, layout: Layout, tables: Sequence[int]) -> None:
         self._gpu = gpu
         self._wave = Wave(gpu, layout, tables)
-        hashed = any(feature.hashed for feature in layout.features)
+        hashed = any(feature.maps_ids for feature in layout.features)
         constants = hot.CONSTANTS | {"THREADS": THREADS, "HASHED": int(hashed)}
         self._count_hits, self._count_votes, self._admit_rows = (
             gpu.kernel("backward/upkeep.cu", name, constants, THREADS)

@@ -137,6 +137,7 @@ class Wave:
                     first_row=feature.rows.start,
                     rows=len(feature.rows),
                     last_row=self._layout.shapes[feature.table].rows - 1,
+                    padding=-1 if feature.padding is None else feature.padding,
                     table=place,
                     key=key,
                     layer=readers[key],
