@@ -6,6 +6,8 @@
 
 // Independent loads per thread, to cover the latency of device memory.
 constexpr int IDS_IN_FLIGHT = 8;
+// A hash table that is half empty has no run nearly as long.
+constexpr i64 MAX_PROBES = 4096;
 constexpr u32 FIELD_MASK = (1 << FIELD_BITS) - 1, DRAW_MASK = (1 << DRAW_BITS) - 1;
 
 // The key is a table of the wave above ID_BITS of a row or a bucket, plus 1. It is 0 in an empty cell.
@@ -25,7 +27,7 @@ struct Cells {
   DEVICE u64* value_of(int table, i64 number) const {
     const u64 key = (u64(table) << ID_BITS | number) + 1;
     i64 at = __umul64hi(hash_of(key) << 1, count);
-    for (i64 tried = 0; tried < count; ++tried) {
+    for (i64 tried = 0; tried < least(count, MAX_PROBES); ++tried) {
       u64 found = *static_cast<volatile u64*>(&cells[at].key);
       if (!found) found = atomicCAS(&cells[at].key, u64(0), key);
       if (!found || found == key) return &cells[at].value;
@@ -38,7 +40,7 @@ struct Cells {
 // What a batch means for one table. Where a table is split by columns, only the first part's ids count.
 struct Turn {
   i64 clock, later;
-  u32 first, size;  // of the window of buckets
+  u32 shift, last;  // the window has the buckets for which bucket * SPREAD + shift is at most `last`
 
   // `skipped` is null, or nonzero for the tables of the layout that count nothing in this step.
   DEVICE static Turn of(const Wave& wave, const Batch& batch, const int* skipped, int table, const PackedRows& rows) {
@@ -51,8 +53,8 @@ struct Turn {
     if (skipped && skipped[wave.tables[table].index]) lookups = 0;
     const i64 clock = rows.clock();
     const u32 size = lookups <= SAMPLE ? rows.buckets : most<i64>(i64(rows.buckets) * SAMPLE / lookups, 1);
-    const u32 first = size < rows.buckets ? hashed_id(clock, rows.buckets) : 0;
-    return {clock, clock + least<i64>(least<i64>(lookups, SAMPLE), i64(HALF_LIFE) * size), first, size};
+    const u32 last = (u64(size) << 32) / rows.buckets - 1;
+    return {clock, clock + least<i64>(least<i64>(lookups, SAMPLE), i64(HALF_LIFE) * size), u32(hash_of(clock)), last};
   }
 };
 
@@ -85,7 +87,7 @@ KERNEL(THREADS) tally_rows(Wave wave, Batch batch, const int* skipped, Cells tal
   if (ages) age(rows, turn);
   if (turn.later == turn.clock || feature.first_column) return;
 
-  const u32 first = turn.first, size = turn.size;
+  const u32 shift = turn.shift, last = turn.last;
   i64* queue = queues[warp_id()];
   int queued = 0;
   const auto tally = [&](i64 row) {
@@ -101,8 +103,8 @@ KERNEL(THREADS) tally_rows(Wave wave, Batch batch, const int* skipped, Cells tal
     load_ids(from_last, feature, -reach, stride, 0, ids);
     const auto own = rows_of(feature, ids);
     UNROLL for (int i = 0; i < IDS_IN_FLIGHT; ++i) {
-      const u32 distance = rows.place_of(own.at[i]).bucket - first;
-      const bool counts = own.at[i] >= 0 && i * stride <= reach && least(distance, distance + rows.buckets) < size;
+      const u32 place = rows.place_of(own.at[i]).bucket * u32(SPREAD) + shift;
+      const bool counts = own.at[i] >= 0 && i * stride <= reach && place <= last;
       const u32 lanes = __ballot_sync(ALL_LANES, counts);
       if (counts) queue[queued + __popc(lanes & ((1u << lane_id()) - 1))] = own.at[i];
       queued += __popc(lanes);

@@ -12,6 +12,8 @@ from flowtt_torchrec.ops.packed import MAX_COUNT, MAX_TAG, WAYS, Index, at
 
 # Of a table with more ids than this in a batch, only a window of the buckets takes part, which has about as many.
 SAMPLE = 16_384
+# 2^32 over the golden ratio. Its multiples spread a window evenly, so that a run of ids has only its share in it.
+SPREAD = 0x9E3779B9
 # Each bucket's counts are halved once while this many ids for each bucket are counted.
 HALF_LIFE = 32 * WAYS
 # A nomination is a priority, a tag, a count and a draw. The highest in a bucket wins.
@@ -19,6 +21,7 @@ PRIORITY_BITS, FIELD_BITS, DRAW_BITS = 19, 15, 14
 # The kernels take the above from here, as macros.
 CONSTANTS = {
     "SAMPLE": SAMPLE,
+    "SPREAD": SPREAD,
     "HALF_LIFE": HALF_LIFE,
     "PRIORITY_BITS": PRIORITY_BITS,
     "FIELD_BITS": FIELD_BITS,
@@ -40,8 +43,8 @@ def upkeep(index: Index, rows: Tensor, lookups: int) -> None:
     index.set_counts(aging, index.counts_at(aging) >> 1)
 
     if window < total:
-        first = int(hashed_ids(index.clock, total))
-        rows = rows[(index.place_of(rows)[0] - first) % total < window]
+        places = index.place_of(rows)[0] * SPREAD + hashed_ids(index.clock, 2**32) & 2**32 - 1
+        rows = rows[places < 2**32 * window // total]
     rows, votes = rows.unique(return_counts=True)
     votes.clamp_(max=MAX_COUNT)
     buckets, tags = index.place_of(rows)

@@ -16,7 +16,7 @@ from flowtt_torchrec.ops.hot_torch import TorchHotRows
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES, Lookup
 from flowtt_torchrec.ops.store import Store
-from flowtt_torchrec.ops.table import Tables, tt_tables
+from flowtt_torchrec.ops.table import Table, Tables, tt_tables
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case, draw_ids
 from tests.ops.test_kernel_paths import group_by
@@ -233,6 +233,22 @@ def test_the_kernels_come_to_the_same_index_as_pytorch_in_any_order(kernel_devic
     assert index.is_sound(900)
     assert index.tags.any()
     assert index.clock >= 3 * packed_upkeep.HALF_LIFE
+
+
+def test_a_long_run_of_ids_has_only_its_share_in_the_window(kernel_device):
+    """More would not fit the kernels' scratch memory."""
+    lookup = Lookup(["t"], [TTShape.choose(2**24, 16, 8)], [Feature(0, 0)], hot_rows=[2**21], hot_widths=[4])
+    ids = torch.arange(3 * packed_upkeep.SAMPLE)
+    batch = Batch(ids, torch.tensor([0, len(ids)]), None, 1, (0,))
+    for clock in range(3):
+        index, codes = empty(2**21, 4)
+        packed.Index.of(index).clock.fill_(clock)
+        table = Table(hot_index=index.to(kernel_device, copy=True), hot_codes=codes.to(kernel_device))
+        on_device = batch.map(lambda part: part.to(kernel_device))
+        lookup.hot_backend(kernel_device).upkeep(Tables([table], kernel_device), on_device, (0,))
+        packed_upkeep.upkeep(packed.Index.of(index), ids, len(ids))
+        assert torch.equal(table.hot_index.cpu(), index)
+        assert packed.Index.of(index).tags.count_nonzero() == pytest.approx(packed_upkeep.SAMPLE, rel=0.01)
 
 
 @pytest.mark.parametrize(("size", "steps"), [(500, 150), (6000, 200)], ids=["all buckets", "a window"])

@@ -142,9 +142,9 @@ class _PackedUpkeep:
             gpu.kernel("hot/upkeep.cu", name, constants, THREADS)
             for name in ("tally_rows", "nominate", "admit_winners")
         )
-        # A window has about SAMPLE distinct rows at most, unless it is a single bucket.
+        # A window has about SAMPLE distinct rows at most, unless it is one bucket, or by chance two.
         bucket_rows = [ceil_div(layout.shapes[table].rows * packed.WAYS, layout.hot_rows[table]) for table in tables]
-        self._most_rows = sum(max(packed_upkeep.SAMPLE, rows) for rows in bucket_rows)
+        self._most_rows = sum(max(packed_upkeep.SAMPLE, 2 * rows) for rows in bucket_rows)
 
     def __call__(self, batch: Batch, addresses: Addresses, skipped: Tensor | None) -> None:
         gpu = self._gpu
