@@ -80,6 +80,11 @@ def _measure(
     grad = torch.randn(max(rows), width, device=device)
     grads = {id(batch): grad[:count] for batch, count in zip(batches, rows, strict=True)}
     error = subject.check(batches[0], grads[id(batches[0])])
+    # TT tables make their optimizer state in the first call after that.
+    before = _allocated(device)
+    with torch.no_grad():
+        subject(batches[0])
+    size += _allocated(device) - before
 
     def timed(step: Callable[[Inputs], object], counted: int) -> tuple[float, float | None]:
         if device.type != "cuda":
