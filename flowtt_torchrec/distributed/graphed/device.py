@@ -90,7 +90,9 @@ def _record(graph: torch.cuda.CUDAGraph, pool: object, work: Callable[[], Result
     collects = gc.isenabled()
     gc.disable()
     # Other threads, such as those that pin batches, may go on using the GPU.
-    graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+    # The tensors in which PyTorch keeps the graphs' random state must not be made for inference only.
+    with torch.inference_mode(False):
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
     try:
         return work()
     finally:

@@ -49,5 +49,6 @@ class Loans:
         """Give a copy to each parameter whose gradient the job has not dropped."""
         for parameter, gradient in self._lent.items():
             if parameter.grad is gradient:
-                parameter.grad = gradient.clone()
+                with torch.inference_mode(False):
+                    parameter.grad = gradient.clone()
         self._lent = {}
