@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ablations, headline, hot_rows, stages, sweeps, trainer
+from benchmarks import ablations, embeddings, headline, hot_rows, stages, sweeps, trainer
 from benchmarks.serving import __main__ as serving
 from flowtt_torchrec.timing import release_memory
 
@@ -42,6 +42,7 @@ FIGURES: dict[str, Callable[[], None]] = {
     "headline": headline.for_readme,
     "whole-steps": headline.whole_steps,
     "trainer": trainer.main,
+    "embeddings": embeddings.print_figures,
     "cost-model": headline.refit_cost_model,
     "ablations": ablations.mechanisms,
     "one-hot": ablations.one_hot,

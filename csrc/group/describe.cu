@@ -140,9 +140,11 @@ DEVICE void describe_tile(const Wave& wave, const UniqueRows& unique, const Sche
     tiles.records[tile + round].words[lane_id()] = record.words[lane_id()];
 }
 
+// An earlier pass has left the records of a batch with at most `kept_rounds` as they are needed.
 KERNEL(DESCRIBE_THREADS)
-describe_tiles(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, int slice_bytes, Range rounds) {
-  if (!await_round(schedule, rounds)) return;
+describe_tiles(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, int slice_bytes, int kept_rounds,
+               Range rounds) {
+  if (!await_round(schedule, rounds) || schedule.totals->rounds <= kept_rounds) return;
   const Range numbers = schedule.tiles_of(rounds);
   const int warps = gridDim.x * (DESCRIBE_THREADS / WARP);
   int round = rounds.begin;

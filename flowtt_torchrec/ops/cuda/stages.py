@@ -40,10 +40,11 @@ class _Stages:
         self._output = structs.Output()
         # The rounds that the next launches take.
         self._rounds = structs.Range()
+        self._kept_rounds = c_int()
         element_bytes = 2 if plan.family.variant.core_format else 4
         slice_bytes = c_int(plan.family.tiling.slice_floats * element_bytes)
         blocks = ceil_div(plan.tiles, DESCRIBE_WARPS)
-        self._describe = self._stage("describe_tiles", blocks, *self._for_tiles(), slice_bytes)
+        self._describe = self._stage("describe_tiles", blocks, *self._for_tiles(), slice_bytes, self._kept_rounds)
 
     def _begin(self, output: Tensor) -> Tensor:
         """Returns the call's memory, which the caller holds until its last launch."""
@@ -82,13 +83,14 @@ class _Stages:
         """
         plan, rounds = self._plan, self._rounds
         count = plan.rounds
+        self._kept_rounds.value = plan.described_rounds if has_tiles else 0
         for index in range(0, plan.rounds, step):
             if notice is not None:
                 count = notice.read() or count
             if index >= count:
                 return
             rounds.begin = index
-            if index % plan.described_rounds == 0 and not (has_tiles and count <= plan.described_rounds):
+            if index % plan.described_rounds == 0 and count > self._kept_rounds.value:
                 rounds.end = index + plan.described_rounds
                 self._describe(stream)
             rounds.end = index + step
