@@ -139,7 +139,7 @@ class TTEmbeddingBag(PlainTable, nn.EmbeddingBag):
         **options: Any,
     ) -> "TTEmbeddingBag":
         """A table whose cores approximate `embeddings`, by TT-SVD. A warning states the error."""
-        stock = [max_norm, norm_type, scale_grad_by_freq, mode, sparse, embeddings, *args]
+        stock: list[Any] = [max_norm, norm_type, scale_grad_by_freq, mode, sparse, embeddings, *args]
         return cls(*_size_of(embeddings), *stock, **options).requires_grad_(not freeze)
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
