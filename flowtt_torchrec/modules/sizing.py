@@ -23,7 +23,7 @@ FAST_RANK = 32
 DEFAULT_RATIO = 100
 MIN_ROWS = 50_000
 # The most of a table's bytes that its cores take, and the same where its ids are ordered. Hot rows take the rest.
-CORE_SHARE, ORDERED_CORE_SHARE = 0.1, 0.6
+CORE_SHARE, ORDERED_CORE_SHARE = 0.1, 0.5
 # The shares of a table's columns that hot rows may have. They get more than half only once there is one for every id.
 COLUMN_SHARES = (0.5, 0.75, 1.0)
 # The job's learning rate suits cores that are drawn so, whatever deviation the dense table had.

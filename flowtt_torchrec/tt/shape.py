@@ -19,6 +19,8 @@ MAX_DIM = MAX_COLUMN_FACTOR**NUM_CORES
 WIDE_DIM = 256
 # The `group_size` for ordered ids, chosen on Gowalla's validation split.
 ORDERED_GROUP_SIZE = 16
+# With a group size, the first row factor is about this many times the middle one. Chosen likewise.
+FIRST_OVER_MIDDLE = 8
 
 
 @dataclass(frozen=True)
@@ -111,14 +113,18 @@ class TTShape:
 
 
 def group_factors(rows: int, group_size: int | None) -> tuple[int, int, int] | None:
-    """The row factors whose prefix groups hold `group_size` rows. None stands for the default ones."""
+    """The row factors whose prefix groups hold `group_size` rows. None stands for the default ones.
+
+    A middle slice takes as many bytes as a rank's worth of first ones, so fewer of them leave room for a higher rank.
+    """
     if group_size is None:
         return None
     last = min(_bounded("group_size", group_size, MAX_ROW_FACTOR), _bounded("num_embeddings", rows, MAX_ROWS))
     if rows > last * MAX_ROW_FACTOR**2:
         raise ValueError(f"{rows} rows need a group_size of at least {-(-rows // MAX_ROW_FACTOR**2)}, got {last}")
-    first, middle = _row_factors(-(-rows // last), 2)
-    return first, middle, last
+    groups = -(-rows // last)
+    middle = max(math.ceil(math.sqrt(groups / FIRST_OVER_MIDDLE)), -(-groups // MAX_ROW_FACTOR))
+    return -(-groups // middle), middle, last
 
 
 def _bounded(name: str, value: object, limit: int) -> int:

@@ -73,11 +73,11 @@ def test_an_in_backward_optimizer_carries_over_to_the_cores():
 
 
 @pytest.mark.parametrize("size", [{"ratio": 5000}, {"tt_ranks": 8}], ids=["ratio", "tt_ranks"])
-def test_group_size_sets_the_last_row_factor_and_the_others_stay_even(size):
+def test_group_size_sets_the_last_row_factor_and_a_short_middle_one(size):
     model = compress(huge_model(), group_size=16, **size)
     assert [each.embedding_bags["big"].shape.p for each in (model[0], model[1][0])] == [
-        (791, 791, 16),
-        (7906, 7906, 16),
+        (2233, 280, 16),
+        (22354, 2796, 16),
     ]
     assert stored_bytes(model) * 5000 <= stored_bytes(huge_model())
 

@@ -97,9 +97,9 @@ def test_an_order_learned_from_the_weights_makes_conversion_closer():
     weight = dense.embedding_bags["t"].weight
     weight.data = torch.randn(10, 16)[torch.randperm(1000) % 10]
     errors = []
-    for orders in None, {"t": order_from_table(weight, group_size=10)}:
+    for orders in None, {"t": order_from_table(weight, group_size=100)}:
         bags = compress(
-            dense, min_rows=1, tt_ranks=(20, 4), group_size=10, orders=orders, report=lambda _, e: errors.append(e)
+            dense, min_rows=1, tt_ranks=(20, 4), group_size=100, orders=orders, report=lambda _, e: errors.append(e)
         )
     assert errors[0] > 0.5 and errors[1] < 0.01
     assert_close(look_up(bags), weight[IDS], 0.01)

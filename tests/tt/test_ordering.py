@@ -8,7 +8,7 @@ from flowtt_torchrec import order_from_interactions, order_from_table
 from flowtt_torchrec.tt import ordering
 from tests.communities import communities
 
-P = (4, 4, 16)
+P = (8, 2, 16)
 
 
 def purity(order, community):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torchrec import DataType
 
 from flowtt_torchrec import TTEmbeddingBagConfig, TTEmbeddingConfig
-from flowtt_torchrec.tt.shape import TTShape
+from flowtt_torchrec.tt.shape import TTShape, group_factors
 
 
 @given(st.integers(1, 2**40), st.integers(1, 4096))
@@ -63,3 +63,9 @@ def test_impossible_config_fails_at_construction_naming_the_table(change, messag
 )
 def test_only_wide_sequence_tables_have_a_wide_last_factor(dim, pooled, sequence):
     assert (TTEmbeddingBagConfig(1000, dim).tt_shape.q, TTEmbeddingConfig(1000, dim).tt_shape.q) == (pooled, sequence)
+
+
+@pytest.mark.parametrize("rows", [1, 17, 40_981, 2**31, 2**36])
+def test_a_group_size_gives_factors_that_hold_the_rows_within_the_kernels_limit(rows):
+    shape = TTShape.choose(rows, 16, 1, group_factors(rows, 16))
+    assert shape.p[2] == min(rows, 16) and shape.p[0] >= shape.p[1]
