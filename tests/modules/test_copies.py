@@ -208,8 +208,13 @@ def test_a_process_that_trains_a_shared_model_shares_its_hot_rows(fused):
             in_backward(torch.optim.Adagrad, net.parameters(), {"lr": 0.3})
         return train(net, 30)
 
+    def work():
+        # A forked process would wait for ever for the OpenMP threads of its parent.
+        torch.set_num_threads(1)
+        trained(net)
+
     net = Net(hot_rows=64, tt_order=ORDER).share_memory()
-    worker = multiprocessing.get_context("fork").Process(target=trained, args=(net,))
+    worker = multiprocessing.get_context("fork").Process(target=work)
     worker.start()
     worker.join()
     assert worker.exitcode == 0
