@@ -158,11 +158,13 @@ def _outside_graph(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 
 def _needs_values(function: Any) -> bool:
+    # By identity, since the compiler of torch 2.14 cannot read an operator's name.
+    for operator in torch.ops.flowtt.lookup, torch.ops.flowtt.lookup_backward:
+        if function is operator or function is operator.default:
+            return False
     name = internals.function_name(function)
     if function.__name__ in ("__get__", "__set__"):
         return name in _PROPERTIES_WITH_VALUES
-    if name.startswith("lookup") and str(function).startswith("flowtt."):
-        return False
     return not (name in _WITHOUT_VALUES or name.startswith(_PREFIXES_WITHOUT_VALUES) or name.endswith("_like"))
 
 
