@@ -17,6 +17,7 @@ from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import Lookup
 from flowtt_torchrec.ops.store import Store
+from flowtt_torchrec.ops.stored import store_of
 from flowtt_torchrec.ops.table import Tables
 
 
@@ -95,6 +96,8 @@ class LookupHost(nn.Module):
         if store is None:
             tables = self.tt_tables()
             out = self.lookup(self.as_operands(tables), batch)
+            # A store that holds these tables for another module counts only that module's batches.
+            may_count = may_count and store_of(tables.cores[0]) is None
             counting = tables.training_hot_tables() if may_count else []
         else:
             out = store(batch)

@@ -188,8 +188,11 @@ def test_an_in_backward_optimizer_steps_it_once_from_lookups_and_weight(device):
 def test_hot_rows_train_in_backward_from_lookups_and_weight(device, bits, inside):
     config = TTEmbeddingConfig(ROWS, DIM, "t", feature_names=["f"], tt_ranks=8, **HOT_FIELDS[bits])
     collection = TTEmbeddingCollection([config], device)
+    collection.embeddings["t"].keep_rows(IDS.unique(), torch.randn(5, DIM))
+    before = collection.embeddings["t"].hot.weight.clone()
     table = collection.embeddings["t"] if inside else copy.deepcopy(collection.embeddings["t"])
-    reference = copy.deepcopy(table)
+    # In a fused collection, the table's own calls leave the hot ids as they are.
+    reference = copy.deepcopy(table).train(not inside)
     apply_optimizer_in_backward(torch.optim.SGD, table.parameters(), {"lr": 0.5})
     optimizer = torch.optim.SGD(reference.parameters(), 0.5)
     for _ in range(3):
@@ -199,7 +202,7 @@ def test_hot_rows_train_in_backward_from_lookups_and_weight(device, bits, inside
         optimizer.step()
     # The two round 8-bit rows by other draws.
     assert_close(table.hot.weight, reference.hot.weight, 1e-4 if bits == 32 else 0.05)
-    assert table.hot.weight.any()
+    assert not torch.allclose(table.hot.weight, before, atol=0.01)
 
 
 class Tied(nn.Module):
