@@ -1,6 +1,9 @@
+import itertools
+
 import pytest
 import torch
 
+from flowtt_torchrec.ops.decay import share_decay
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case
 from tests.ops.test_update import through_store
@@ -21,7 +24,11 @@ def test_one_step_serves_cores_of_any_size_under_different_optimizers(device, p)
             [kind([core], 0.01, **own)] if kind else [] for kind, core, own in zip(KINDS, cores, options, strict=True)
         ]
 
-    look_up = through_store(case, optimizers_of(case.cores))
+    in_backward = optimizers_of(case.cores)
+    for optimizer in itertools.chain(*in_backward):
+        # Each core is compared by itself, so it shares its decay with no other.
+        share_decay(optimizer, 1)
+    look_up = through_store(case, in_backward)
     plain = [optimizer for own in optimizers_of(exact) for optimizer in own]
     for _ in range(3):
         out = look_up()
