@@ -99,7 +99,7 @@ class Stream:
     `folder` has the published CSV files. Validation stops before the last fifth, and scores the one before it.
     """
 
-    name, measure, ratios, rates = "globo", "AUC", (10.0, 30.0, 100.0), (0.1, 0.2, 0.3)
+    name, measure, ratios, rates = "globo", "AUC", (10.0, 30.0, 100.0), (0.1, 0.15, 0.2, 0.3)
     has_order = False
     DIM, STD, BATCH = 32, 0.03, 4096
     COLUMNS = ("user_id", "click_article_id", "click_timestamp")
