@@ -95,6 +95,23 @@ def test_a_whole_job_ends_with_the_stock_pipelines_weights(ranks, request, tmp_p
     ranks(size).run(whole_job, tmp_path, count, hot_rows=8)
 
 
+def default_tables(device):
+    def script(pipeline):
+        tables = [*small_tables(), tt("hot", 101, hot_rows=32, hot_bits=8)]
+        run = start(pipeline, device, models.tag(Model(tables), ADAGRAD, DENSE_ADAGRAD))
+        run.take(run.batches(range(10)))
+        assert any(value.dtype == torch.int8 and value.any() for value in run.values().values()) or dist.get_rank()
+        return run
+
+    # A GPU's sums differ in their last bits, which may turn a rounding by one unit of 127.
+    assert compare(device, script, tolerance=0.02 if device.type == "cuda" else 2e-5).replays >= 6
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_hot_rows_of_8_bits_train_alike(ranks, size):
+    ranks(size).run(default_tables)
+
+
 def rules(device):
     cases = [
         ("table_wise", SGD, SGD, True),
