@@ -2,27 +2,32 @@
 
 Other threads gather Criteo rows, as stored, into pinned memory. The GPU turns them into features on the pipeline's copy
 stream, so multi-hot bags are never built on the host or sent over the bus. Both happen for a block of steps at once.
-The batches of click tables and logs are built whole by other threads.
+Threads build the features of click tables and logs on the host, also a block at a time: each call of NumPy or PyTorch
+hands Python's lock to another thread, and so delays the launches.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
 from flowtt_torchrec.data.criteo import DENSE_NAMES, words_of
 from flowtt_torchrec.data.features import SparseFeatures, dense_features, sparse_features
 from flowtt_torchrec.data.interactions.examples import ExampleLoader
-from flowtt_torchrec.data.loader import ClickBatch, Loader
+from flowtt_torchrec.data.loader import Batching, ClickBatch, Loader
 from flowtt_torchrec.data.threads import map_ahead
 
 # A block has at most this many steps and ids, unless it is one step. Larger ones would delay the first batch.
 BLOCK_STEPS, BLOCK_IDS = 16, 2**22
+# In place of the ids, where their number is not known in advance.
+BLOCK_ROWS = 2**15
 
 
 @dataclass
@@ -68,13 +73,53 @@ def feed(loader: Loader | ExampleLoader, steps: range, device: torch.device) -> 
         return loader.batches(steps)
     if isinstance(loader, Loader) and isinstance(loader.sparse_features, SparseFeatures):
         return raw_batches(loader, loader.sparse_features, steps, pin_memory=True)
-    return map_ahead(functools.partial(_build_pinned, device), map(loader.builder, steps))
+    return built_batches(loader, steps, functools.partial(_pinned, device))
 
 
-def _build_pinned(device: torch.device, build: Callable[[], ClickBatch]) -> ClickBatch:
+def built_batches(loader: Batching, steps: range, pin: Callable[[Tensor], Tensor]) -> Iterator[ClickBatch]:
+    """The batches of `loader.batches(steps)`, in memory that `pin` has given."""
+
+    def blocks() -> Iterator[tuple[int, list[_Share]]]:
+        shares = (_Share(step // len(loader), *loader.share(step)) for step in steps)
+        for (epoch, size), alike in itertools.groupby(shares, key=lambda share: (share.epoch, len(share.positions))):
+            count = min(max(BLOCK_ROWS // size, 1), BLOCK_STEPS)
+            while taken := list(itertools.islice(alike, count)):
+                yield epoch, taken
+
+    def build(block: tuple[int, list[_Share]]) -> list[ClickBatch]:
+        epoch, shares = block
+        size = len(shares[0].positions)
+        dense, sparse, labels = loader.inputs(np.concatenate([share.positions for share in shares]), epoch)
+        real = torch.tensor([share.real for share in shares])
+        weights = (torch.arange(size) < real[:, None]) * loader.row_weight
+        features = _by_step(sparse, size, pin)
+        return list(map(ClickBatch, pin(dense).split(size), features, pin(labels).split(size), pin(weights)))
+
+    return itertools.chain.from_iterable(map_ahead(build, blocks()))
+
+
+class _Share(NamedTuple):
+    epoch: int
+    positions: np.ndarray
+    real: int
+
+
+def _by_step(features: KeyedJaggedTensor, size: int, pin: Callable[[Tensor], Tensor]) -> list[KeyedJaggedTensor]:
+    """Cuts `features` into runs of `size` samples."""
+    keys = features.keys()
+    steps = features.stride() // size
+    by_step = torch.arange(len(keys) * steps, dtype=torch.int32).view(len(keys), steps).T.flatten()
+    arguments = by_step, features.lengths().view(-1, size), features.values()
+    lengths, ids, _ = torch.ops.fbgemm.permute_2D_sparse_data(*arguments)
+    counts = lengths.sum(1).view(steps, -1).tolist()
+    parts = zip(pin(ids).split(list(map(sum, counts))), pin(lengths).view(steps, -1), counts, strict=True)
+    return [KeyedJaggedTensor(keys, own, None, bags, stride=size, length_per_key=count) for own, bags, count in parts]
+
+
+def _pinned(device: torch.device, tensor: Tensor) -> Tensor:
     # A new thread would open a context on GPU 0.
     with torch.cuda.device(device):
-        return build().pin_memory()
+        return tensor.pin_memory()
 
 
 def raw_batches(loader: Loader, features: SparseFeatures, steps: range, pin_memory: bool) -> Iterator[RawBatch]:

@@ -4,7 +4,6 @@ A step sees the same rows, with the same weight each, on any number of ranks.
 """
 
 import abc
-import functools
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 
@@ -34,6 +33,10 @@ class ClickBatch(Pipelineable):
 
     def pin_memory(self) -> "ClickBatch":
         return ClickBatch(*(part.pin_memory() for part in vars(self).values()))
+
+
+# The dense features, the sparse features and the labels of some rows.
+Inputs = tuple[Tensor, KeyedJaggedTensor, Tensor]
 
 
 class Batching(abc.ABC):
@@ -76,11 +79,18 @@ class Batching(abc.ABC):
         return (torch.arange(count) < real) * self.row_weight
 
     @abc.abstractmethod
-    def builder(self, step: int) -> Callable[[], ClickBatch]:
-        """A function that any thread may call to build this rank's batch. Steps count on through the epochs."""
+    def share(self, step: int) -> tuple[np.ndarray, int]:
+        """The positions of this rank's rows in `step`, and how many of them come before the padding."""
+
+    @abc.abstractmethod
+    def inputs(self, positions: np.ndarray, epoch: int) -> Inputs:
+        """Any thread may call this. No row depends on the others."""
 
     def batches(self, steps: range) -> Iterator[ClickBatch]:
-        return (self.builder(step)() for step in steps)
+        """This rank's batches for `steps`, which count on through the epochs."""
+        for step in steps:
+            positions, real = self.share(step)
+            yield ClickBatch(*self.inputs(positions, step // len(self)), self.weights(len(positions), real))
 
 
 @dataclass
@@ -99,18 +109,13 @@ class Loader(Batching):
         self._order: tuple[int, np.ndarray] | None = None
 
     def share(self, step: int) -> tuple[np.ndarray, int]:
-        """The positions of this rank's rows in `step`, and how many of them come before the padding."""
         positions, real = self.places(step)
         return self._shuffled(positions, step // len(self)), real
 
-    def builder(self, step: int) -> Callable[[], ClickBatch]:
-        return functools.partial(self._build, *self.share(step))
-
-    def _build(self, positions: np.ndarray, real: int) -> ClickBatch:
+    def inputs(self, positions: np.ndarray, epoch: int) -> Inputs:
         rows = self.rows[positions]
-        weights = self.weights(len(rows), real)
         labels, counts = (torch.from_numpy(rows[part].copy()) for part in ("label", "dense"))
-        return ClickBatch(self.dense_features(counts), self.sparse_features(rows), labels, weights)
+        return self.dense_features(counts), self.sparse_features(rows), labels
 
     def _shuffled(self, positions: np.ndarray, epoch: int) -> np.ndarray:
         if self.shuffle_seed is None:

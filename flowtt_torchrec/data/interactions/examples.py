@@ -1,18 +1,14 @@
 """Labelled examples in pairs: an item that a user took next, and one drawn by popularity in its place."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from flowtt_torchrec.data.hashing import uniform
 from flowtt_torchrec.data.interactions.pairs import Pairs
 from flowtt_torchrec.data.interactions.sequences import Sequences
-from flowtt_torchrec.data.loader import Batching, ClickBatch
+from flowtt_torchrec.data.loader import Batching, Inputs
 
 # A negative that the user has taken is drawn again, at most this often; only a user with most items runs out.
 REDRAWS = 16
@@ -39,8 +35,7 @@ class Examples:
         items[~positive] = self._negatives(entries[~positive], draw)
         return Pairs(self._sequences.users[entries], items, entries, self._lengths[entries]), positive
 
-    def inputs(self, examples: np.ndarray, draw: int) -> tuple[Tensor, KeyedJaggedTensor, Tensor]:
-        """The dense feature, the sparse features and the labels."""
+    def inputs(self, examples: np.ndarray, draw: int) -> Inputs:
         pairs, positive = self.pairs(examples, draw)
         return *pairs.inputs(self._sequences), torch.from_numpy(positive).float()
 
@@ -72,18 +67,24 @@ class ExampleLoader(Batching):
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        self._epoch, self._draw, self._pairs = -1, 0, np.arange(len(self.rows) // 2)
+        self._epoch = -1
+        self._pairs = np.arange(len(self.rows) // 2)
 
-    def builder(self, step: int) -> Callable[[], ClickBatch]:
+    def share(self, step: int) -> tuple[np.ndarray, int]:
         epoch = step // len(self)
         if self.seed is not None and epoch != self._epoch:
-            random = np.random.default_rng([self.seed, epoch])
+            _, random = self._draw_of(epoch)
             self._epoch = epoch
-            self._draw = int(random.integers(2**62))
             self._pairs = random.permutation(len(self._pairs))
         places, real = self.places(step)
         pairs, sides = np.divmod(places, 2)
-        return functools.partial(self._build, 2 * self._pairs[pairs] + sides, self._draw, real)
+        return 2 * self._pairs[pairs] + sides, real
 
-    def _build(self, examples: np.ndarray, draw: int, real: int) -> ClickBatch:
-        return ClickBatch(*self.rows.inputs(examples, draw), self.weights(len(examples), real))
+    def inputs(self, positions: np.ndarray, epoch: int) -> Inputs:
+        draw = 0 if self.seed is None else self._draw_of(epoch)[0]
+        return self.rows.inputs(positions, draw)
+
+    def _draw_of(self, epoch: int) -> tuple[int, np.random.Generator]:
+        """The number that decides the epoch's negatives, and the generator that goes on to shuffle its pairs."""
+        random = np.random.default_rng([self.seed or 0, epoch])
+        return int(random.integers(2**62)), random
