@@ -11,7 +11,6 @@ import contextlib
 import functools
 import io
 import re
-import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,11 +26,8 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def _serving(name: str) -> None:
-    """Runs an experiment of `benchmarks.serving`, and takes its plots into the docs."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         serving.NAMES[name](Path(folder))
-        for plot in Path(folder).glob("*.png"):
-            shutil.copy(plot, ROOT / "docs")
 
 
 # Each prints one figure as Markdown.

@@ -33,7 +33,8 @@ def for_readme() -> None:
     for name, description in IN_README.items():
         workload = WORKLOADS[name]
         release_memory()
-        own = hot_rows.measure(workload, README_RATIO, ordered=False, lists_kernels=False)
+        # The same measurement as that of docs/performance.md, which has no order and lists no kernels.
+        own = hot_rows.measure(workload, README_RATIO, False, False)
         release_memory()
         dense_ms = hot_rows.dense_ms(name)
         offloaded = compare_offload(name, workload, Settings(DEVICE, OFFLOAD_REPEATS, "adagrad"))

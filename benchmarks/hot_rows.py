@@ -44,6 +44,7 @@ def compressed(workload: Workload, ratio: int, ordered: bool) -> torch.nn.Module
     return model
 
 
+@functools.cache
 def measure(workload: Workload, ratio: int, ordered: bool, lists_kernels: bool) -> Measured:
     """The peak has all that is allocated from building the model on, with the batches, the output and its gradient."""
     batches = [Inputs.join(workload.batch(seed, str(DEVICE)), False) for seed in range(ROTATED_BATCHES)]

@@ -100,7 +100,6 @@ class TTSubject:
         weighted: bool,
         allow_tf32: bool = False,
         sequences: bool = False,
-        hot_fraction: float = 0.0,
     ) -> None:
         self._tables, self._optimizer, self._weighted, self._sequences = (
             tables,
@@ -117,7 +116,7 @@ class TTSubject:
                 tt_ranks=table.ranks,
                 tt_p_shapes=table.p,
                 tt_q_shapes=table.q,
-                hot_rows=table.hot_rows or int(hot_fraction * table.rows),
+                hot_rows=table.hot_rows,
                 hot_bits=8 if table.hot_rows else 32,
                 hot_width=table.hot_width,
             )

@@ -15,7 +15,7 @@ def test_a_figure_replaces_only_its_own_place():
 
 
 def test_each_figure_has_one_place_in_the_pages():
-    places = [name for page in figures.pages() for name in re.findall(r"<!-- figure: (\S+) -->\n\|", page.read_text())]
+    places = [name for page in figures.pages() for name in re.findall(r"<!-- figure: (\S+) -->\n", page.read_text())]
     assert sorted(places) == sorted(figures.FIGURES)
 
 
