@@ -18,7 +18,12 @@ INTRODUCTION = """# API reference
 `scripts/api_reference.py` makes this page from the docstrings. Import everything from `flowtt_torchrec`, except the
 last three classes, which only describe what other entries take or return.
 """
-METHODS = {FrozenModel: ("save", "rebalance", "check_ids"), flowtt_torchrec.TTEmbeddingBagCollection: ("check_ids",)}
+METHODS = {
+    FrozenModel: ("save", "rebalance", "check_ids"),
+    flowtt_torchrec.TTEmbeddingBagCollection: ("check_ids",),
+    flowtt_torchrec.TTEmbedding: ("top_k", "iter_rows", "reset_parameters"),
+    flowtt_torchrec.TrainPipelineGraphed: ("progress",),
+}
 
 
 @functools.cache
