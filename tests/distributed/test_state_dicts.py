@@ -138,7 +138,8 @@ def test_one_rank_can_save_and_load_what_all_ranks_hold(gloo_ranks, tmp_path):
 def move_dense_weights(device, kind):
     model = sharded(device, kind, seed=0)
     out = dense_state_dict(model)
-    models.assert_same_weights(type("Holder", (), {"state_dict": lambda: out}), decompress(unsharded(0)))
+    holder = type("Holder", (), {"state_dict": lambda: out, "parameters": model.parameters})
+    models.assert_same_weights(holder, decompress(unsharded(0)))
     assert isinstance(out["bags.embedding_bags.item.weight"], ShardedTensor) == (kind != "data_parallel")
 
     # Tables of the same order and ranks are fitted exactly.
