@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.labels import Labels, averaging_error
-from flowtt_torchrec.modules.mismatch import like_advice
+from flowtt_torchrec.modules.mismatch import check_given_together, like_advice
 from flowtt_torchrec.ops import addends, hot
 
 
@@ -87,8 +87,7 @@ class HotRows(internals.ModuleWithState):
     def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
         key = f"{prefix}index"
         weight_key = f"{prefix}weight"
-        if (key in state) != (weight_key in state):
-            raise ValueError(f"{key} and {weight_key} belong together, but only one of them is given")
+        check_given_together(state, key, weight_key)
         if key not in state:
             missing.append(key)
             return

@@ -1,6 +1,7 @@
 """What an error advises when the saved tables are not the model's."""
 
 import os
+from collections.abc import Container
 from typing import Any
 
 from torch import nn
@@ -46,3 +47,9 @@ def explain_dense_or_tt(_module: nn.Module, keys: Any) -> None:
             if f".{key}".endswith(f".{in_model}") and key.removesuffix(in_model) + saved in unexpected:
                 keys.missing_keys[place] = _KeyWithAdvice(key)
                 return
+
+
+def check_given_together(keys: Container[str], index_key: str, weight_key: str) -> None:
+    """Refuse a state dict that has hot rows without their index, or an index without its rows."""
+    if (index_key in keys) != (weight_key in keys):
+        raise ValueError(f"{index_key} and {weight_key} belong together, but only one of them is given")

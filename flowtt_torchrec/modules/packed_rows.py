@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules.labels import Labels, averaging_error
-from flowtt_torchrec.modules.mismatch import like_advice
+from flowtt_torchrec.modules.mismatch import check_given_together, like_advice
 from flowtt_torchrec.ops import hot, next_index, packed, packed_weight
 from flowtt_torchrec.ops.addends import slots_of
 
@@ -130,8 +130,7 @@ class PackedRows(internals.ModuleWithState):
     def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
         key = f"{prefix}index"
         weight_key = f"{prefix}weight"
-        if (key in state) != (weight_key in state):
-            raise ValueError(f"{key} and {weight_key} belong together, but only one of them is given")
+        check_given_together(state, key, weight_key)
         if key not in state:
             missing.append(key)
             return
