@@ -79,29 +79,30 @@ def feed(loader: Loader | ExampleLoader, steps: range, device: torch.device) -> 
 def built_batches(loader: Batching, steps: range, pin: Callable[[Tensor], Tensor]) -> Iterator[ClickBatch]:
     """The batches of `loader.batches(steps)`, in memory that `pin` has given."""
 
-    def blocks() -> Iterator[tuple[int, list[_Share]]]:
-        shares = (_Share(step // len(loader), *loader.share(step)) for step in steps)
-        for (epoch, size), alike in itertools.groupby(shares, key=lambda share: (share.epoch, len(share.positions))):
-            count = min(max(BLOCK_ROWS // size, 1), BLOCK_STEPS)
-            while taken := list(itertools.islice(alike, count)):
-                yield epoch, taken
-
-    def build(block: tuple[int, list[_Share]]) -> list[ClickBatch]:
-        epoch, shares = block
+    def build(shares: list[_Share]) -> list[ClickBatch]:
         size = len(shares[0].positions)
-        dense, sparse, labels = loader.inputs(np.concatenate([share.positions for share in shares]), epoch)
+        dense, sparse, labels = loader.inputs(np.concatenate([share.positions for share in shares]), shares[0].epoch)
         real = torch.tensor([share.real for share in shares])
         weights = (torch.arange(size) < real[:, None]) * loader.row_weight
         features = _by_step(sparse, size, pin)
         return list(map(ClickBatch, pin(dense).split(size), features, pin(labels).split(size), pin(weights)))
 
-    return itertools.chain.from_iterable(map_ahead(build, blocks()))
+    return itertools.chain.from_iterable(map_ahead(build, _blocks(loader, steps, BLOCK_ROWS)))
 
 
 class _Share(NamedTuple):
     epoch: int
     positions: np.ndarray
     real: int
+
+
+def _blocks(loader: Batching, steps: range, most_rows: int) -> Iterator[list[_Share]]:
+    """This rank's shares of `steps`, in runs of one epoch and one size. Only a single step may exceed `most_rows`."""
+    shares = (_Share(step // len(loader), *loader.share(step)) for step in steps)
+    for (_, size), alike in itertools.groupby(shares, key=lambda share: (share.epoch, len(share.positions))):
+        count = min(max(most_rows // size, 1), BLOCK_STEPS)
+        while block := list(itertools.islice(alike, count)):
+            yield block
 
 
 def _by_step(features: KeyedJaggedTensor, size: int, pin: Callable[[Tensor], Tensor]) -> list[KeyedJaggedTensor]:
@@ -127,12 +128,11 @@ def raw_batches(loader: Loader, features: SparseFeatures, steps: range, pin_memo
 
     # On the caller's thread: pinning on another would open a context on GPU 0.
     def allocate() -> Iterator[tuple[StepBlock, np.ndarray, np.ndarray]]:
-        for size, shares in itertools.groupby(map(loader.share, steps), key=lambda share: len(share[0])):
-            count = min(max(BLOCK_IDS // (size * sum(features.bag_sizes)), 1), BLOCK_STEPS)
-            while taken := list(itertools.islice(shares, count)):
-                positions, real = zip(*taken, strict=True)
-                buffer = torch.empty(len(taken), size, words.shape[1], dtype=torch.float32, pin_memory=pin_memory)
-                yield StepBlock(buffer, features, real, loader.row_weight), buffer.numpy(), np.stack(positions)
+        for shares in _blocks(loader, steps, BLOCK_IDS // sum(features.bag_sizes)):
+            positions = np.stack([share.positions for share in shares])
+            real = tuple(share.real for share in shares)
+            buffer = torch.empty(*positions.shape, words.shape[1], dtype=torch.float32, pin_memory=pin_memory)
+            yield StepBlock(buffer, features, real, loader.row_weight), buffer.numpy(), positions
 
     # One call, which releases the GIL while it waits for the disk. In its default mode it would copy twice.
     def gather(task: tuple[StepBlock, np.ndarray, np.ndarray]) -> StepBlock:
