@@ -2,30 +2,22 @@
 
 import functools
 import statistics
-import time
 
 import torch
 from torchrec import KeyedJaggedTensor
 
 from benchmarks.markdown import print_header, print_row
 from flowtt_torchrec import TTEmbedding, TTEmbeddingCollection, TTEmbeddingConfig
-from flowtt_torchrec.timing import synchronize
+from flowtt_torchrec.timing import latencies_ms
 
 DIM, QUERIES, K = 64, 256, 100
 SEQUENCE_LENGTH = 64
 
 
-def median_ms(calls, device, repeats):
+def medians_ms(calls, device, repeats):
     """The median time of each of `calls`. They take turns, so that a change of clock rate meets them alike."""
-    times = [[] for _ in calls]
-    for _ in range(2 + repeats):
-        for call, own in zip(calls, times, strict=True):
-            synchronize(device)
-            start = time.perf_counter()
-            call()
-            synchronize(device)
-            own.append(1000 * (time.perf_counter() - start))
-    return [statistics.median(own[2:]) for own in times]
+    times = latencies_ms(calls, device, repeats * len(calls))
+    return [statistics.median(times[turn :: len(calls)]) for turn in range(len(calls))]
 
 
 def run(module, look_up, gradient):
@@ -54,7 +46,7 @@ def lookup_times(rows, count, device, repeats):
     }
     for name, gradient in ("Forward", None), ("Forward and backward", torch.randn(count, DIM, device=device)):
         calls = [functools.partial(run, module, look_up, gradient) for module, look_up in subjects.items()]
-        base, *others = median_ms(calls, device, repeats)
+        base, *others = medians_ms(calls, device, repeats)
         yield [name, f"{count:,}", f"{base:.3f}", *(f"{ms:.3f} ({ms / base:.2f})" for ms in others)]
 
 
@@ -80,7 +72,7 @@ def top_k_times(rows, device):
     peaks = [peak, *(peak_mb(call, device) for call in calls[1:])]
     names = ["`top_k`", "Dense product and `topk`", "Dense product alone"]
     held = [sum(core.nbytes for core in table.cores), dense.nbytes, dense.nbytes]
-    lines = zip(names, median_ms(calls, device, 5), peaks, held, strict=True)
+    lines = zip(names, medians_ms(calls, device, 5), peaks, held, strict=True)
     return [[name, f"{ms:.1f}", mb, f"{size / 1e6:,.1f}"] for name, ms, mb, size in lines]
 
 

@@ -29,15 +29,22 @@ def empty(slots, dim, device="cpu"):
     return torch.zeros(slots, dim, device=device), torch.zeros(hot.index_words(slots), dtype=torch.int64, device=device)
 
 
-def draw(device, shapes, slots, *arguments, orders=(), **options):
-    """Most hot rows are among those of the batch, and some slots are empty."""
-    case = Case.draw(device, shapes, *arguments, hot_rows=slots, **options)
-    case.orders, layout = orders, case.lookup.layout
+def hot_rows_of(case, slots):
+    """Yield the place of each table with hot rows, and every other row that the batch uses. A slot stays empty."""
+    layout = case.lookup.layout
     for place in layout.hot_place:
         feature = layout.features[layout.features_of[place][0]]
         ids = case.ids.split(case.lengths.sum(1).tolist())[feature.key]
-        ids = hashed(ids, shapes[place].rows) if feature.hashed else ids
-        rows = (orders[place][ids].long() if orders else ids).unique()[::2][: slots[place] - 1]
+        ids = hashed(ids, layout.shapes[place].rows) if feature.hashed else ids
+        rows = case.orders[place][ids].long() if case.orders else ids
+        yield place, rows.unique()[::2][: slots[place] - 1]
+
+
+def draw(device, shapes, slots, *arguments, orders=(), **options):
+    """Most hot rows are among those of the batch, and some slots are empty."""
+    case = Case.draw(device, shapes, *arguments, hot_rows=slots, **options)
+    case.orders = orders
+    for place, rows in hot_rows_of(case, slots):
         weight, index = empty(slots[place], shapes[place].dim, device)
         hot.fill(weight, hot.Index.of(index, slots[place]), rows, 4 * torch.randn_like(weight[: len(rows)]))
         hot.Index.of(index, slots[place]).flags.zero_()

@@ -19,9 +19,10 @@ from flowtt_torchrec.ops.store import Store
 from flowtt_torchrec.ops.table import Table, Tables, tt_tables
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case, draw_ids
+from tests.ops.test_hot_rows import hot_rows_of
 from tests.ops.test_kernel_paths import group_by
 from tests.ops.test_update import kernel_steps  # noqa: F401
-from tests.reference import assert_close, doubles, hashed
+from tests.reference import assert_close, doubles
 
 SHAPES = [TTShape.choose(900, 16, 8), TTShape.choose(500, 16, 8), TTShape.choose(5400, 16, 8, (2, 3, 900))]
 SLOTS, WIDTHS = [48, 0, 608], [8, 0, 16]
@@ -55,12 +56,8 @@ class PackedCase(Case):
 def draw(device, shapes, slots, widths, *arguments, orders=(), **options):
     """Most hot rows are among those of the batch, and some slots are empty."""
     case = PackedCase.draw(device, shapes, *arguments, hot_rows=slots, hot_widths=widths, **options)
-    case.orders, layout = orders, case.lookup.layout
-    for place in layout.hot_place:
-        feature = layout.features[layout.features_of[place][0]]
-        ids = case.ids.split(case.lengths.sum(1).tolist())[feature.key]
-        ids = hashed(ids, shapes[place].rows) if feature.hashed else ids
-        rows = (orders[place][ids].long() if orders else ids).unique()[::2][: slots[place] - 1]
+    case.orders = orders
+    for place, rows in hot_rows_of(case, slots):
         weight = packed_weight.weight_of(*empty(slots[place], widths[place], device), torch.float32, True)
         own = packed_weight.rows_of(weight)
         own.fill(rows, 4 * torch.randn(len(rows), min(widths[place], shapes[place].dim), device=device), 1)
