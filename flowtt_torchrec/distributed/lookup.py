@@ -252,15 +252,15 @@ class ShardLookup(internals.StockLookup):
         self, sharding: EmbeddingSharding, infos: Sequence[EmbeddingShardingInfo], groups: Mapping[str, CoreGroup]
     ) -> None:
         local = internals.local_groups(sharding)
-        super().__init__(sharding, [group for group in local if _part_of(group) is None])
+        super().__init__(sharding, [group for group in local if part_of(group) is None])
         self.groups: Any = nn.ModuleDict(groups)
-        runs = {part: list(own) for part, own in itertools.groupby(local, _part_of)}
+        runs = {part: list(own) for part, own in itertools.groupby(local, part_of)}
         # The widths of each run's features, in the order in which they arrive.
         self._runs = {part: [dim for group in own for dim in group.embedding_dims()] for part, own in runs.items()}
         self._ahead: collections.deque[tuple[KeyedJaggedTensor, dict[str, GroupedAhead]]] = collections.deque(maxlen=2)
         self._idle = [part for part, group in groups.items() if group.cores and part not in runs]
         dtypes = (info.fused_params.get("output_dtype", SparseType.FP32).as_dtype() for info in infos)
-        self._dtype = functools.reduce(torch.promote_types, dtypes)
+        self.output_dtype = functools.reduce(torch.promote_types, dtypes)
 
     def forward(self, sparse_features: KeyedJaggedTensor) -> Tensor:
         variable = sparse_features.variable_stride_per_key()
@@ -276,7 +276,7 @@ class ShardLookup(internals.StockLookup):
             outputs = [piece for pieces in zip(*by_rank, strict=True) for piece in pieces]
         outputs += [self.groups[part](sparse_features) for part in self._idle]
         outputs = outputs or [super().forward(sparse_features)]
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)).to(self._dtype)
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)).to(self.output_dtype)
 
     def prefetch(self, sparse_features: KeyedJaggedTensor, *args: Any, **kwargs: Any) -> None:
         """A pipeline that prefetches calls this a batch ahead, on a stream of its own."""
@@ -309,7 +309,8 @@ def _is_hot_weight(named: tuple[str, Tensor]) -> bool:
     return named[0].endswith(".hot.weight")
 
 
-def _part_of(group: GroupedEmbeddingConfig) -> str | None:
+def part_of(group: GroupedEmbeddingConfig) -> str | None:
+    """The name of the `CoreGroup` that looks these tables up, or None for dense ones."""
     return (group.fused_params or {}).get(PART)
 
 

@@ -92,24 +92,18 @@ def fbgemm_kernels(lookup: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def counting_fbgemm_calls(operators: Sequence[Any]) -> Iterator[None]:
-    """FBGEMM counts its calls both on the host and on the device. This is for a replay, which counts only there."""
-    counts = [int(operator.iter_cpu) for operator in operators]
-    yield
-    for operator, count in zip(operators, counts, strict=True):
-        # It stays 0 under the rules that do not count, and until it is next read from the device.
-        operator.iter_cpu.fill_(count + bool(count))
+def counting_fbgemm_calls(operators: Sequence[Any], calls: int) -> Iterator[None]:
+    """Have the block add exactly `calls` to the count that each of FBGEMM's operators keeps on the host.
 
-
-@contextlib.contextmanager
-def without_counting_fbgemm_calls(operators: Sequence[Any]) -> Iterator[None]:
-    """For a capture, which counts only on the host."""
+    FBGEMM counts its calls on the device too. A capture would count only on the host, and a replay only on the device.
+    """
     counts = [int(operator.iter_cpu) for operator in operators]
     try:
         yield
     finally:
         for operator, count in zip(operators, counts, strict=True):
-            operator.iter_cpu.fill_(count)
+            # It stays 0 under the rules that do not count, and until it is next read from the device.
+            operator.iter_cpu.fill_(count + calls if count else 0)
 
 
 class WatchedFeatures(KeyedJaggedTensor):

@@ -1,4 +1,4 @@
-"""The ranks that hold replicas of the same hot rows, and the collectives by which all of them see the global batch."""
+"""Ranks that hold replicas of the same tables, and the collectives by which they agree and see the global batch."""
 
 import weakref
 from collections.abc import Sequence
@@ -32,9 +32,9 @@ class Peers:
                 _HOST_GROUPS[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
             self._on_hosts = _HOST_GROUPS[group]
 
-    def largest(self, sizes: Sequence[int]) -> list[int]:
-        """The largest of each of `sizes` on any rank."""
-        agreed = torch.tensor(sizes, dtype=torch.int64, device="cpu")
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        """The largest of each of `numbers` on any rank. Only the hosts take part."""
+        agreed = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         dist.all_reduce(agreed, dist.ReduceOp.MAX, self._on_hosts)
         return agreed.tolist()
 

@@ -86,16 +86,24 @@ class Recorder:
 
 
 def _record(graph: torch.cuda.CUDAGraph, pool: object, work: Callable[[], Result]) -> Result:
-    # The garbage collector might free another graph, which would spoil the capture.
-    collects = gc.isenabled()
+    """Capture what this thread launches in `work`. Others, such as those that pin batches, may go on using the GPU."""
+    with _without_garbage_collection():
+        # The tensors in which PyTorch keeps the graphs' random state must not be made for inference only.
+        with torch.inference_mode(False):
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        try:
+            return work()
+        finally:
+            graph.capture_end()
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector might free another graph, which would spoil a capture."""
+    was_enabled = gc.isenabled()
     gc.disable()
-    # Other threads, such as those that pin batches, may go on using the GPU.
-    # The tensors in which PyTorch keeps the graphs' random state must not be made for inference only.
-    with torch.inference_mode(False):
-        graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
     try:
-        return work()
+        yield
     finally:
-        if collects:
+        if was_enabled:
             gc.enable()
-        graph.capture_end()

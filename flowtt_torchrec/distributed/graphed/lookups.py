@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     EmbeddingLocation,
     SplitTableBatchedEmbeddingBagsCodegen,
@@ -23,7 +23,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.collection import ShardedTTCollection
 from flowtt_torchrec.distributed.graphed.device import NotCapturable
-from flowtt_torchrec.distributed.lookup import PART, CoreGroup
+from flowtt_torchrec.distributed.lookup import CoreGroup, part_of
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, ROW_SPLITTING
 from flowtt_torchrec.distributed.sharding import TTSharding
 
@@ -124,13 +124,12 @@ class _Sharding:
         configs = internals.local_groups(sharding.stock if has_tt else sharding)
         kernels = iter(internals.fbgemm_kernels(lookup))
         self.parts: list[Part] = []
-        for name, run in itertools.groupby(configs, lambda config: (config.fused_params or {}).get(PART)):
+        for name, run in itertools.groupby(configs, part_of):
             if name is None:
                 self.parts += [Part(next(kernels), [config]) for config in run]
             else:
                 self.parts.append(Part(lookup.groups[name], list(run)))
-        types = [(config.fused_params or {}).get("output_dtype", SparseType.FP32).as_dtype() for config in configs]
-        self._dtype = types[0] if has_tt and len(set(types)) == 1 else None
+        self._dtype: torch.dtype | None = lookup.output_dtype if has_tt else None
 
     def join(self, outputs: list[Tensor]) -> Tensor:
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
@@ -138,17 +137,17 @@ class _Sharding:
 
 
 class Reader:
-    """Gives a part its features out of those that have `keys`, at `index` among the batch's."""
+    """Gives a part its features out of those that have `keys`, at `input_index` among the batch's."""
 
-    def __init__(self, part: Part, index: int, keys: Sequence[str], device: torch.device) -> None:
+    def __init__(self, part: Part, input_index: int, keys: Sequence[str], device: torch.device) -> None:
         self.part = part
-        self.index = index
+        self.input_index = input_index
         self._places = [keys.index(key) for key in part.keys]
         self._places_on_device = torch.tensor(self._places, dtype=torch.int32, device=device)
 
     def count(self, counts: Sequence[Sequence[int]]) -> int:
         """The number of its ids, from those of the batch's features."""
-        return sum(map(counts[self.index].__getitem__, self._places))
+        return sum(map(counts[self.input_index].__getitem__, self._places))
 
     def look_up(self, features: KeyedJaggedTensor, count: int) -> Tensor:
         """For features in which it has exactly `count` ids."""

@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import torch
 
 from flowtt_torchrec.distributed.graphed import device as graphs
-from flowtt_torchrec.distributed.graphed.agreement import CAPTURE, EAGER, STOCK, Agreement
+from flowtt_torchrec.distributed.graphed.agreement import CAPTURE, EAGER, STOCK, agree
 from flowtt_torchrec.distributed.graphed.batches import Staged
+from flowtt_torchrec.distributed.graphed.captured import CapturedStep, Lookups, Output, Room
 from flowtt_torchrec.distributed.graphed.device import NotCapturable
 from flowtt_torchrec.distributed.graphed.gradients import Loans
 from flowtt_torchrec.distributed.graphed.job import Job, global_modes
-from flowtt_torchrec.distributed.graphed.step import Lookups, Output, Room, Step
 from flowtt_torchrec.distributed.graphed.watching import Watcher
+from flowtt_torchrec.ops.peers import Peers
+from flowtt_torchrec.ops.store import Store
 
 # The forms that are remembered, with their graphs. The one that was used longest ago makes room.
 KEPT_FORMS = 8
@@ -46,7 +48,7 @@ class _Known:
 
     lookups: Lookups
     room: Room
-    step: Step | None = None
+    step: CapturedStep | None = None
     number: int = CAPTURE
 
 
@@ -65,13 +67,14 @@ class Steps:
             raise NotCapturable(f"the device is {device.type}")
         self._device = device
         self._job = Job(model)
-        self._agree = Agreement(self._job.group) if self._job.group else None
+        self._peers = Peers(self._job.group) if self._job.group else None
         self._recorder = graphs.Recorder(device, has_collectives=self._job.group is not None)
         self._loans = Loans()
         self._known: collections.OrderedDict[Form, _Known] = collections.OrderedDict()
         self._were_replays: collections.deque[bool] = collections.deque(maxlen=JUDGED_STEPS)
         self._refusal: str | None = None
         self._last_change = "the shape of the batch, or a Python value in it,"
+        self._checked_stores: object = None
         self._fbgemm_options: Hashable = None
         self._needed_steady_steps = STEADY_STEPS
         self._steady_steps = STEADY_STEPS
@@ -86,7 +89,7 @@ class Steps:
         self._loans.take_back()
         self._form = None
         self._way = EAGER
-        if self._agree and not self._job.model.training:
+        if self._peers and not self._job.model.training:
             # Ranks may have different numbers of batches to evaluate, so they cannot agree on anything.
             return
         try:
@@ -94,7 +97,7 @@ class Steps:
         except NotCapturable as error:
             self._refusal = str(error)
             wish = STOCK
-        self._way = self._agree(wish) if self._agree else wish
+        self._way = agree(self._peers, wish) if self._peers else wish
         if self._way == STOCK:
             raise NotCapturable(self._refusal or "another rank cannot capture its step")
         self._were_replays.append(self._way >= 0)
@@ -141,13 +144,22 @@ class Steps:
         for collection in job.collections:
             collection.follow_writes()
         stores = [part.module.store for part in job.parts if part.is_tt]
-        for store in stores if trains else ():
+        tt_tables = tuple(store.before_replay(trains) for store in stores)
+        if trains:
+            self._check_stores(stores, tt_tables)
+        options = self._steady_fbgemm_options() if trains else ()
+        return Form(staged.form, job, global_modes(self._device), tt_tables, options)
+
+    def _check_stores(self, stores: list[Store], tt_tables: Hashable) -> None:
+        """Raise if one of them needs the host in every step. They are asked again only after a change."""
+        state = tt_tables, [store.changes for store in stores]
+        if state == self._checked_stores:
+            return
+        for store in stores:
             reason = store.why_not_capturable()
             if reason:
                 raise NotCapturable(reason)
-        tt_tables = tuple(store.before_replay(trains) for store in stores)
-        options = self._steady_fbgemm_options() if trains else ()
-        return Form(staged.form, job, global_modes(self._device), tt_tables, options)
+        self._checked_stores = state
 
     def _steady_fbgemm_options(self) -> Hashable:
         """None if they have changed of late."""
@@ -189,7 +201,7 @@ class Steps:
         known.step = None
         known.number = CAPTURE
         number = next(self._numbers)
-        step = Step(job, known.lookups, known.room, staged)
+        step = CapturedStep(job, known.lookups, known.room, staged)
         output, gradients = step.warm_up(staged, self._recorder)
         try:
             step.capture(self._recorder)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,15 +15,13 @@ from flowtt_torchrec.distributed.graphed.lookups import Collection
 from flowtt_torchrec.distributed.graphed.trees import put_together
 
 _WAITING_TAGS = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
-# The device's own tensors may go into these from the host.
-_COPIES = torch.ops.aten.copy_.default, torch.ops.aten.lift_fresh.default
 
 
 class Call(NamedTuple):
-    """The model calls `collection` with the features at `place` among its batch's."""
+    """The model calls `collection` with the features at `input_index` among its batch's."""
 
     collection: Collection
-    place: int
+    input_index: int
 
 
 @contextlib.contextmanager
@@ -75,7 +73,7 @@ class Watcher(internals.DispatchMode):
         kwargs = kwargs or {}
         result = operator(*args, **kwargs)
         if not self._is_in_collection:
-            self._inspect(operator, internals.tensors_in((args, kwargs)), internals.tensors_in(result), kwargs)
+            self._inspect(operator, args, kwargs, result)
         return result
 
     def _watch(self, forward: Callable[..., Any], batch: Any) -> Any:
@@ -96,13 +94,15 @@ class Watcher(internals.DispatchMode):
         finally:
             self._is_in_collection = False
 
-    def _inspect(self, operator: Any, inputs: list[Tensor], outputs: list[Tensor], options: dict[str, Any]) -> None:
+    def _inspect(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        inputs = internals.tensors_in((args, kwargs))
+        outputs = internals.tensors_in(result)
         on_host = [tensor for tensor in inputs + outputs if tensor.device.type != self._device.type]
         if len(on_host) == len(inputs + outputs):
             changes = internals.writes_in_place(operator) or torch.Tag.nondeterministic_seeded in operator.tags
             if on_host and changes:
                 self._refuse(f"the model runs {operator} on the host")
-        elif _waits(operator, inputs, options):
+        elif _waits(operator, args, kwargs):
             self._refuse(f"the model waits for the device in {operator}")
         elif any(tensor.dim() for tensor in on_host) or (on_host and _moves(operator, inputs, on_host)):
             self._refuse(f"the model moves a tensor between the host and the device in {operator}")
@@ -111,16 +111,22 @@ class Watcher(internals.DispatchMode):
         self.refusal = self.refusal or reason
 
 
-def _waits(operator: Any, inputs: list[Tensor], options: dict[str, Any]) -> bool:
+def _waits(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the host needs a value from the device, for the result or for its shape."""
     if operator is torch.ops.aten.index.Tensor:
-        return any(index.dtype == torch.bool for index in inputs[1:])
-    if operator is torch.ops.aten.one_hot.default or options.get("output_size") is not None:
+        return any(index.dtype == torch.bool for index in internals.tensors_in(args[1]))
+    if operator is torch.ops.aten.one_hot.default:
+        # In inference mode it arrives here whole, not as its parts. It waits only to count the classes.
+        return len(args) < 2 or args[1] < 0
+    if kwargs.get("output_size") is not None:
         return False
     return any(tag in operator.tags for tag in _WAITING_TAGS)
 
 
 def _moves(operator: Any, inputs: list[Tensor], on_host: list[Tensor]) -> bool:
-    """Of an operator whose tensors on the host are single numbers. A kernel may take those by value."""
-    takes_by_value = len(inputs) > len(on_host) and all(any(each is own for own in inputs) for each in on_host)
-    return operator in _COPIES or not takes_by_value
+    """Whether an operator copies the single numbers `on_host`. Any kernel but a copy takes such inputs by value."""
+    if operator is torch.ops.aten.copy_.default:
+        return True
+    are_inputs = all(any(each is own for own in inputs) for each in on_host)
+    has_input_on_device = len(inputs) > len(on_host)
+    return not (are_inputs and has_input_on_device)

@@ -81,8 +81,8 @@ class Lookups:
     def __init__(self, calls: Sequence[Call], staged: Staged, keeps_fbgemm_outside: bool) -> None:
         self.by_call: dict[Call, list[Reader]] = {}
         for call in calls:
-            features = staged.features[call.place]
-            arguments = call.place, features.keys(), features.device()
+            features = staged.features[call.input_index]
+            arguments = call.input_index, features.keys(), features.device()
             self.by_call[call] = [Reader(part, *arguments) for part in call.collection.parts]
         self.inside: list[Reader] = []
         self.outside: list[Reader] = []
@@ -96,7 +96,7 @@ class Lookups:
         return *totals, *(reader.count(staged.counts) for reader in self.inside)
 
 
-class Step:
+class CapturedStep:
     """Call `warm_up`, which takes a real step, then `capture`, and from then on `replay`.
 
     The first and the last return the model's output, and the gradients that are not applied in backward.
@@ -127,12 +127,12 @@ class Step:
     def capture(self, recorder: Recorder) -> None:
         if self._has_stray_gradient:
             raise NotCapturable("the model uses a parameter through a reference that is no attribute of a module")
-        with internals.without_counting_fbgemm_calls(self._fbgemm):
+        with internals.counting_fbgemm_calls(self._fbgemm, calls=0):
             self._graph = recorder.capture(self._compute)
 
     def replay(self, staged: Staged) -> tuple[Any, Gradients]:
         assert self._graph is not None
-        with internals.counting_fbgemm_calls(self._fbgemm):
+        with internals.counting_fbgemm_calls(self._fbgemm, calls=1):
             results = self._run(staged, self._graph)
         for store in self._stores if self._trains else ():
             store.after_replayed_step()
@@ -150,7 +150,7 @@ class Step:
         return result.output.copy(), result.gradients
 
     def _look_up_outside(self, reader: Reader, staged: Staged) -> Tensor:
-        output = reader.look_up(staged.features[reader.index], reader.count(staged.counts))
+        output = reader.look_up(staged.features[reader.input_index], reader.count(staged.counts))
         if reader not in self._outside_outputs:
             self._outside_outputs[reader] = torch.empty_like(output)
         self._outside_outputs[reader].copy_(output.detach())
@@ -193,7 +193,7 @@ class Step:
 
     def _look_up(self, reader: Reader) -> Tensor:
         look_up = reader.look_up_padded if self._is_padded else reader.look_up
-        return look_up(self._buffers.features[reader.index], self._capacities[reader])
+        return look_up(self._buffers.features[reader.input_index], self._capacities[reader])
 
     def _collect_gradients(self, leaves: Sequence[Tensor]) -> Gradients:
         gradients = {core: core.grad for core in self._cores if core.grad is not None}
