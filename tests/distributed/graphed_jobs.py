@@ -11,6 +11,7 @@ from torchrec.distributed import TrainPipelineSparseDist
 
 from flowtt_torchrec import TrainPipelineGraphed
 from flowtt_torchrec.distributed.graphed import device as graphs
+from flowtt_torchrec.ops import packed
 from tests.distributed import models
 from tests.distributed.models import Model
 
@@ -90,6 +91,57 @@ def largest_difference(values, expected):
             differences[key] = float((values[key].double() - whole).abs().max() / (whole.double().abs().max() or 1))
     worst = max(differences, key=lambda key: differences[key] if differences[key] >= 0 else torch.inf)
     return differences[worst], worst
+
+
+def with_unpacked_hot_rows(values):
+    """`values` with 8-bit rows as numbers, and their index without the scales: one row has several near codings."""
+    unpacked = dict(values)
+    for key, codes in values.items():
+        if codes.dtype == torch.int8:
+            index_key = key.replace(".weight at [0, 0]", ".index at [0]")
+            rows = packed.Rows.of(codes, values[index_key].clone())
+            unpacked[key] = rows.values()
+            parts = [part for name, part in rows.index._asdict().items() if name != "scales"]
+            unpacked[index_key] = torch.cat([part.flatten().long() for part in parts])
+    return unpacked
+
+
+def distances_between(runs):
+    return [[largest_difference(values, other)[0] for other in runs] for values in runs]
+
+
+@dataclasses.dataclass
+class Spread:
+    """The distances between runs of one job, which differ because a GPU adds in no fixed order.
+
+    Attributes:
+        among_stock: for each pair of stock runs.
+        from_stock: a line for each graphed run, with its distance from each stock run.
+    """
+
+    among_stock: torch.Tensor
+    from_stock: torch.Tensor
+
+    @classmethod
+    def of(cls, distances, stock_runs):
+        later, earlier = torch.tril_indices(stock_runs, stock_runs, offset=-1)
+        return cls(distances[later, earlier], distances[stock_runs:, :stock_runs])
+
+    def includes_graphed_runs(self):
+        """Whether a graphed run is as close to a stock run as two stock runs are to each other. There is no allowance.
+
+        A difference between the pipelines moves all graphed runs, and so shows once it exceeds the stock runs' spread.
+        If there is none, this is False only where the stock runs happen to lie closer to each other than to any other.
+        At most one choice of 5 runs among 9 can do so, which is 1 in 126 whatever the noise's distribution.
+        """
+        return bool(self.from_stock.min() <= self.among_stock.max())
+
+    def __str__(self):
+        lines = {"stock to stock": self.among_stock.sort().values}
+        lines |= {f"graphed {run} to stock": distances for run, distances in enumerate(self.from_stock)}
+        text = [f"{name}: {' '.join(f'{each:.1e}' for each in distances)}" for name, distances in lines.items()]
+        medians = f"{self.among_stock.quantile(0.5):.1e} among stock runs, {self.from_stock.quantile(0.5):.1e} graphed"
+        return "\n".join([*text, f"medians: {medians}"])
 
 
 def compare(device, script, reason=None, tolerance=2e-5):

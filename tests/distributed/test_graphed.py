@@ -35,6 +35,13 @@ DENSE_ADAGRAD = (torch.optim.Adagrad, {"lr": 0.05, "eps": 1e-3})
 DECAYING = (torch.optim.SGD, {"lr": 0.1, "weight_decay": 0.1})
 ROW_WISE = (RowWiseAdagrad, {"lr": 0.05, "eps": 1e-3})
 
+STOCK_RUNS = 5
+GRAPHED_RUNS = 4
+HOT_TABLES = {"fp32": {"hot_rows": 8}, "int8": {"hot_rows": 32, "hot_bits": 8}}
+# How far a run may stray although all stock runs happen to agree. The last bits of a GPU's sums now and then turn a
+# rounding to 8 bits, by one unit of 127.
+ROUNDING_ERRORS = {"fp32": 2e-5, "int8": 0.02}
+
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def ranks(request, pools):
@@ -49,50 +56,73 @@ def small_model(kind=Model):
     return models.tag(kind(small_tables()))
 
 
-def whole_job(device, folder, count, hot_rows):
-    """Bags of varying length, a rate schedule, hot rows, short batches, an evaluation and a resume."""
+def whole_jobs(device, folder, count, hot_table, stock_runs, graphed_runs):
+    """Bags of varying length, a rate schedule, hot rows, short batches, an evaluation and a resume.
+
+    Returns the distance between every two runs, of which the stock ones come first.
+    """
 
     def scheduled(sharded):
         stages = [WarmupStage(WarmupPolicy.LINEAR, count // 4, 0.1), WarmupStage(WarmupPolicy.INVSQRT, 2 * count, 1)]
         return WarmupOptimizer(models.optimizer_of(sharded, ADAGRAD), stages, lr=0.05)
 
-    def new_run(pipeline, seed):
-        tables = [*models.mixed_tables(), tt("hot", 101, hot_rows=hot_rows)]
-        return start(
-            pipeline, device, models.tag(Model(tables, seed=seed), ADAGRAD, DENSE_ADAGRAD), optimizer=scheduled
-        )
+    def new_model(seed):
+        return Model([*models.mixed_tables(), tt("hot", 101, **hot_table)], seed=seed)
 
+    def new_run(pipeline, seed):
+        return start(pipeline, device, models.tag(new_model(seed), ADAGRAD, DENSE_ADAGRAD), optimizer=scheduled)
+
+    ranks = dist.get_world_size()
+    batches = models.local_batches(new_model(0), range(count), [graphed_jobs.BATCH_SIZE] * ranks)
     saves = itertools.count()
 
     def script(pipeline):
         first = new_run(pipeline, 0)
-        first.take(first.batches(range(count // 4)) + first.batches([0], size=5))
-        first.evaluate(first.batches(range(4)))
-        first.take(first.batches(range(count // 4 + 1, count // 2)))
+        first.take(batches[: count // 4] + first.batches([0], size=5))
+        first.evaluate(batches[:4])
+        first.take(batches[count // 4 + 1 : count // 2])
         saved = folder / str(next(saves))
         save_checkpoint(saved, first.sharded, first.optimizer)
         second = new_run(pipeline, 1)
-        second.take(second.batches(range(4)))
+        second.take(batches[:4])
         load_checkpoint(saved, second.sharded, second.optimizer)
         second.outputs = first.outputs
-        second.take(second.batches(range(count // 2, count)))
-        return second
+        second.take(batches[count // 2 :])
+        if pipeline is TrainPipelineGraphed:
+            for each in first, second:
+                assert each.pipeline.reason is None, each.pipeline.reason
+            assert second.pipeline.replays >= count // 2 - 8
+        return graphed_jobs.with_unpacked_hot_rows(second.values())
 
-    stock = [script(TrainPipelineSparseDist).values() for _ in range(2 if device.type == "cuda" else 1)]
+    runs = [script(TrainPipelineSparseDist) for _ in range(stock_runs)]
     with graphed_jobs.graphs_on(device):
-        run = script(TrainPipelineGraphed)
-    assert run.pipeline.reason is None, run.pipeline.reason
-    assert run.pipeline.replays >= count // 2 - 8
-    between_stock_runs, _ = graphed_jobs.largest_difference(stock[-1], stock[0])
-    difference, key = graphed_jobs.largest_difference(run.values(), stock[0])
-    print(f"{difference:.1e} from the stock pipeline, whose runs differ by {between_stock_runs:.1e}", flush=True)
-    assert difference <= max(4 * between_stock_runs, 2e-5), (key, difference, between_stock_runs)
+        runs += [script(TrainPipelineGraphed) for _ in range(graphed_runs)]
+    assert any(value.any() for key, value in runs[0].items() if ".hot.weight" in key)
+    return graphed_jobs.distances_between(runs)
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_a_whole_job_ends_with_the_stock_pipelines_weights(ranks, request, tmp_path, size):
-    count = 200 if "cuda" in request.node.name else 20
-    ranks(size).run(whole_job, tmp_path, count, hot_rows=8)
+@pytest.mark.parametrize("bits", HOT_TABLES)
+def test_a_whole_job_ends_with_the_stock_pipelines_weights(ranks, request, tmp_path, bits, size):
+    if "cuda" not in request.node.name:
+        # Runs on a CPU are deterministic.
+        by_rank = ranks(size).run(whole_jobs, tmp_path, 20, HOT_TABLES[bits], stock_runs=1, graphed_runs=1)
+        assert all(distances[1][0] <= 2e-5 for distances in by_rank), by_rank
+        return
+    by_rank = ranks(size).run(whole_jobs, tmp_path, 200, HOT_TABLES[bits], STOCK_RUNS, GRAPHED_RUNS)
+    spread = graphed_jobs.Spread.of(torch.tensor(by_rank).amax(0), STOCK_RUNS)
+    print(f"\n{size} ranks, {bits} hot rows\n{spread}")
+    assert spread.includes_graphed_runs()
+    # A fault in only some of the graphed runs would leave the others among the stock ones.
+    assert spread.from_stock.max() <= max(4 * spread.among_stock.max(), ROUNDING_ERRORS[bits])
+
+
+@pytest.mark.parametrize(("shift", "is_included"), [(0, True), (10, False)])
+def test_a_shift_of_one_weight_is_outside_the_spread(shift, is_included):
+    runs = torch.randn(STOCK_RUNS + GRAPHED_RUNS, 1000, generator=torch.Generator().manual_seed(0))
+    runs[STOCK_RUNS:, 0] += shift
+    spread = graphed_jobs.Spread.of(torch.cdist(runs, runs, p=torch.inf), STOCK_RUNS)
+    assert spread.includes_graphed_runs() == is_included
 
 
 def default_tables(device):
@@ -280,6 +310,50 @@ def refusals(device):
 
 def test_what_cannot_be_captured_runs_the_stock_pipeline_and_says_why(ranks):
     ranks(1).run(refusals)
+
+
+class OneHot(Model):
+    classes = 2
+
+    def forward(self, batch):
+        loss, logits = super().forward(batch)
+        return loss, logits * nn.functional.one_hot(batch.labels.long(), self.classes)[:, 0]
+
+
+class OneHotOfAnyWidth(OneHot):
+    classes = -1
+
+
+def one_hot_in_inference_mode(device):
+    def script(kind, pipeline):
+        # FBGEMM's training operators do not run in inference mode.
+        run = start(pipeline, device, models.tag(kind([tt("item", 1001)])))
+        run.sharded.eval()
+        with torch.inference_mode():
+            run.take(run.batches(range(4)))
+        return run
+
+    assert compare(device, functools.partial(script, OneHot)).captures
+    compare(device, functools.partial(script, OneHotOfAnyWidth), "waits for the device in aten.one_hot")
+
+
+def test_one_hot_is_captured_if_it_is_told_the_classes(ranks):
+    ranks(1).run(one_hot_in_inference_mode)
+
+
+def hook_after_replays(device):
+    def script(pipeline):
+        run = start(pipeline, device, small_model())
+        run.take(run.batches([0] * 4))
+        models.cores_of(run.sharded)[1].register_hook(lambda gradient: 2 * gradient)
+        run.take(run.batches([0] * 2))
+        return run
+
+    assert compare(device, script, "a TT core has a hook").replays == 2
+
+
+def test_a_hook_on_a_core_ends_the_replays(ranks):
+    ranks(1).run(hook_after_replays)
 
 
 class DrawingOnTheHost(Model):
