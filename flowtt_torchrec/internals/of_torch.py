@@ -23,12 +23,22 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Within this context, no call passes a subclass's `__torch_function__`.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+# The attribute by which a tensor of a subclass passes for an `nn.Parameter`.
+PARAMETER_MARK = "_is_param"
 
 
 def plain(tensor: Tensor) -> Tensor:
     """An ordinary tensor on the same memory, which neither autograd nor a subclass watches."""
     with without_subclasses():
         return tensor.data
+
+
+def keep_out_of_graphs(kind: type[Tensor]) -> None:
+    """Have `torch.compile` run outside its graphs whatever is done to an argument of exactly this class."""
+    config: Any = torch._dynamo.config
+    config.nontraceable_tensor_subclasses.add(kind)
+    # Every other thread starts from a copy of the default.
+    config._config["nontraceable_tensor_subclasses"].default.add(kind)
 
 
 def allow_foreach(kind: type[Tensor]) -> None:

@@ -21,7 +21,7 @@ from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.host import LookupHost, leave_out_of_tracing, lookup_for
 from flowtt_torchrec.modules.mismatch import explain_dense_or_tt
 from flowtt_torchrec.modules.table import TTTable
-from flowtt_torchrec.modules.weight import Weight, is_weight_of
+from flowtt_torchrec.modules.weight import Weight, is_weight_of, read_only
 from flowtt_torchrec.ops.batch import ON_BAD_ID, Batch
 from flowtt_torchrec.ops.cuda import runtime
 from flowtt_torchrec.ops.layout import MAX_PADDING, Feature
@@ -372,16 +372,15 @@ class PlainTable(TTTable, LookupHost):
         self._refuse_hashed("weight")
         core = self.cores[0]
         if isinstance(core, torch.fx.Proxy):
-            return self._rows_in_graph()
+            return read_only(self._rows_in_graph())
         if core.is_meta:
             return Weight.of(self._rows_in_graph(), self)
         if self.trains_outside_graph():
-            return internals.read_only_in_graph(self._rows_outside_graph())
+            return read_only(self._rows_outside_graph())
         if self.needs_graph(core):
             with torch.autocast(core.device.type, enabled=False):
-                rows = self._rows_in_graph()
-            # A graph could not pass a write on.
-            return internals.read_only_in_graph(rows) if torch.compiler.is_dynamo_compiling() else rows
+                # A graph could not pass a write on.
+                return read_only(self._rows_in_graph())
         whole.check_whole(self.name, self.shape, core.device)
         self.find_store()
         # A tensor that is made in inference mode does not count the writes to it.

@@ -26,7 +26,7 @@ from flowtt_torchrec.modules.swap import (
     refuse_subclasses,
 )
 from flowtt_torchrec.modules.table import TTTable
-from flowtt_torchrec.modules.weight import Weight
+from flowtt_torchrec.modules.weight import read_only
 from flowtt_torchrec.modules.whole import check_whole, multiply_out
 from flowtt_torchrec.ops.batch import hashed_ids
 from flowtt_torchrec.tt.shape import TTShape
@@ -244,16 +244,21 @@ class _PortableTable(nn.Module):
             return self._weight()
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise ValueError(f"table {self.name!r} is a portable copy, so its weight is read-only")
+        super().__setattr__(name, value)
+
     def _weight(self) -> Tensor:
         if self.table.hashed:
             raise ValueError(f"table {self.name!r} has tt_hash_ids, so its ids are not the numbers of rows in weight")
         core = self.table.cores[0].weight
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or isinstance(core, torch.fx.Proxy)
         if is_traced:
-            return self._all_rows()
+            return read_only(self._all_rows())
         check_whole(self.name, self.shape, self.padding_row.device)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.padding_row.device.type, enabled=False):
-            return Weight.of(self._all_rows(), None)
+            return read_only(self._all_rows())
 
     def _all_rows(self) -> Tensor:
         rows = self.table.whole(self.shape)

@@ -1,6 +1,7 @@
 """A table's `weight` is computed anew for each reader, so a write to it must be passed on to the table, or raise."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from flowtt_torchrec import internals
+from flowtt_torchrec.modules import aliasing
 from flowtt_torchrec.tt.rebuild import rebuild
 from flowtt_torchrec.tt.svd import tt_svd
 
@@ -20,14 +22,18 @@ _ELEMENTWISE = {*_SCALINGS, "add_", "sub_", "erfinv_", "clamp_", "fmod_"}
 _HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
 # Cores hold given rows if no entry is further off than this share of the largest.
 _TOLERANCE = 1e-4
+_READ_ONLY = (
+    "the weight of a TT table is read-only in a portable copy, and in a compiled, traced or exported call. "
+    "Write to table.weight of the trainable table, outside such a call"
+)
 
 
 @dataclass(eq=False)
 class _Source:
-    """What a weight and its aliases share.
+    """What a weight and its aliases share, if they can be written to.
 
     Attributes:
-        table: the `PlainTable` that takes their writes; None if they are read-only.
+        table: the `PlainTable` that takes their writes.
         rows: an ordinary tensor on their memory.
         cores: a copy of the table's cores from when the two last agreed.
         holds_draws: whether `rows` are an initializer's own draws, of which the table has only the mean and deviation.
@@ -40,28 +46,66 @@ class _Source:
 
 
 class Weight(Tensor):
-    """The whole table, or an alias of some of it. What is computed from it, copied or saved is an ordinary tensor."""
+    """The whole table, or an alias of some of it. What is computed from it, copied or saved is an ordinary tensor.
+
+    Attributes:
+        source: None if it is read-only. One that leaves a compiled graph keeps only its class, and so is.
+        is_alias: whether it was made from the tensor that `table.weight` gave.
+        is_released: whether it has become a leaf in its own right, which has nothing more to do with the table.
+    """
+
+    source: _Source | None = None
+    is_alias = False
+    is_released = False
 
     @classmethod
     def of(cls, rows: Tensor, table: Any) -> Tensor:
         """Turn the new tensor `rows` into the weight of `table`."""
         source = _Source(table, rows.data, _copy_of_cores(table))
         rows.__class__ = cls
-        vars(rows).update(source=source, is_alias=False)
+        vars(rows).update(source=source)
         return rows
 
     @classmethod
     @internals.never_compiled_alone
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        changes: list[Callable[[], object]] = []
         with internals.without_subclasses():
-            if torch.compiler.is_compiling():
-                return function(*args, **(kwargs or {}))
+            if torch.compiler.is_dynamo_compiling():
+                return _call_in_graph(function, args, kwargs or {})
+            changes: list[Callable[[], object]] = []
             result = _call(function, args, kwargs or {}, changes)
         # The table's own parameters may be of subclasses, which must see what is done to them.
         for change in changes:
             change()
         return result
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == internals.PARAMETER_MARK and self.is_released:
+            # `nn.Parameter` has kept the class of what it was given, and would only mark it.
+            self.__class__ = nn.Parameter  # type: ignore[assignment]
+            vars(self).clear()
+        else:
+            super().__setattr__(name, value)
+
+    # The compiler of torch 2.13 would trace the inherited operators without end.
+
+    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self.add_(other)
+
+    def __isub__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self.sub_(other)
+
+    def __imul__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self.mul_(other)
+
+    def __itruediv__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self.div_(other)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch does not pass this method to `__torch_function__`."""
+        if not self.is_released:
+            raise RuntimeError("the weight of a TT table cannot be set to other memory. Use copy_")
+        return super().set_(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(self), self._ordinary(internals.plain(self).clone()))
@@ -73,22 +117,136 @@ class Weight(Tensor):
         return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
 
 
+# A graph would take the weight for an ordinary input, and assign to its `data` unseen.
+internals.keep_out_of_graphs(Weight)
+
+
+class _SymbolicWeight(torch.fx.Proxy):
+    """A read-only weight, or an alias of it, while `torch.fx` traces a model."""
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = super().__getattr__(name)
+        if name in aliasing.VIEW_PROPERTIES:
+            return read_only(attribute)
+        if not callable(getattr(Tensor, name, None)):
+            return attribute
+        return lambda *args, **kwargs: self._record(name, attribute, args, kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("data", "grad", "requires_grad"):
+            raise RuntimeError(_READ_ONLY)
+        super().__setattr__(name, value)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._record("__getitem__", super().__getitem__, (index,), {})  # type: ignore[misc]
+
+    def _refuse(self, *_: Any) -> Any:
+        raise RuntimeError(_READ_ONLY)
+
+    __setitem__ = __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = None, kwargs: Any = None) -> Any:
+        args = args or ()
+        kwargs = kwargs or {}
+        result = torch.fx.Proxy.__torch_function__(function, types, args, kwargs)
+        return _checked(internals.function_name(function), args, kwargs, result)
+
+    def _record(self, name: str, method: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return _checked(name, (self, *args), kwargs, method(*args, **kwargs))
+
+
+def read_only(rows: Any) -> Tensor:
+    """The new tensor or proxy `rows`, as a weight that raises when it or a view of it is written to."""
+    if torch.compiler.is_dynamo_compiling():
+        return internals.read_only_in_graph(rows).as_subclass(Weight)
+    if isinstance(rows, torch.fx.Proxy):
+        return _SymbolicWeight(rows.node, rows.tracer)  # type: ignore[return-value]
+    kind: type = type(rows)
+    rows.__class__ = _weight_class(kind)
+    return rows
+
+
 def is_weight_of(table: nn.Module, value: Any) -> bool:
-    source = _source_of(value)
-    return source is not None and source.table is table and not vars(value)["is_alias"]
+    if not isinstance(value, Weight) or value.source is None:
+        return False
+    return value.source.table is table and not value.is_alias
 
 
-def _source_of(value: Any) -> _Source | None:
-    return vars(value).get("source") if isinstance(value, Weight) else None
+@functools.cache
+def _weight_class(kind: type[Tensor]) -> type[Tensor]:
+    """An export computes on tensors of its own classes, which they must keep."""
+    return Weight if kind is Tensor else type("Weight", (Weight, kind), {})
 
 
-def _weights_among(values: Sequence[Any]) -> Iterator[tuple[Tensor, _Source]]:
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, (Weight, _SymbolicWeight))
+
+
+def _weights_among(values: Sequence[Any]) -> Iterator[Weight]:
     for value in values:
-        source = _source_of(value)
-        if source is not None:
-            yield value, source
+        if isinstance(value, Weight) and not value.is_released:
+            yield value
         elif isinstance(value, list | tuple):
             yield from _weights_among(value)
+
+
+# Without memory to watch.
+
+
+def _call_in_graph(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An error here ends the graph. The call is then made again outside it, unless `fullgraph` forbids that."""
+    name = _constant_name(function)
+    # The compiler would pass a method that is written in Python, such as `**`, to `__torch_function__` again.
+    ordinary = _without_weights(args)
+    if not _binds_method(function):
+        return _checked(name, args, kwargs, function(*ordinary, **kwargs))
+
+    def method(*others: Any, **options: Any) -> Any:
+        result = getattr(ordinary[0], name)(*_without_weights(others), **options)
+        return _checked(name, (args[0], *others), options, result)
+
+    return method
+
+
+def _without_weights(args: Sequence[Any]) -> list[Any]:
+    return [each.view_as(each) if isinstance(each, Weight) else each for each in args]
+
+
+@torch.compiler.assume_constant_result
+def _constant_name(function: Any) -> str:
+    return internals.function_name(function)
+
+
+@torch.compiler.assume_constant_result
+def _binds_method(function: Any) -> bool:
+    """The compiler asks for a method that is written in Python, such as `split`, as it does for a property."""
+    return function.__name__ == "__get__" and inspect.isfunction(function.__self__)
+
+
+def _checked(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+    """Raise if the traced function `name` has changed a weight. Else return `result`, whose views are weights too."""
+    if any(_is_weight(each) for each in aliasing.written_by(name, args, kwargs)):
+        raise RuntimeError(_READ_ONLY)
+    if not args or not _is_weight(args[0]):
+        return result
+    if name in _HOOKS or name == "requires_grad_":
+        raise RuntimeError(_READ_ONLY)
+    if not aliasing.gives_view(name, args, kwargs, result):
+        return result
+    if isinstance(result, torch.fx.Proxy):
+        return read_only(result)
+    if isinstance(result, Tensor):
+        return _alias_in_graph(result)
+    return tuple(map(_alias_in_graph, result))
+
+
+def _alias_in_graph(view: Tensor) -> Tensor:
+    """The compiler gives another class only to a tensor that an operator has just made."""
+    return view.view_as(view).as_subclass(Weight)
+
+
+# With memory.
 
 
 def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], changes: list[Callable[[], object]]) -> Any:
@@ -98,47 +256,61 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], changes: l
     if not weights:
         return function(*args, **kwargs)
     name = internals.function_name(function)
-    first, source = weights[0]
+    first = weights[0]
     is_setter = function.__name__ == "__set__"
     if name in _HOOKS or (is_setter and name == "grad" and args[1] is not None):
         raise RuntimeError("the weight of a TT table is no parameter, so it keeps no gradient. Use table.parameters()")
     if name == "requires_grad_" or (is_setter and name == "requires_grad"):
-        return _set_requires_grad(changes, first, source, *operands[1:])
+        return _set_requires_grad(changes, first, *operands[1:])
     if is_setter and name == "data" and first is args[0]:
-        return _set_data(changes, first, source, args[1])
+        return _set_data(changes, first, args[1])
+    for written in _weights_among(aliasing.written_by(name, args, kwargs)):
+        # One that a graph has made in inference mode has no version that would show the write.
+        _writable_source(written)
+    if name == "data" and not is_setter and type(first) is not Weight:
+        # An export cannot follow `data`.
+        function = Tensor.detach
 
-    versions = [internals.version_of(weight) for weight, _ in weights]
+    versions = list(map(internals.version_of, weights))
     result = function(*args, **kwargs)
-    for (weight, own), version in zip(weights, versions, strict=True):
+    for weight, version in zip(weights, versions, strict=True):
         if internals.version_of(weight) != version:
             others = [each for each in operands if each is not weight]
-            changes.append(functools.partial(_pass_on, own, weight.data, name, others))
+            changes.append(functools.partial(_pass_on, _writable_source(weight), weight.data, name, others))
     if name in ("numpy", "__array__") and result.base is not None:
         result.flags.writeable = False
     for each in result if isinstance(result, list | tuple) else [result]:
-        _follow_alias(each, [own for _, own in weights])
+        _follow_alias(each, weights)
     return result
 
 
-def _follow_alias(result: Any, sources: Sequence[_Source]) -> None:
-    if type(result) is not Tensor or result.layout != torch.strided:
+def _writable_source(weight: Weight) -> _Source:
+    if weight.source is None:
+        raise RuntimeError(_READ_ONLY)
+    return weight.source
+
+
+def _follow_alias(result: Any, weights: Sequence[Weight]) -> None:
+    if not isinstance(result, Tensor) or isinstance(result, Weight) or result.layout != torch.strided:
         return
-    for source in sources:
-        if internals.shares_memory(result, source.rows):
-            result.__class__ = Weight
-            vars(result).update(source=source, is_alias=True)
+    for weight in weights:
+        if isinstance(weight, type(result)) and internals.shares_memory(result, weight):
+            result.__class__ = type(weight)
+            vars(result).update(source=weight.source, is_alias=True)
+            return
 
 
-def _set_requires_grad(changes: list[Any], weight: Tensor, source: _Source, requires_grad: bool = True) -> Tensor:
-    if vars(weight)["is_alias"] or source.table is None:
+def _set_requires_grad(changes: list[Any], weight: Weight, requires_grad: bool = True) -> Tensor:
+    if weight.is_alias:
         # It becomes a leaf in its own right, as in `nn.Parameter(table.weight.detach())`.
-        del vars(weight)["source"]
+        vars(weight).update(source=None, is_released=True)
         return weight.requires_grad_(requires_grad)
-    changes.append(functools.partial(source.table.requires_grad_, requires_grad))
+    changes.append(functools.partial(_writable_source(weight).table.requires_grad_, requires_grad))
     return weight
 
 
-def _set_data(changes: list[Any], weight: Tensor, source: _Source, values: Tensor) -> None:
+def _set_data(changes: list[Any], weight: Weight, values: Tensor) -> None:
+    source = _writable_source(weight)
     if values.is_set_to(weight):
         return
     if values.shape != weight.shape:
@@ -151,8 +323,6 @@ def _set_data(changes: list[Any], weight: Tensor, source: _Source, values: Tenso
 def _pass_on(source: _Source, written: Tensor, name: str, operands: Sequence[Any]) -> None:
     """Give the table what the function `name` has written to the alias `written`, with these other operands."""
     table, rows = source.table, source.rows
-    if table is None:
-        raise RuntimeError("the weight of a portable TT table is read-only")
     if rows.is_meta:
         return
     is_whole = written.numel() == rows.numel()
@@ -223,4 +393,4 @@ def _without_padding(table: Any, rows: Tensor) -> Tensor:
 
 
 def _copy_of_cores(table: Any) -> list[Tensor]:
-    return [] if table is None else [internals.plain(core).clone() for core in table.cores]
+    return [internals.plain(core).clone() for core in table.cores]

@@ -155,7 +155,7 @@ def test_a_write_that_would_be_lost_raises_and_changes_nothing(name):
 
 def test_a_compiled_write_raises():
     table = TTEmbedding(ROWS, DIM, tt_ranks=4)
-    with pytest.raises(RuntimeError, match="cannot mutate"):
+    with pytest.raises(RuntimeError, match="read-only"):
         torch.compile(lambda: table.weight.data[3].zero_(), backend="aot_eager")()
 
 
