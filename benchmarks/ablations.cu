@@ -26,14 +26,15 @@ static_assert(Pass::COUNT == 1 && I_PASSES == 1, "the alternatives to rebuild_ro
 
 // No stealing: each block has an equal run of the tiles.
 KERNEL(TILE_THREADS, 4)
-rebuild_statically(UniqueRows unique, Schedule schedule, Tiles tiles, PackedCores packed, Output rows, int,
+rebuild_statically(UniqueRows unique, Schedule schedule, Tiles tiles, PackedCores packed, Output rows, Addends addends,
                    Range rounds) {
   await_previous_kernel();
   const Range all = schedule.tiles_of(rounds);
   const auto start_of = [&](i64 block) { return int(all.begin + all.size() * block / gridDim.x); };
   const Range run = {start_of(blockIdx.x), start_of(blockIdx.x + 1)};
   if (run.size() > 0)
-    rebuild_columns(unique, tiles, packed, rows, schedule.slots_of(rounds.begin).begin, run, 0, FormEveryC{});
+    rebuild_columns(unique, tiles, packed, {rows, unique.homes, schedule.slots_of(rounds.begin).begin, addends}, run, 0,
+                    FormEveryC{});
 }
 
 // A checkpoint is one group's C. With 2 KB each at most, they stay in L2.
@@ -102,7 +103,7 @@ KERNEL(PACK_THREADS) pack_and_free_checkpoints(Wave wave, PackedCores packed, fl
 
 KERNEL(TILE_THREADS, 4)
 rebuild_with_checkpoints(UniqueRows unique, Schedule schedule, Tiles tiles, PackedCores packed, Output rows,
-                         int wanted_runs, Range rounds) {
+                         Addends addends, Range rounds) {
   await_previous_kernel();
-  rebuild_by_ticket(unique, schedule, tiles, packed, rows, wanted_runs, rounds, FormOrLoadC{unique.groups});
+  rebuild_by_ticket(unique, schedule, tiles, packed, rows, addends, rounds, FormOrLoadC{unique.groups});
 }

@@ -30,9 +30,12 @@ KERNEL(CHECK_THREADS) check_gradient(Wave wave, Batch batch, Output gradient, Up
       UNROLL for (const auto& own : values) { UNROLL for (const float value : own.at) zero += 0.f * value; }
     }
   }
-  if (batch.weights) {
-    for (i64 i = positions.begin + block * CHECK_THREADS + threadIdx.x; i < positions.end; i += blocks * CHECK_THREADS)
-      zero += 0.f * __ldg(batch.weights + i);
+  constexpr int WEIGHTS_AT_ONCE = CHECK_THREADS * ROWS_IN_FLIGHT;
+  const i64 first_weight = positions.begin + i64(block) * WEIGHTS_AT_ONCE + threadIdx.x;
+  NO_UNROLL for (i64 first = first_weight; batch.weights && first < positions.end;
+                 first += i64(blocks) * WEIGHTS_AT_ONCE) {
+    UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; ++i) zero +=
+        0.f * __ldg(batch.weights + least<i64>(first + i * CHECK_THREADS, positions.end - 1));
   }
   if (zero != 0.f) update.skipped[wave.tables[feature.table].index] = 1;
 }

@@ -47,10 +47,10 @@ pack_for_backward(Wave wave, Schedule schedule, PackedCores packed, Update updat
 // A ticket is one pass of a run. Where the kernel `steps`, no run starts within a slice that is not shared.
 KERNEL(TILE_THREADS, 3)
 core_gradients(UniqueRows unique, Schedule schedule, Tiles tiles, PackedCores packed, GradientBuffers buffers,
-               int steps, int wanted_runs, Range rounds) {
+               int steps, Range rounds) {
   if (!await_round(schedule, rounds)) return;
   const Range numbers = schedule.tiles_of(rounds);
-  const Runs runs(numbers, wanted_runs);
+  const Runs runs(schedule, tiles, rounds.begin);
   if (!runs.count()) return;
   const auto next_start = [&](int tile) -> int {
     if (!steps || tile == numbers.end) return tile;

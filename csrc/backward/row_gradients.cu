@@ -15,6 +15,11 @@ constexpr int BAG_BITS = 16;
 // Independent loads per thread, to cover the latency of device memory.
 constexpr int ENTRIES_IN_FLIGHT = least(THREAD_ENTRIES, 8);
 
+// The mean bucket is to fill this part of a window, so that few outgrow it.
+constexpr float WINDOW_FILL = 0.7f;
+// A small round has smaller buckets, to give each block this many.
+constexpr int BUCKETS_PER_BLOCK = 3;
+
 // A stretch's work counters. They start as zeros, and the kernel leaves them so.
 struct alignas(16) Stretch {
   u32 task_tickets, window_tickets;
@@ -41,11 +46,11 @@ struct Buckets {
   int* totals;  // the entries so far of each bucket. They start as zeros, and the kernel leaves them so.
   LaterWindow* later_windows;
   TaskSource* sources;  // by task
-  u16* starts;          // by task: where each bucket's entries start, and where the last one's end
+  u16* starts;          // by task: where each key's entries start, and where the last one's end
   u32* entries;         // by task: MAX_ENTRIES
   float* scales;        // for each entry, if SCALED
-  int count;            // of a whole round; at most MAX_KEYS
-  int slot_bits;        // a bucket has 2^slot_bits slots; at most MAX_KEYS
+  int keys;             // the most that step 1 uses
+  int min_slots;        // of a bucket
   int window;           // the most entries that a block sums at once; at most MAX_ENTRIES
   int stretch_tasks;
 };
@@ -55,6 +60,19 @@ struct SumMemory {
   int mailbox;
 };
 static_assert(sizeof(SumMemory) <= SUM_SHARED_BYTES, "ops/cuda/tiling.py must give enough");
+
+// A bucket's key in step 1. A task is of one table, and no table has more buckets in a round than there are keys.
+DEVICE u32 key_of(u32 bucket) { return bucket % MAX_KEYS; }
+
+// The slots of each bucket in a round of `rows`. The more often the batch uses a row, the fewer they are.
+DEVICE Divisor choose_bucket_size(const Totals& totals, const Buckets& buckets, int rows) {
+  const int to_fill_window = WINDOW_FILL * buckets.window * totals.rows / totals.lookups;
+  const int to_keep_busy = rows / (BUCKETS_PER_BLOCK * gridDim.x);
+  // A table may start and end within a bucket.
+  const int for_keys = ceil_div(least(totals.most_table_rows, rows), MAX_KEYS - 2);
+  const u32 slots = clamped(least(to_fill_window, to_keep_busy), most(buckets.min_slots, for_keys), MAX_KEYS);
+  return {slots, ~0u / slots};
+}
 
 // One stretch of one round.
 struct Summation {
@@ -66,17 +84,21 @@ struct Summation {
   const Output& gradient;
   float* rows;
   Range slots, tasks;
+  Divisor bucket_size;
   Stretch& counters;
   bool is_first_stretch;
 
   // Counted from the round's first slot.
   DEVICE Range slots_of(int bucket) const {
-    return {bucket << buckets.slot_bits, least((bucket + 1) << buckets.slot_bits, slots.size())};
+    const int first = bucket * bucket_size.value;
+    return {first, least<int>(first + bucket_size.value, slots.size())};
   }
 
-  DEVICE int bucket_at(int slot) const { return clamped(slot - slots.begin, 0, slots.size() - 1) >> buckets.slot_bits; }
+  DEVICE int bucket_at(int slot) const {
+    return divide(clamped(slot - slots.begin, 0, slots.size() - 1), bucket_size).quotient;
+  }
 
-  DEVICE u16* starts_of(int task) const { return buckets.starts + i64(task - tasks.begin) * (buckets.count + 1); }
+  DEVICE u16* starts_of(int task) const { return buckets.starts + i64(task - tasks.begin) * (buckets.keys + 1); }
 
   // Clears the rows from `first` on that the bits of `mask` name. For a whole warp.
   DEVICE void clear_rows(int first, u32 mask) const {
@@ -104,10 +126,15 @@ DEVICE bool add_to_bucket(const Summation& summation, int bucket, int count) {
 DEVICE void publish_starts(const Summation& summation, const u32* starts, int task, int table) {
   const TableStart* tables = summation.schedule.table_starts;
   const int first = summation.bucket_at(tables[table].slot), end = summation.bucket_at(tables[table + 1].slot) + 1;
-  for (int base = first + warp_id() * WARP; base <= end; base += THREADS) {
+  for (int base = first + warp_id() * WARP; base < end; base += THREADS) {
     const int bucket = base + lane_id();
-    if (bucket <= end) summation.starts_of(task)[bucket] = starts[bucket];
-    const int count = bucket < end ? starts[bucket + 1] - starts[bucket] : 0;
+    const u32 key = key_of(bucket);
+    int count = 0;
+    if (bucket < end) {
+      summation.starts_of(task)[key] = starts[key];
+      if (bucket + 1 == end || key + 1 == MAX_KEYS) summation.starts_of(task)[key + 1] = starts[key + 1];
+      count = starts[key + 1] - starts[key];
+    }
     const bool outgrew_window = count && add_to_bucket(summation, bucket, count);
     for (u32 left = __ballot_sync(ALL_LANES, outgrew_window && summation.is_first_stretch); left; left &= left - 1) {
       const Range own = summation.slots_of(base + __ffs(left) - 1);
@@ -116,10 +143,9 @@ DEVICE void publish_starts(const Summation& summation, const u32* starts, int ta
   }
 }
 
-// Gives the sort an entry for each lookup of a task, with its bucket as the key.
+// Gives the sort an entry for each lookup of a task, with its bucket's key.
 DEVICE void add_lookups(const Summation& summation, const Task& task, const Feature& feature, EntrySort& entries) {
   const Table& table = summation.wave.tables[task.table];
-  const int slot_bits = summation.buckets.slot_bits;
   // Each entry's bag is read before its rank takes the place.
   u16* bags = entries.ranks;
   entries.clear();
@@ -134,7 +160,8 @@ DEVICE void add_lookups(const Summation& summation, const Task& task, const Feat
       const u32 row = slots.at[i] - summation.slots.begin;
       const bool counts = entry < task.positions.size() && row < u32(summation.slots.size());
       const u32 bag = SEQUENCES ? entry : bags[entry];
-      entries.add(entry, counts ? row >> slot_bits : NO_KEY, (row & ((1u << slot_bits) - 1)) << BAG_BITS | bag);
+      const auto [bucket, row_in_bucket] = divide(row, summation.bucket_size);
+      entries.add(entry, counts ? key_of(bucket) : NO_KEY, row_in_bucket << BAG_BITS | bag);
       if (SCALED && counts)
         entries.scales[entry] =
             lookup_scale(summation.batch, feature, task.bags.begin + bag, task.positions.begin + entry);
@@ -187,7 +214,7 @@ DEVICE int locate_entries(const Summation& summation, u32* shifts, int bucket, R
   int total = 0;
   for (int first = tasks.begin; first < tasks.end; first += THREADS) {
     const int task = first + threadIdx.x;
-    const u16* starts = summation.starts_of(task) + bucket;
+    const u16* starts = summation.starts_of(task) + key_of(bucket);
     const Range in_task = task < tasks.end ? Range{starts[0], starts[1]} : Range{};
     const int before = block_exclusive_sum(in_task.size(), total);
     const Range own = within({before, before + in_task.size()}, window);
@@ -295,12 +322,14 @@ sum_row_gradients(Wave wave, Batch batch, UniqueRows unique, Schedule schedule, 
   const int round = rounds.begin;
   const Range tasks = schedule.backward_tasks_of(round);
   const int stretches = ceil_div(tasks.size(), buckets.stretch_tasks);
+  const Range slots = schedule.slots_of(round);
+  const Divisor bucket_size = choose_bucket_size(*schedule.totals, buckets, slots.size());
   for (int i = 0; i < stretches; ++i) {
     const int first = tasks.begin + i * buckets.stretch_tasks;
     const Range own = {first, least(first + buckets.stretch_tasks, tasks.end)};
-    const Range slots = schedule.slots_of(round);
-    sum_stretch({wave, batch, unique, schedule, buckets, gradient, rows, slots, own, buckets.stretches[i], i == 0},
-                i + 1 == stretches);
+    sum_stretch(
+        {wave, batch, unique, schedule, buckets, gradient, rows, slots, own, bucket_size, buckets.stretches[i], i == 0},
+        i + 1 == stretches);
   }
   const bool is_last_block =
       threadIdx.x == 0 && atomicInc(&buckets.stretches->finished_blocks, gridDim.x - 1) == gridDim.x - 1;

@@ -59,7 +59,8 @@ DEVICE i64 load_index(const void* values, bool wide, i64 at) {
 // The whole grid checks that the offsets rise from 0 to the number of ids. Returns whether any of this thread's falls.
 DEVICE bool check_offsets(const Batch& batch, const Reports& reports) {
   bool falls = false, misses_ends = false;
-  for (i64 bag = i64(blockIdx.x) * blockDim.x + threadIdx.x; bag < batch.num_bags; bag += i64(gridDim.x) * blockDim.x) {
+  NO_UNROLL for (i64 bag = i64(blockIdx.x) * blockDim.x + threadIdx.x; bag < batch.num_bags;
+                 bag += i64(gridDim.x) * blockDim.x) {
     const i64 begin = load_index(batch.offsets, batch.wide_offsets, bag);
     const i64 end = load_index(batch.offsets, batch.wide_offsets, bag + 1);
     falls |= end < begin;
@@ -92,10 +93,13 @@ DEVICE float bag_scale(const Batch& batch, const Feature& feature, int bag) {
   return 1.f / most(bag_start(batch, feature, bag + 1) - bag_start(batch, feature, bag), 1);
 }
 
+DEVICE float weight_at(const Batch& batch, int position) {
+  return batch.weights ? __ldg(batch.weights + position) : 1.f;
+}
+
 // The factor with which the lookup at `position` enters its bag.
 DEVICE float lookup_scale(const Batch& batch, const Feature& feature, int bag, int position) {
-  const float weight = batch.weights ? __ldg(batch.weights + position) : 1.f;
-  return weight * bag_scale(batch, feature, bag);
+  return weight_at(batch, position) * bag_scale(batch, feature, bag);
 }
 
 DEVICE u64 hash_of(u64 id) {
@@ -116,7 +120,7 @@ constexpr i64 PADDING = -0x7ffffffffffffff1;
 template <int N>
 DEVICE void load_ids(const Batch& batch, const Feature& feature, int first, int step, int last, i64 (&ids)[N]) {
   const auto load = [&](const auto* values) {
-    UNROLL for (int i = 0; i < N; ++i) ids[i] = load_once(values + least(first + i * step, last));
+    UNROLL for (int i = 0; i < N; ++i) ids[i] = load_once(values + least<u32>(u32(first) + i * step, last));
   };
   batch.wide_ids ? load(static_cast<const i64*>(batch.ids)) : load(static_cast<const int*>(batch.ids));
   if (!HASHED) return;
@@ -136,13 +140,13 @@ DEVICE bool is_bad(const Feature& feature, i64 id) {
   return !is_valid(feature, id) && !(HASHED && feature.padding >= 0 && id == PADDING);
 }
 
-// The row that each id names, or -1 for a bad id and for padding.
-template <int N>
-DEVICE Vector<i64, N> rows_of(const Feature& feature, const i64 (&ids)[N]) {
-  Vector<i64, N> rows;
-  UNROLL for (int i = 0; i < N; ++i) rows.at[i] = is_valid(feature, ids[i]) ? feature.first_row + ids[i] : -1;
+// The row that each id names, or -1 for a bad id and for padding. `Row` is signed, and holds any row of the table.
+template <typename Row = i64, int N>
+DEVICE Vector<Row, N> rows_of(const Feature& feature, const i64 (&ids)[N]) {
+  Vector<Row, N> rows;
+  UNROLL for (int i = 0; i < N; ++i) rows.at[i] = is_valid(feature, ids[i]) ? Row(feature.first_row + ids[i]) : -1;
   if (feature.order) {
-    UNROLL for (i64& row : rows.at) row = row < 0 ? row : least<u32>(__ldg(feature.order + row), feature.last_row);
+    UNROLL for (Row& row : rows.at) row = row < 0 ? row : Row(least<u32>(__ldg(feature.order + row), feature.last_row));
   }
   return rows;
 }
@@ -156,4 +160,9 @@ struct FeatureBlock {
     feature = wave.features[blockIdx.x / count];
     index = blockIdx.x % count;
   }
+
+  // Counts only as many blocks as it takes to give each `block_ids` of the feature's `ids`.
+  DEVICE void leave_idle(int ids, int block_ids) { count = least(ceil_div(ids, block_ids), count); }
+
+  DEVICE bool is_idle() const { return index >= count; }
 };

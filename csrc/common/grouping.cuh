@@ -28,8 +28,8 @@ struct alignas(8) Group {
 
 struct UniqueRows {
   Cell* cells;     // a bitmap of all rows in the order of the slots. Null for the other groupings, which list
-  int* slots;      // the slot of each lookup, or -1,
-  u16* digits;     // and the d3 of each slot
+  u16* digits;     // the d3 of each slot,
+  int* slots;      // and the slot of each lookup, or -1. With a bitmap it is null, or pooling fills it for backward
   int* homes;      // for a sequence, the position of one lookup of each slot
   Counts* counts;  // for each slice, and for the end
   Group* groups;
@@ -65,7 +65,8 @@ struct alignas(16) Totals {
   int offsets_fall;  // such a batch counts as empty
   u32 tickets;       // see tickets.cuh
   int shared_slices, sharing_requests;
-  int unused[2];
+  int most_table_rows;  // the unique rows of the table that has the most
+  float lookups;
 };
 
 struct alignas(8) Slice {
@@ -87,6 +88,10 @@ struct Schedule {
   u32 serial;
 
   DEVICE Range slots_of(int round) const { return {round_starts[round], round_starts[round + 1]}; }
+
+  DEVICE Range slots_of(Range rounds) const {
+    return {round_starts[rounds.begin], round_starts[least(rounds.end, totals->rounds)]};
+  }
 
   // A tile that two rounds share is listed once for each, so tile i of round k has the number i + k.
   DEVICE Range tiles_of(Range rounds) const {
@@ -122,9 +127,10 @@ DEVICE u32 first_cell_of(const Table& table, u32 d1, u32 d2) {
   return table.first_cell + (d2 * table.p1 + d1) * table.prefix_cells;
 }
 
-// Tables that have a bitmap have fewer than 2^32 rows.
+// Tables that have a bitmap have fewer than 2^31 rows.
 DEVICE Bit bit_of(const Table& table, u32 row) {
-  const auto [d1, d2, d3] = digits_of(table, row);
+  const u32 prefix = table.by_p3.quotient_of(row), d1 = table.by_p2.quotient_of(prefix);
+  const u32 d2 = prefix - d1 * table.p2.value, d3 = row - prefix * table.p3.value;
   return {first_cell_of(table, d1, d2) + d3 / 32, 1u << d3 % 32};
 }
 
@@ -148,12 +154,12 @@ DEVICE Vector<int, N> find_slots(const Wave& wave, const Batch& batch, const Uni
     cached = take_cached(wave, feature, ids);
   }
   if (unique.cells) {
-    const auto rows = rows_of(feature, ids);
+    const auto rows = rows_of<int>(feature, ids);
     Cell cells[N];
     u32 masks[N];
     UNROLL for (int i = 0; i < N; ++i) {
       const bool valid = rows.at[i] >= 0;
-      const Bit bit = bit_of(table, valid ? u32(rows.at[i]) : 0);
+      const Bit bit = bit_of(table, most(rows.at[i], 0));
       cells[i] = unique.cells[bit.cell];
       masks[i] = valid ? bit.mask : 0;
     }

@@ -131,6 +131,8 @@ DEVICE void store_streaming(float* address, const Floats<N>& v) {
   }
 }
 
+DEVICE void store_streaming(int* address, int value) { __stcs(address, value); }
+
 // As store_streaming, for an address that may also be in shared memory.
 template <int N>
 DEVICE void store_anywhere(float* address, const Floats<N>& v) {
@@ -156,6 +158,9 @@ DEVICE void add_atomically(float* address, const Floats<N>& v) {
     UNROLL for (int i = 0; i < N; ++i) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address + i), "f"(v.at[i]));
   }
 }
+
+// An atomic OR in global memory. Unlike atomicOr, it never makes the old value come back.
+DEVICE void set_bits(u32* word, u32 mask) { asm volatile("red.global.or.b32 [%0], %1;" ::"l"(word), "r"(mask)); }
 
 // Starts bringing memory into L2, where one instruction can. Address and size are multiples of 16 bytes.
 DEVICE void prefetch(const void* address, u32 bytes) {

@@ -8,6 +8,7 @@
 #define NO_UNROLL _Pragma("unroll 1")
 
 using i64 = long long;
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -86,6 +87,13 @@ DEVICE Division divide(u32 number, Divisor divisor) {
   }
   return {quotient, remainder};
 }
+
+// Divides a number below 2^31 with no correction. ops/cuda/wave.py works out the fields.
+struct ExactDivisor {
+  u32 multiplier, shift;
+
+  DEVICE u32 quotient_of(u32 number) const { return u64(number) * multiplier >> shift; }
+};
 
 // The numbers from `begin` up to, but without, `end`.
 struct Range {

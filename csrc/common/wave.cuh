@@ -12,6 +12,7 @@ struct alignas(16) Table {
   const Core* core[3];
   i64 gradient[3];  // where each core's gradient starts in the flat gradient
   Divisor p2, p3;   // the number of values of d2 and of d3
+  ExactDivisor by_p2, by_p3;
   u32 p1;
   u32 prefix_cells;  // the cells of each prefix (d1, d2)
   int index;         // in the layout

@@ -5,6 +5,9 @@
 #include "common/segments.cuh"
 #include "common/tickets.cuh"
 
+// For each thread, while it stages a window. More would not fit the registers.
+constexpr int LOADS_AT_ONCE = least(THREAD_ENTRIES, 8);
+
 struct alignas(16) PoolMemory {
   Segments segments;
   int mailbox;
@@ -38,13 +41,12 @@ class Bags {
   template <typename VisitEmpty>
   DEVICE void stage(Segments& segments, Range window, VisitEmpty visit_empty) const {
     const int count = window.size();
-    // More loads at once would not fit the registers.
-    constexpr int AT_ONCE = least(THREAD_ENTRIES, 8);
     const Table& table = round_.wave.tables[task.table];
-    NO_UNROLL for (int first = 0; first < count; first += AT_ONCE * THREADS) {
-      const auto slots = find_slots<AT_ONCE>(round_.wave, round_.batch, round_.unique, feature, table,
-                                             window.begin + first + threadIdx.x, THREADS, window.end - 1);
-      UNROLL for (int i = 0; i < AT_ONCE; ++i) segments.sources[first + own_entry(i)] = source_of(slots.at[i]);
+    NO_UNROLL for (int first = 0; first < count; first += LOADS_AT_ONCE * THREADS) {
+      const auto slots = find_slots<LOADS_AT_ONCE>(round_.wave, round_.batch, round_.unique, feature, table,
+                                                   window.begin + first + threadIdx.x, THREADS, window.end - 1);
+      UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i) segments.sources[first + own_entry(i)] = source_of(slots.at[i]);
+      if (lists_slots()) list_slots(slots, window.begin + first + threadIdx.x, window.end);
     }
     label_with_bags(segments.keys, round_.batch, feature, task.bags, window, visit_empty);
     __syncthreads();
@@ -69,6 +71,17 @@ class Bags {
 
  private:
   DEVICE bool is_first_round() const { return task.table != round_.continued_table; }
+
+  DEVICE bool lists_slots() const { return !CACHED && round_.unique.cells && round_.unique.slots && is_first_round(); }
+
+  // Those of the lookups at `first`, `first + THREADS`, ..., before `end`.
+  template <int N>
+  DEVICE void list_slots(const Vector<int, N>& slots, int first, int end) const {
+    int* listed = round_.unique.slots + lookup_index(round_.batch, feature, first);
+    UNROLL for (int i = 0; i < N; ++i) {
+      if (i * THREADS < end - first) store_streaming(listed + i * THREADS, slots.at[i]);
+    }
+  }
 
   // The cached rows are pooled in a table's first round.
   DEVICE u32 source_of(int slot) const {
@@ -104,6 +117,21 @@ DEVICE void for_each_task(const Wave& wave, const Batch& batch, const UniqueRows
   });
 }
 
+// Gives each entry the factor with which it enters its bag.
+DEVICE void stage_scales(PoolMemory& memory, const Batch& batch, const Bags& bags, Range window) {
+  NO_UNROLL for (int first = 0; first < window.size(); first += LOADS_AT_ONCE * THREADS) {
+    float weights[LOADS_AT_ONCE];
+    UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i) weights[i] =
+        weight_at(batch, least(window.begin + first + own_entry(i), window.end - 1));
+    UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i) {
+      const int entry = first + own_entry(i);
+      if (entry >= window.size()) continue;
+      memory.scales[entry] =
+          weights[i] * bag_scale(batch, bags.feature, bags.task.bags.begin + memory.segments.keys[entry]);
+    }
+  }
+}
+
 template <bool SCALED>
 DEVICE void pool_window(const Round& round, const Bags& bags, const Output& output, Range window) {
   PoolMemory& memory = shared_memory<PoolMemory>();
@@ -118,12 +146,7 @@ DEVICE void pool_window(const Round& round, const Bags& bags, const Output& outp
     }
   });
   memory.segments.close(count);
-  if (SCALED) {
-    for (int entry = threadIdx.x; entry < count; entry += THREADS) {
-      const int bag = bags.task.bags.begin + memory.segments.keys[entry];
-      memory.scales[entry] = lookup_scale(round.batch, feature, bag, window.begin + entry);
-    }
-  }
+  if (SCALED) stage_scales(memory, round.batch, bags, window);
   const u32 stride = remembered(output.stride);
   for (int sweep = 0; sweep < feature.width; sweep += TEAM_COLUMNS) {
     __syncthreads();

@@ -25,8 +25,8 @@ struct Pieces {
 KERNEL(LOOKUP_THREADS) mark_rows(Wave wave, Batch batch, Reports reports, Counters counters, u32* bits) {
   await_previous_kernel();
   inspect_offsets(batch, reports, counters);
-  const auto bit_of_row = [](const Table& table, i64 row) { return bit_of(table, u32(row)); };
-  mark_bits<u32>(wave, batch, reports, bit_of_row, [&](u32 cell) -> u32& { return bits[cell]; });
+  const auto bit_of_row = [](const Table& table, int row) { return bit_of(table, row); };
+  mark_bits<int>(wave, batch, reports, bit_of_row, [&](u32 cell) { return bits + cell; });
 }
 
 // The piece that this warp owns.

@@ -1,7 +1,7 @@
 // Writes the records of tiles/records.cuh for some rounds. Those of all rounds together might not fit the workspace.
 //
 // A warp owns a tile, and a lane one of its groups.
-#include "tiles/records.cuh"
+#include "tiles/runs.cuh"
 
 constexpr int DESCRIBE_THREADS = 128;
 // Independent loads per lane, to cover the latency of device memory.
@@ -30,11 +30,14 @@ DEVICE void list_digits(u16* digits, int rows, const Cell* cells, Range indexes,
 // This lane's group, counted from the tile's start.
 struct GroupPlace {
   int first_row, rows, first_word;
+  u32 d1;
 };
 
 // Writes a tile's `count` row words, neighbouring ones in neighbouring lanes. `digits` has the d3 of its rows, and its
-// first group is that of lane `first_lane`.
-DEVICE void write_row_words(u32* words, int count, const u16* digits, GroupPlace own, int first_lane) {
+// first group is that of lane `first_lane`. It also calls visit(row, d1, d3) for each row, counted from the tile's
+// start.
+template <typename Visit>
+DEVICE void write_row_words(u32* words, int count, const u16* digits, GroupPlace own, int first_lane, Visit visit) {
   int groups_before = 0;
   for (int first = 0; first < count; first += WARP) {
     const u32 offset = own.first_word - first;
@@ -44,9 +47,12 @@ DEVICE void write_row_words(u32* words, int count, const u16* digits, GroupPlace
     const int rows = __shfl_sync(ALL_LANES, own.rows, first_lane + group);
     const int first_row = __shfl_sync(ALL_LANES, own.first_row, first_lane + group);
     const int row = first + lane_id() - __shfl_sync(ALL_LANES, own.first_word, first_lane + group);
+    const u32 d1 = __shfl_sync(ALL_LANES, own.d1, first_lane + group);
     if (first + lane_id() >= count) continue;
+    const u32 d3 = digits[first_row + least(row, rows - 1)];
+    if (row < rows) visit(first_row + row, d1, d3);
     const int first_of_item = row - row % ITEM_ROWS;
-    u32 word = digits[first_row + least(row, rows - 1)] | group << RowWord::GROUP_SHIFT;
+    u32 word = d3 | group << RowWord::GROUP_SHIFT;
     if (ITEM_ROWS == 2 && first_of_item + 1 < rows) word |= RowWord::HAS_TWO_ROWS;
     if (first_of_item == 0) word |= RowWord::OPENS_GROUP;
     if (first_of_item + ITEM_ROWS >= rows) word |= RowWord::CLOSES_GROUP;
@@ -96,12 +102,16 @@ DEVICE void describe_tile(const Wave& wave, const UniqueRows& unique, const Sche
   const int first_slot = __shfl_sync(ALL_LANES, slots.begin, 0);
   const int words = round_up(slots.size(), ITEM_ROWS);
   const int words_through = warp_inclusive_sum(words);
-  const GroupPlace own = {slots.begin - first_slot, slots.size(), words_through - words};
+  const GroupPlace own = {slots.begin - first_slot, slots.size(), words_through - words, group.d1};
   // A tile has room for ITEM_ROWS words for each of its rows.
   const int first_word = (first_slot - first_described_slot) * ITEM_ROWS;
+  const auto list_row = [&](int row, i64 d1, u32 d3) {
+    if (tiles.rows)
+      tiles.set_row(first_slot - first_described_slot + row, (d1 * table.p2.value + d2) * table.p3.value + d3);
+  };
   const auto write_from = [&](const u16* digits) {
     const int count = __shfl_sync(ALL_LANES, words_through, WARP - 1);
-    write_row_words(tiles.row_words + first_word, count, digits, own, skipped_groups);
+    write_row_words(tiles.row_words + first_word, count, digits, own, skipped_groups, list_row);
   };
   if (unique.cells) {
     __shared__ u16 digits[DESCRIBE_THREADS / WARP][MAX_BITMAP_ROWS];
@@ -114,6 +124,9 @@ DEVICE void describe_tile(const Wave& wave, const UniqueRows& unique, const Sche
   } else {
     write_from(unique.digits + first_slot);
   }
+
+  const int end_slot = first_slot + __reduce_add_sync(ALL_LANES, slots.size());
+  Runs(schedule, tiles, round).cut_after(tile + round, {first_slot, end_slot}, limits);
 
   // The record is put together on chip, since each store to global memory takes as long as a whole line.
   __shared__ Tile records[DESCRIBE_THREADS / WARP];

@@ -21,6 +21,10 @@ DEVICE void inspect_offsets(const Batch& batch, const Reports& reports, const Co
   if (check_offsets(batch, reports)) *counters.offsets_fall = 1;
 }
 
+DEVICE int exchange(int* place, int value) { return atomicExch(place, value); }
+
+DEVICE i64 exchange(i64* place, i64 value) { return atomicExch(reinterpret_cast<u64*>(place), u64(value)); }
+
 // Remembers some of the rows that a block has met. Most lookups repeat a popular row, and atomics on one address of
 // global memory would wait for each other.
 template <typename Row>
@@ -30,46 +34,46 @@ class SeenRows {
   DEVICE SeenRows() {
     __shared__ Row rows[SIZE];
     rows_ = rows;
-    for (int i = threadIdx.x; i < SIZE; i += LOOKUP_THREADS) rows[i] = ~Row(0);
+    for (int i = threadIdx.x; i < SIZE; i += LOOKUP_THREADS) rows[i] = -1;
     __syncthreads();
   }
 
   // True for the block's first lookup of each row, and for some later ones. A negative row is none.
-  DEVICE bool may_be_new(i64 row) const {
-    return row >= 0 && atomicExch(rows_ + (u32(row) * 0x9e3779b1u >> 16) % SIZE, Row(row)) != Row(row);
+  DEVICE bool may_be_new(Row row) const {
+    const Row earlier = exchange(rows_ + (u32(row) * 0x9e3779b1u >> (32 - SIZE_BITS)), row);
+    return row >= 0 && earlier != row;
   }
 
  private:
-  static constexpr int SIZE = 1024;
+  static constexpr int SIZE_BITS = 10, SIZE = 1 << SIZE_BITS;
 
   Row* rows_;
 };
 
+template <typename Row>
+using FewRows = Vector<Row, IDS_IN_FLIGHT>;
+
 // A block's share of the lookups of one feature.
 class BlockLookups : public FeatureBlock {
  public:
-  using Rows = Vector<i64, IDS_IN_FLIGHT>;
-
   const Table table;
 
   DEVICE BlockLookups(const Wave& wave, const Batch& batch)
       : FeatureBlock(wave), table(wave.tables[feature.table]), wave_(wave), batch_(batch) {
     positions_ = positions_of(batch, feature);
     // A short feature leaves some of its blocks idle, so that the others see more of its repeats.
-    const int block_ids = clamped(batch.num_lookups / BUSY_BLOCKS, IDS_AT_ONCE, MAX_BLOCK_IDS);
-    busy_blocks_ = least(ceil_div(positions_.size(), block_ids), count);
+    leave_idle(positions_.size(), clamped(batch.num_lookups / BUSY_BLOCKS, IDS_AT_ONCE, MAX_BLOCK_IDS));
   }
-
-  DEVICE bool is_empty() const { return index >= busy_blocks_; }
 
   // Calls visit(first, rows) for the lookups at `first`, `first + LOOKUP_THREADS`, ..., and reports the bad ids. A row
   // is -1 for an id that is bad, cached or absent.
-  template <typename Visit>
+  template <typename Row, typename Visit>
   DEVICE void for_each_few(const Reports& reports, Visit visit) const {
     const auto [begin, end] = positions_;
     bool found_bad = false;
     i64 bad_id = 0;
-    for (i64 first = begin + index * IDS_AT_ONCE + threadIdx.x; first < end; first += busy_blocks_ * IDS_AT_ONCE) {
+    const u32 step = count * IDS_AT_ONCE;
+    NO_UNROLL for (u32 first = begin + index * IDS_AT_ONCE + threadIdx.x; first < u32(end); first += step) {
       i64 ids[IDS_IN_FLIGHT];
       load_ids(batch_, feature, first, LOOKUP_THREADS, end - 1, ids);
       UNROLL for (const i64 id : ids) {
@@ -78,7 +82,7 @@ class BlockLookups : public FeatureBlock {
         bad_id = id;
       }
       take_cached(wave_, feature, ids);
-      Rows rows = rows_of(feature, ids);
+      FewRows<Row> rows = rows_of<Row>(feature, ids);
       UNROLL for (int i = 1; i < IDS_IN_FLIGHT; ++i) {
         if (i * LOOKUP_THREADS >= end - int(first)) rows.at[i] = -1;
       }
@@ -94,25 +98,28 @@ class BlockLookups : public FeatureBlock {
   const Wave& wave_;
   const Batch& batch_;
   Range positions_;
-  int busy_blocks_;
 };
 
-// Sets the bit bit_of(row) in word(cell) for every row of the batch. `Row` can hold any of them.
+// Sets the bit bit_of(row) in word(cell) for every row of the batch. `Row` is as for rows_of.
 template <typename Row, typename BitOf, typename Word>
 DEVICE void mark_bits(const Wave& wave, const Batch& batch, const Reports& reports, BitOf bit_of, Word word) {
   const BlockLookups lookups(wave, batch);
-  if (lookups.is_empty()) return;
+  if (lookups.is_idle()) return;
   const SeenRows<Row> seen;
-  lookups.for_each_few(reports, [&](int, const BlockLookups::Rows& rows) {
+  lookups.for_each_few<Row>(reports, [&](int, const FewRows<Row>& rows) {
+    bool may_be_new[IDS_IN_FLIGHT];
+    UNROLL for (int i = 0; i < IDS_IN_FLIGHT; ++i) may_be_new[i] = seen.may_be_new(rows.at[i]);
     // A load is cheaper than an atomic, and all loads are in flight together.
-    Bit bits[IDS_IN_FLIGHT];
-    u32 marked[IDS_IN_FLIGHT];
+    u32* words[IDS_IN_FLIGHT];
+    u32 masks[IDS_IN_FLIGHT], marked[IDS_IN_FLIGHT];
     UNROLL for (int i = 0; i < IDS_IN_FLIGHT; ++i) {
-      bits[i] = bit_of(lookups.table, most<i64>(rows.at[i], 0));
-      marked[i] = seen.may_be_new(rows.at[i]) ? word(bits[i].cell) : ~0u;
+      const Bit bit = bit_of(lookups.table, most<Row>(rows.at[i], 0));
+      words[i] = word(bit.cell);
+      masks[i] = bit.mask;
+      marked[i] = may_be_new[i] ? *words[i] : ~0u;
     }
     UNROLL for (int i = 0; i < IDS_IN_FLIGHT; ++i) {
-      if (!(marked[i] & bits[i].mask)) atomicOr(&word(bits[i].cell), bits[i].mask);
+      if (!(marked[i] & masks[i])) set_bits(words[i], masks[i]);
     }
   });
 }

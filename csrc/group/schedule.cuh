@@ -193,6 +193,17 @@ DEVICE Task cut_backward_task(const Wave& wave, const Batch& batch, const Schedu
   return {bags, {scale.position_at(begin, first_bag), scale.position_at(end, last_bag)}, index, feature.table};
 }
 
+// `table` may also be the end of the wave's tables.
+DEVICE void describe_table(const Wave& wave, const Batch& batch, const UniqueRows& unique, const Schedule& schedule,
+                           int table) {
+  const int first_feature = wave.tables[table].first_feature, first_slot = first_slot_of(wave, unique, table);
+  schedule.table_starts[table] = {first_slot, schedule.feature_starts[first_feature].backward};
+  if (table == wave.num_tables) return;
+  atomicMax(&schedule.totals->most_table_rows, first_slot_of(wave, unique, table + 1) - first_slot);
+  for (int feature = first_feature; feature < wave.tables[table + 1].first_feature; ++feature)
+    add_atomically<1>(&schedule.totals->lookups, {float(positions_of(batch, wave.features[feature]).size())});
+}
+
 // Each warp takes one job: 32 slices, 32 tables, a boundary or a task. The grid may have warps to spare.
 KERNEL(256) cut_work(Wave wave, Batch batch, UniqueRows unique, Schedule schedule, WorkSizes sizes) {
   await_previous_kernel();
@@ -209,9 +220,7 @@ KERNEL(256) cut_work(Wave wave, Batch batch, UniqueRows unique, Schedule schedul
     if (slice < wave.num_slices) list_tiles(wave, unique, schedule, sizes, slice);
   } else if (is_among(wave.num_tables / WARP + 1)) {
     const int table = job * WARP + lane_id();
-    if (table > wave.num_tables) return;
-    const int first_task = schedule.feature_starts[wave.tables[table].first_feature].backward;
-    schedule.table_starts[table] = {first_slot_of(wave, unique, table), first_task};
+    if (table <= wave.num_tables) describe_table(wave, batch, unique, schedule, table);
   } else if (is_among(schedule.totals->rounds + 1)) {
     const Boundary boundary = find_boundary(wave, unique, schedule, job);
     if (lane_id() == 0) schedule.boundaries[job] = boundary;

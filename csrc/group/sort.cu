@@ -17,8 +17,8 @@ KERNEL(LOOKUP_THREADS) write_keys(Wave wave, Batch batch, Reports reports, Count
   await_previous_kernel();
   inspect_offsets(batch, reports, counters);
   const BlockLookups lookups(wave, batch);
-  if (lookups.is_empty()) return;
-  lookups.for_each_few(reports, [&](int first, const BlockLookups::Rows& rows) {
+  if (lookups.is_idle()) return;
+  lookups.for_each_few<i64>(reports, [&](int first, const FewRows<i64>& rows) {
     UNROLL for (int i = 0; i < IDS_IN_FLIGHT; ++i) {
       if (rows.at[i] < 0) continue;
       const auto [d1, d2, d3] = digits_of(lookups.table, rows.at[i]);

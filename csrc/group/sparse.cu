@@ -34,7 +34,7 @@ mark_cells(Wave wave, Batch batch, Reports reports, Counters counters, Cell* coa
   inspect_offsets(batch, reports, counters);
   for (int i = thread_index(); i < count; i += gridDim.x * blockDim.x) slots[i] = -1;
   const auto bit_of_row = [](const Table& table, i64 row) { return coarse_bit_of(table, digits_of(table, row)); };
-  mark_bits<u64>(wave, batch, reports, bit_of_row, [&](u32 cell) -> u32& { return coarse[cell].bits; });
+  mark_bits<i64>(wave, batch, reports, bit_of_row, [&](u32 cell) { return &coarse[cell].bits; });
 }
 
 KERNEL(SCAN_THREADS) number_cells(Cell* coarse, i64* block_sums) {
@@ -55,9 +55,9 @@ KERNEL(SCAN_THREADS) number_cells(Cell* coarse, i64* block_sums) {
 KERNEL(LOOKUP_THREADS) mark_digits(Wave wave, Batch batch, Counters counters, Levels levels, int* slots) {
   await_previous_kernel();
   const BlockLookups lookups(wave, batch);
-  if (lookups.is_empty() || *counters.offsets_fall) return;
-  const SeenRows<u64> seen;
-  lookups.for_each_few(Reports{}, [&](int first, const BlockLookups::Rows& rows) {
+  if (lookups.is_idle() || *counters.offsets_fall) return;
+  const SeenRows<i64> seen;
+  lookups.for_each_few<i64>(Reports{}, [&](int first, const FewRows<i64>& rows) {
     // Each loop takes all lookups, so that their loads are in flight together.
     RowDigits digits[IDS_IN_FLIGHT];
     int cells[IDS_IN_FLIGHT];

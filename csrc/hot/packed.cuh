@@ -2,11 +2,10 @@
 #pragma once
 
 #include "common/batch.cuh"
+#include "hot/addends.cuh"
 
 constexpr int WAYS = 16;
 constexpr int MAX_CODE = 127, MAX_SCALE = 255, MAX_COUNT = 32767;
-
-using u8 = unsigned char;
 
 // One access to device memory gives a row's slot and its scale.
 struct alignas(16) Bucket {
@@ -30,11 +29,14 @@ DEVICE float unit_of(u32 scale) { return scale ? __uint_as_float(UNIT_BITS + (sc
 
 DEVICE Floats<4> unpacked(u32 codes, float unit) {
   Floats<4> values;
-  UNROLL for (int v = 0; v < 4; ++v) values.at[v] = unit * float(static_cast<signed char>(codes >> 8 * v));
+  UNROLL for (int v = 0; v < 4; ++v) values.at[v] = unit * code_at(codes, v);
   return values;
 }
 
 struct PackedRows {
+  // The vector of a Bucket that has the scales.
+  static constexpr int SCALES = 2;
+
   Bucket* records;
   u32* codes;  // four to a word
   u32 buckets;
@@ -49,8 +51,9 @@ struct PackedRows {
         reciprocal(hot.reciprocal) {}
 
   // Without a division of 64 bits: the first quotient is at most one too small.
-  DEVICE Place place_of(i64 row) const {
-    u32 quotient = __umul64hi(row, reciprocal);
+  template <typename Row>
+  DEVICE Place place_of(Row row) const {
+    u32 quotient = sizeof(Row) == 4 ? u32(row) * (reciprocal >> 32) >> 32 : __umul64hi(row, reciprocal);
     u32 remainder = u32(row) - quotient * buckets;
     if (remainder >= buckets) {
       remainder -= buckets;
@@ -64,8 +67,26 @@ struct PackedRows {
   }
 
   DEVICE Hit find(Place place) const {
-    const auto* line = reinterpret_cast<const Words*>(records + place.bucket);
-    const Words tags[2] = {line[0], line[1]}, scales = line[2];
+    const Words* own = vectors_of(place.bucket);
+    return match(place, {own[0], own[1]}, own[SCALES]);
+  }
+
+  // As `find`, for a whole warp. Each lane loads its neighbour's scales, so that a bucket takes one request to L2.
+  DEVICE Hit find_in_warp(i64 row) const {
+    const Place place = place_of(row);
+    const Words* own = vectors_of(place.bucket);
+    const Words* others = vectors_of(__shfl_xor_sync(ALL_LANES, place.bucket, 1)) + SCALES;
+    const bool is_odd = lane_id() % 2;
+    const Words of_even = *(is_odd ? others : own), of_odd = *(is_odd ? own : others);
+    const Words later_tags = own[1];
+    Words scales = is_odd ? of_even : of_odd;
+    UNROLL for (u32& word : scales.at) word = __shfl_xor_sync(ALL_LANES, word, 1);
+    return match(place, {is_odd ? of_odd : of_even, later_tags}, scales);
+  }
+
+  DEVICE const Words* vectors_of(u32 bucket) const { return reinterpret_cast<const Words*>(records + bucket); }
+
+  DEVICE static Hit match(Place place, const Words (&tags)[2], const Words& scales) {
     int found = -1;
     u32 four_scales = 0;
     UNROLL for (int way = 0; way < WAYS; ++way) {

@@ -1,19 +1,20 @@
 // Steps hot rows of 8 bits, and rounds them stochastically. ops/row_rules.py does the same, and explains the rules.
 //
-// A team of lanes shares a row, and each of its lanes has PARTS vectors of four columns. PACKED_WIDTH is the width of
-// the widest rows.
+// A team of lanes shares a row, and each of its lanes has PARTS vectors of four columns.
 #pragma once
 
 #include "hot/packed.cuh"
 
 constexpr int ROW_WORDS = PACKED_WIDTH / 4;
 
-// The least power of two that leaves a lane at most two vectors, or else a warp.
-__device__ constexpr int team_for(int vectors) {
-  return vectors <= 2 ? 1 : least(2 * team_for((vectors + 1) / 2), WARP);
+__device__ constexpr int power_of_two_from(int count) {
+  return count <= 1 ? 1 : 2 * power_of_two_from((count + 1) / 2);
 }
 
-constexpr int TEAM = team_for(ROW_WORDS), TEAMS = WARP / TEAM, PARTS = ceil_div(ROW_WORDS, TEAM);
+// Each request to L2 costs the same, so a team covers a line of floats at once. Wider rows give a lane two vectors.
+constexpr int LINE_VECTORS = 8;
+constexpr int TEAM = power_of_two_from(clamped(ceil_div(ROW_WORDS, 2), least(ROW_WORDS, LINE_VECTORS), WARP));
+constexpr int TEAMS = WARP / TEAM, PARTS = ceil_div(ROW_WORDS, TEAM);
 
 enum Rule { NONE, SGD, ADAGRAD, ADAM, RMSPROP, ADAMAX };
 

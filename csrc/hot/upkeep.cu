@@ -6,6 +6,8 @@
 
 // Independent loads per thread, to cover the latency of device memory.
 constexpr int IDS_IN_FLIGHT = 8;
+// A thread gets about one id of the window, as long as that gives no block more ids than this to look at.
+constexpr int MAX_BLOCK_IDS = 8192;
 // A hash table that is half empty has no run nearly as long.
 constexpr i64 MAX_PROBES = 4096;
 constexpr u32 FIELD_MASK = (1 << FIELD_BITS) - 1, DRAW_MASK = (1 << DRAW_BITS) - 1;
@@ -68,55 +70,66 @@ DEVICE void age(const PackedRows& rows, const Turn& turn) {
   }
 }
 
-// The grid has the same number of blocks for each feature. The first block of a table also ages its counts.
+// Calls visit(row) for those of a block's lookups that are in the window of `turn`. `Row` is as for rows_of.
 //
-// Few ids are in the window, and finding a tally takes long. So a warp queues them, until it has one for each lane.
-KERNEL(THREADS) tally_rows(Wave wave, Batch batch, const int* skipped, Cells tallies) {
-  await_previous_kernel();
-  __shared__ Turn turn;
-  __shared__ i64 queues[THREADS / WARP][2 * WARP];
-  const FeatureBlock block(wave);
-  const Feature& feature = block.feature;
-  const PackedRows rows(wave.hots[feature.table]);
-  const Range positions = positions_of(batch, feature);
-  const bool ages = blockIdx.x == wave.tables[feature.table].first_feature * block.count;
-  const i64 begin = positions.begin + i64(block.index) * THREADS;
-  if (!ages && begin >= positions.end) return;
-  if (threadIdx.x == 0) turn = Turn::of(wave, batch, skipped, feature.table, rows);
-  __syncthreads();
-  if (ages) age(rows, turn);
-  if (turn.later == turn.clock || feature.first_column) return;
-
-  const u32 shift = turn.shift, last = turn.last;
-  i64* queue = queues[warp_id()];
+// Few are, and a visit takes long. So a warp queues them, until it has one for each lane.
+template <typename Row, typename Visit>
+DEVICE void for_each_in_window(const Batch& batch, const FeatureBlock& block, Range positions, const PackedRows& rows,
+                               const Turn& turn, Visit visit) {
+  __shared__ Row queues[THREADS / WARP][2 * WARP];
+  Row* queue = queues[warp_id()];
   int queued = 0;
-  const auto tally = [&](i64 row) {
-    if (u64* votes = tallies.value_of(feature.table, row)) atomicAdd(votes, u64(1));
-  };
+  const u32 shift = turn.shift, last = turn.last;
+  const u32 begin = positions.begin + block.index * THREADS + warp_id() * WARP;
   const int stride = block.count * THREADS;
-  Batch from_last = batch;
-  from_last.ids = static_cast<const char*>(batch.ids) + (positions.end - i64(1)) * (batch.wide_ids ? 8 : 4);
-  for (i64 base = begin + warp_id() * WARP; base < positions.end; base += stride * IDS_IN_FLIGHT) {
+  for (u32 base = begin; base < u32(positions.end); base += stride * IDS_IN_FLIGHT) {
     i64 ids[IDS_IN_FLIGHT];
-    const i64 reach = positions.end - 1 - base - lane_id();
-    // Counted from the feature's last id, so that no position beyond it overflows.
-    load_ids(from_last, feature, -reach, stride, 0, ids);
-    const auto own = rows_of(feature, ids);
+    const int first = base + lane_id();
+    load_ids(batch, block.feature, first, stride, positions.end - 1, ids);
+    const auto own = rows_of<Row>(block.feature, ids);
     UNROLL for (int i = 0; i < IDS_IN_FLIGHT; ++i) {
       const u32 place = rows.place_of(own.at[i]).bucket * u32(SPREAD) + shift;
-      const bool counts = own.at[i] >= 0 && i * stride <= reach && place <= last;
+      const bool counts = own.at[i] >= 0 && i * stride < positions.end - first && place <= last;
       const u32 lanes = __ballot_sync(ALL_LANES, counts);
+      if (!lanes) continue;
       if (counts) queue[queued + __popc(lanes & ((1u << lane_id()) - 1))] = own.at[i];
       queued += __popc(lanes);
       if (queued < WARP) continue;
       __syncwarp();
       queued -= WARP;
-      tally(queue[queued + lane_id()]);
+      visit(queue[queued + lane_id()]);
       __syncwarp();
     }
   }
   __syncwarp();
-  if (lane_id() < queued) tally(queue[lane_id()]);
+  if (lane_id() < queued) visit(queue[lane_id()]);
+}
+
+// The grid has the same number of blocks for each feature. The first block of a table also ages its counts.
+KERNEL(THREADS) tally_rows(Wave wave, Batch batch, const int* skipped, Cells tallies) {
+  await_previous_kernel();
+  __shared__ Turn turn;
+  FeatureBlock block(wave);
+  const Feature& feature = block.feature;
+  const PackedRows rows(wave.hots[feature.table]);
+  const Range positions = positions_of(batch, feature);
+  const bool ages = blockIdx.x == wave.tables[feature.table].first_feature * block.count;
+  block.leave_idle(positions.size(), clamped(positions.size() / (SAMPLE / THREADS), THREADS, MAX_BLOCK_IDS));
+  if (!ages && block.is_idle()) return;
+  if (threadIdx.x == 0) turn = Turn::of(wave, batch, skipped, feature.table, rows);
+  __syncthreads();
+  if (ages) age(rows, turn);
+  if (turn.later == turn.clock || feature.first_column || block.is_idle()) return;
+
+  const auto tally = [&](i64 row) {
+    if (u64* votes = tallies.value_of(feature.table, row)) atomicAdd(votes, u64(1));
+  };
+  // Rows of 32 bits take half the instructions.
+  if (feature.first_row + feature.rows <= 0x7fffffff) {
+    for_each_in_window<int>(batch, block, positions, rows, turn, tally);
+  } else {
+    for_each_in_window<i64>(batch, block, positions, rows, turn, tally);
+  }
 }
 
 // A thread owns a tally. It adds a hot row's to the row's count, and nominates any other row.

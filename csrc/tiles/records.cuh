@@ -50,7 +50,29 @@ struct RowWord {
   DEVICE u32 item_rows() const { return ITEM_ROWS == 2 && bits & HAS_TWO_ROWS ? 2 : 1; }
 };
 
+// `described_rounds` are described at a time. The row words and the rows are those of the last ones.
 struct Tiles {
-  Tile* records;   // numbered as Schedule::tiles_of says
-  u32* row_words;  // for the rounds that were described last, with room to read a warp's worth beyond the end
+  Tile* records;    // numbered as Schedule::tiles_of says
+  u32* row_words;   // with room to read a warp's worth beyond the end
+  int* run_starts;  // see runs.cuh
+  void* rows;       // for each slot its row within its table; null without hot rows
+  int wide_rows;    // whether those have 64 bits
+  int described_rounds;
+  int wanted_runs;  // enough to keep the GPU busy
+  int unused;
+
+  DEVICE int first_described_slot(const Schedule& schedule, int round) const {
+    return schedule.round_starts[round - round % described_rounds];
+  }
+
+  // `place` counts from the first described slot.
+  DEVICE i64 row_at(int place) const { return load_index(rows, wide_rows, place); }
+
+  DEVICE void set_row(int place, i64 row) const {
+    if (wide_rows) {
+      static_cast<i64*>(rows)[place] = row;
+    } else {
+      static_cast<int*>(rows)[place] = row;
+    }
+  }
 };

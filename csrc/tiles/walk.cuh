@@ -2,32 +2,7 @@
 #pragma once
 
 #include "tiles/pack.cuh"
-
-// Longer runs would spread the blocks over more tables, whose outer cores then fall out of L2.
-constexpr int MEAN_RUN_TILES = 12;
-
-// Cuts tiles into runs, which blocks draw by ticket. The runs shrink to one tile, so that all blocks end together.
-class Runs {
- public:
-  // `wanted` runs are enough to keep the GPU busy.
-  DEVICE Runs(Range tiles, int wanted)
-      : tiles_(tiles), count_(clamped(wanted, tiles.size() / MEAN_RUN_TILES, tiles.size())) {}
-
-  DEVICE int count() const { return count_; }
-
-  DEVICE Range operator[](int run) const { return {start_of(run), start_of(run + 1)}; }
-
- private:
-  DEVICE int start_of(int run) const {
-    const int later_runs = count_ - run;
-    const float share = float(later_runs) / count_;
-    const int spare = tiles_.size() - count_;
-    return tiles_.end - later_runs - (run ? least(int(share * share * spare), spare) : spare);
-  }
-
-  const Range tiles_;
-  const int count_;
-};
+#include "tiles/runs.cuh"
 
 // A step of the walk is one pass over i of one tile.
 class TileWalk {

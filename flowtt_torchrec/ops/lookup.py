@@ -23,7 +23,7 @@ from flowtt_torchrec.ops.table import Tables, tt_tables
 from flowtt_torchrec.ops.torch_backend import TorchBackend
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
 
-DEFAULT_WORKSPACE_BYTES = 256 * 2**20
+DEFAULT_WORKSPACE_BYTES = 384 * 2**20
 MIN_WORKSPACE_BYTES = 2**20
 
 
@@ -109,6 +109,7 @@ class Lookup:
             out, grouping = backend.forward(tables, batch, trains)
         if not trains:
             return out
+        self.decay.follow_optimizers(tables)
         return _LookupFunction.apply([out], (self, backend, tables, grouping), batch, batch.weights, *tables.parameters)
 
     def group(self, tables: Tables, batch: Batch) -> Any:
@@ -135,8 +136,6 @@ class Lookup:
             count = count_keys(batch.keys)
             self._counted_keys = batch.keys, count
         check_batch(batch, tables.device, count)
-        if torch.is_grad_enabled():
-            self.decay.follow_optimizers(tables)
         if tables.device not in self.backends:
             self.backends[tables.device] = create_backend(self.layout, tables, *self.options)
         return self.backends[tables.device]

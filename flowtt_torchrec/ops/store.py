@@ -197,6 +197,8 @@ class Store:
         out, grouping = backend.forward(tables, batch, trains, grouping)
         if not trains:
             return out
+        if len(self._stepper.stepped) < len(self.parameters):
+            self.lookup.decay.follow_optimizers(tables)
         version = internals.version_of(self.clock)
         learns = batch.weights is not None and batch.weights.requires_grad
         call = ForwardCall(backend, tables, grouping, self._trained, self._linked, self._counted, version, learns)

@@ -43,6 +43,8 @@ inline i64 load_once(const i64* address) { return *address; }
 
 inline int load_once(const int* address) { return *address; }
 
+inline void store_streaming(int* address, int value) { *address = value; }
+
 template <int N>
 void store_streaming(float* address, const Floats<N>& values) {
   emulation::check_alignment<N>(address);
@@ -59,6 +61,8 @@ void add_atomically(float* address, const Floats<N>& values) {
   emulation::check_alignment<N>(address);
   for (int i = 0; i < N; ++i) address[i] += values.at[i];
 }
+
+inline void set_bits(u32* word, u32 mask) { *word |= mask; }
 
 inline void prefetch(const void* address, u32) { emulation::check_alignment<4>(address); }
 

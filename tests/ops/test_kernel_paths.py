@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from flowtt_torchrec.ops.batch import hashed_ids
-from flowtt_torchrec.ops.cuda import backend, family, pipeline, plan, runtime
+from flowtt_torchrec.ops.cuda import backend, family, pipeline, plan, runtime, stages, wave
 from flowtt_torchrec.ops.layout import Feature
 from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, MIN_WORKSPACE_BYTES
 from flowtt_torchrec.tt.shape import TTShape
@@ -107,8 +107,7 @@ def test_more_rows_than_the_workspace_holds(kernel_device, grouping):
 @pytest.fixture
 def rounds_of_64_rows(monkeypatch):
     """Two of them are described at a time."""
-    monkeypatch.setattr(plan, "MAX_BUCKETS", 8)
-    monkeypatch.setattr(plan, "MAX_BUCKET_SLOTS", 8)
+    monkeypatch.setattr(plan, "MAX_ROUND_ROWS", 64)
     monkeypatch.setattr(plan, "ROW_WORDS_SHARE", 128 * 8 / DEFAULT_WORKSPACE_BYTES)
 
 
@@ -129,6 +128,34 @@ def test_rounds_that_the_batch_turns_out_not_to_need_are_not_launched(emulated):
     case.check()
     assert plans_of(case)[0].rounds > 10
     assert emulated.launched.count("rebuild_rows") == emulated.launched.count("core_gradients") == 1
+
+
+@pytest.mark.parametrize("sequences", [False, True])
+def test_runs_of_light_tiles_beside_tiles_that_outweigh_several_runs(kernel_device, monkeypatch, sequences):
+    monkeypatch.setattr(stages, "RUNS_PER_PROCESSOR", 1 if kernel_device.type == "cuda" else 20)
+    monkeypatch.setattr(plan, "MAX_ROUND_ROWS", 1200)
+    case = Case.draw(kernel_device, [shape(900 * 400, (30, 400, 30))], sequences=sequences)
+    one_row_a_slice = 30 * torch.arange(400)
+    first_slice = (12_000 * torch.arange(30)[:, None] + torch.arange(30)).flatten()
+    case.ids = torch.cat([one_row_a_slice, first_slice, first_slice + 30 * 200]).to(kernel_device)
+    case.lengths = torch.ones_like(case.ids)[None]
+    case.check()
+
+
+def test_without_room_for_a_list_of_slots(kernel_device, monkeypatch):
+    monkeypatch.setattr(plan, "SLOTS_SHARE", 0)
+    case = Case.draw(kernel_device, [shape(4000), shape(900)], weighted=True)
+    case.check()
+    assert not plans_of(case)[0].lists_slots
+
+
+def test_the_quick_quotient_is_exact_below_2_to_the_31():
+    for divisor in range(1, 2**16 + 1):
+        multiplier, shift = wave._exact_divisor(divisor)
+        # The error grows with the number, and shows first just below a multiple of the divisor.
+        worst = 2**31 // divisor * divisor - 1
+        assert multiplier < 2**32
+        assert [number * multiplier >> shift for number in (divisor, worst)] == [1, worst // divisor]
 
 
 def test_batches_of_nearly_one_size_share_a_plan(kernel_device, grouping, monkeypatch):

@@ -9,18 +9,18 @@ from hypothesis import strategies as st
 
 from flowtt_torchrec.ops import packed, packed_upkeep, packed_weight, row_rules
 from flowtt_torchrec.ops.batch import Batch
-from flowtt_torchrec.ops.cuda import runtime
+from flowtt_torchrec.ops.cuda import plan, runtime
 from flowtt_torchrec.ops.cuda.backend import CudaBackend
 from flowtt_torchrec.ops.cuda.family import BITMAP, SORT, SPARSE
 from flowtt_torchrec.ops.hot_torch import TorchHotRows
 from flowtt_torchrec.ops.layout import Feature
-from flowtt_torchrec.ops.lookup import MIN_WORKSPACE_BYTES, Lookup
+from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, MIN_WORKSPACE_BYTES, Lookup
 from flowtt_torchrec.ops.store import Store
 from flowtt_torchrec.ops.table import Table, Tables, tt_tables
 from flowtt_torchrec.tt.shape import TTShape
 from tests.ops.cases import Case, draw_ids
 from tests.ops.test_hot_rows import hot_rows_of
-from tests.ops.test_kernel_paths import group_by
+from tests.ops.test_kernel_paths import group_by, rounds_of_64_rows  # noqa: F401
 from tests.ops.test_update import kernel_steps  # noqa: F401
 from tests.reference import assert_close, doubles
 
@@ -111,6 +111,25 @@ def test_orders_hashes_shared_tables_and_parts_of_the_columns(device):
     features = [Feature(0, 0, hashed=True), Feature(0, 1, True, hashed=True), Feature(1, 1, columns=range(4, 12))]
     orders = [torch.randperm(900).int().to(device) for _ in range(2)]
     draw(device, SHAPES[:1] * 2, [32, 16], [16, 8], features, orders=orders).check()
+
+
+def test_an_odd_last_factor_and_several_passes(kernel_device):
+    draw(kernel_device, [TTShape.choose(900, 75, (33, 3), q=(5, 5, 3))], [48], [68], longest=20).check()
+
+
+@pytest.mark.usefixtures("rounds_of_64_rows")
+@pytest.mark.parametrize("sequences", [False, True])
+def test_more_rounds_than_are_described_at_once(kernel_device, monkeypatch, sequences):
+    monkeypatch.setattr(plan, "ROW_WORDS_SHARE", 130 * 12 / DEFAULT_WORKSPACE_BYTES)
+    case = draw(kernel_device, SHAPES, SLOTS, WIDTHS, size=40, longest=10, ids="uniform", sequences=sequences)
+    case.check()
+    check_steps(case, "adagrad")
+
+
+def test_rows_beyond_31_bits(kernel_device):
+    table = TTShape.choose(2**31 + 2**20, 16, 8)
+    slots = packed.slot_range(table.rows)[0]
+    check_steps(draw(kernel_device, [table], [slots], [4], size=2, longest=2, ids="equal"), "adagrad")
 
 
 def test_a_row_with_very_many_lookups(kernel_device):

@@ -73,6 +73,17 @@ def test_buckets_of_several_windows_beside_nearly_empty_ones(kernel_device, monk
     assert (used.bucket_sizes.stretch_tasks < used.backward_tasks) == (room < 1 / 4)
 
 
+@pytest.mark.parametrize("used", [(1100, 1000), (60, 2100)], ids=["keys wrap around", "too many for one table"])
+def test_more_buckets_in_a_round_than_keys(kernel_device, monkeypatch, used):
+    monkeypatch.setattr(plan, "MIN_BUCKET_FLOATS", 1)
+    monkeypatch.setattr(plan, "SUM_WINDOW_FLOATS", 2 * 128)
+    case = Case.draw(kernel_device, SHAPES[1:2] * 2, [Feature(0, 0), Feature(1, 1)])
+    case.ids = torch.cat([torch.randperm(count) for count in used]).to(kernel_device)
+    case.lengths = case.lengths.new_tensor([[count - 30, 30] for count in used])
+    case.check()
+    assert plans_of(case)[0].round_rows > plan.MAX_KEYS
+
+
 def test_long_runs_of_empty_bags(kernel_device):
     case = Case.draw(kernel_device, [TTShape.choose(600, 32, 32)], [Feature(0, 0)])
     case.lengths = case.lengths.new_zeros(1, 80_000)

@@ -48,6 +48,22 @@ class _Pipelines(NamedTuple):
         return list(map(Grouping, self.each))
 
 
+class _Output:
+    """Allocates a call's output when it is first asked for. By then the device is busy grouping."""
+
+    def __init__(self, layout: Layout, batch: Batch) -> None:
+        self._layout = layout
+        self._batch = batch
+        self._values: Tensor | None = None
+
+    def __call__(self) -> Tensor:
+        if self._values is None:
+            ids = self._batch.ids
+            shape = self._layout.output_shape(ids.numel(), self._batch.size)
+            self._values = torch.empty(shape, dtype=torch.float32, device=ids.device)
+        return self._values
+
+
 class DirectLaunch(NamedTuple):
     """A kernel that needs no grouping, for batches of one form."""
 
@@ -135,15 +151,18 @@ class CudaBackend:
     ) -> tuple[Tensor, list[Grouping]]:
         if not tables.frozen:  # A frozen model polls for its requests, and not for its own timings.
             self._reports.poll()
-        shape = self._layout.output_shape(batch.ids.numel(), batch.size)
-        out = torch.empty(shape, dtype=torch.float32, device=tables.device)
-        return out, self.pool_into(out, tables, batch, trains, grouping)
+        out = _Output(self._layout, batch)
+        groupings = self._look_up(out, tables, batch, trains, grouping)
+        return out(), groupings
 
-    def pool_into(
-        self, out: Tensor, tables: Tables, batch: Batch, trains: bool = False, ahead: list[Grouping] | None = None
+    def pool_into(self, out: Tensor, tables: Tables, batch: Batch) -> None:
+        self._look_up(lambda: out, tables, batch, False, None)
+
+    def _look_up(
+        self, out: Callable[[], Tensor], tables: Tables, batch: Batch, trains: bool, ahead: list[Grouping] | None
     ) -> list[Grouping]:
         if _is_empty(batch):
-            out.zero_()
+            out().zero_()
             self._check_offsets(batch)
             return []
         direct = [] if trains or ahead else [family for family in self.families if family.direct_kernel(batch)]
@@ -151,7 +170,7 @@ class CudaBackend:
         groupings = self._look_up_grouped(out, tables, batch, grouped, trains, ahead) if grouped else []
         if direct or self._dense:
             launches = self._direct_launches(tables, batch, direct, checks_offsets=not grouped)
-            records = structs.describe_batch(batch), structs.describe_output(out)
+            records = structs.describe_batch(batch), structs.describe_output(out())
             with self._gpu.current_stream() as stream:
                 for launch in launches:
                     launch.bind(self._gpu, *records)(stream)
@@ -260,7 +279,7 @@ class CudaBackend:
 
     def _look_up_grouped(
         self,
-        out: Tensor,
+        out: Callable[[], Tensor],
         tables: Tables,
         batch: Batch,
         families: Sequence[Family],
@@ -275,7 +294,11 @@ class CudaBackend:
             with self._gpu.current_stream() as stream:
                 groupings[0].prepare(batch, self.locate.nowhere, self._all_checks, stream)
         keeps = trains and pipelines.fit_together
-        self._run(tables, batch, groupings, lambda each, stream: each.look_up(out, stream), checks=True, keeps=keeps)
+
+        def look_up(grouping: Grouping, stream: Any) -> None:
+            grouping.look_up(out(), keeps, stream)
+
+        self._run(tables, batch, groupings, look_up, checks=True, keeps=keeps)
         return groupings
 
     def _run(

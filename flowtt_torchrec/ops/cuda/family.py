@@ -106,6 +106,11 @@ class Family:
             packed_width=max(layout.hot_widths[table] for table in tables),
             core_format=core_format,
         )
+        # The hot rows' kernels read each slot's row from a list.
+        self.listed_row_bytes = 0
+        if self.variant.hot_vector or self.variant.packed_width:
+            most_rows = max(math.prod(layout.tt_shapes[table].p) for table in tables)
+            self.listed_row_bytes = 4 if most_rows <= 2**31 else 8
         self._has_means = any(feature.mean for feature in features)
         self.plain_kernels = Kernels(gpu, self.tiling, self.variant, scaled=False)
         self.scaled_kernels = Kernels(gpu, self.tiling, self.variant, scaled=True)
@@ -150,7 +155,7 @@ class Family:
         if self.variant.hot_vector:
             names.append("add_hot_rows")
         if self.variant.packed_width:
-            names.append("add_packed_rows")
+            names.append("gather_packed_rows")
         for name in names:
             _ = self.plain_kernels[name]
 

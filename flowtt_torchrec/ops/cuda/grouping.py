@@ -4,6 +4,7 @@ from ctypes import c_int, c_uint64
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.buffers import Pointers
@@ -28,10 +29,20 @@ class Arguments:
         self.batch = structs.BatchRecord(span_begin=plan.span.begin, span_end=plan.span.end)
         self.reports = structs.ReportsRecord()
         self.unique = self.kept.record(structs.UniqueRows)
+        # The same for a kernel that only asks for the slots of lookups, which it takes from a list if there is one.
+        self.for_slots = structs.UniqueRows()
         self.schedule = self.kept.record(structs.Schedule)
         self.schedule.buffer_rows = plan.round_rows
         # The arguments with which many kernels begin.
         self.grouped = self.wave, self.batch, self.unique, self.schedule
+
+    def point_to(self, memory: Tensor, slots: Tensor | None) -> None:
+        """At a grouping, and for a bitmap at the list of slots that pooling fills, if there is one."""
+        self.kept.point_to(memory)
+        if self.plan.span.method == BITMAP:
+            self.unique.slots = 0 if slots is None else slots.data_ptr()
+        self.for_slots.slots = self.unique.slots
+        self.for_slots.cells = 0 if self.unique.slots else self.unique.cells
 
     def bind(self, kernel: str, blocks: int, *arguments: Any) -> BoundLaunch:
         return self.plan.family.gpu.bind(self.plan.kernels[kernel], blocks, *arguments)
@@ -53,7 +64,9 @@ class Grouper:
         self._plan = plan
         self._scratch = Pointers(plan.grouping)
         self._counters = self._scratch.record(structs.Counters)
+        self._first_steps: list[BoundLaunch] = []
         if plan.span.method == BITMAP:
+            self._first_steps.append(self._first_kernel("mark_rows", self._scratch.pointer("bits")))
             self._steps = self._by_bitmap()
         elif plan.span.method == SORT:
             self._steps = self._by_sorting()
@@ -62,7 +75,7 @@ class Grouper:
         blocks = ceil_div(plan.cut_work_warps() * WARP, THREADS)
         self._steps.append(arguments.bind(f"cut_work_{plan.span.method}", blocks, *arguments.grouped, plan.work_sizes))
 
-    def clear_scratch(self, stream: Any) -> torch.Tensor:
+    def clear_scratch(self, stream: Any) -> Tensor:
         """Comes before each call. The caller holds the memory that it returns until that has ended."""
         gpu = self._plan.family.gpu
         memory = gpu.allocate(self._plan.grouping.size)
@@ -70,7 +83,12 @@ class Grouper:
         gpu.clear(self._scratch.start, self._plan.grouping_cleared_bytes, stream)
         return memory
 
-    def __call__(self, stream: Any) -> None:
+    def start(self, stream: Any) -> None:
+        """Launch what needs no memory but the scratch, so that the device has work while the host goes on."""
+        for step in self._first_steps:
+            step(stream)
+
+    def finish(self, stream: Any) -> None:
         for step in self._steps:
             step(stream)
 
@@ -91,7 +109,6 @@ class Grouper:
         pieces.per_slice = plan.pieces
         blocks = ceil_div(plan.span.wave.extent.slices * plan.pieces, PIECE_WARPS)
         return [
-            self._first_kernel("mark_rows", bits),
             own.bind("count_slices", blocks, own.wave, bits, pieces),
             self._schedule(pieces),
             own.bind("rank_slices", blocks, own.wave, own.unique, bits, pieces),

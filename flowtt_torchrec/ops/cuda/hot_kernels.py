@@ -26,8 +26,8 @@ from flowtt_torchrec.ops.row_rules import RowRule, Setting
 from flowtt_torchrec.ops.table import Table, Tables
 
 THREADS = 256
-# A kernel that goes over a batch's ids has at most this many blocks, which fill a GPU a few times.
-MAX_ID_BLOCKS = 2048
+# A kernel that goes over a batch's ids has enough blocks to fill a GPU a few times, and more for many ids.
+MIN_ID_BLOCKS, MAX_ID_BLOCKS, IDS_PER_BLOCK = 2048, 8192, 2048
 # As in csrc/hot/entries.cu: the entries of one row are summed in runs of FAN, those sums in runs of FAN, and so on.
 FAN, LEVELS = 32, 3
 # The bytes of a cell of csrc/hot/upkeep.cu.
@@ -169,7 +169,8 @@ class _PackedUpkeep:
 def _id_blocks(wave: Wave, lookups: int) -> int:
     """The same number for each feature, since the host does not know how the ids are shared among them."""
     wanted = ceil_div(lookups, THREADS)
-    return wave.num_features * max(min(wanted, MAX_ID_BLOCKS // wave.num_features), 1)
+    grid = min(max(lookups // IDS_PER_BLOCK, MIN_ID_BLOCKS), MAX_ID_BLOCKS)
+    return wave.num_features * max(min(wanted, grid // wave.num_features), 1)
 
 
 def _without_parameters(table: Table) -> Table:

@@ -74,7 +74,7 @@ def sources_of(
         sources[f"cut_work_{method}"] = Source(f"group/{method}.cu", "cut_work", grouping, 256)
     add("group/describe.cu", sizes.record_constants, describe_tiles=128)
 
-    rebuild = sizes.tile_constants | of_cores | of_output
+    rebuild = sizes.tile_constants | of_cores | of_output | _if_set(PACKED_WIDTH=variant.packed_width)
     add("forward/rebuild.cu", rebuild, pack_for_forward=256)
     add("forward/rebuild.cu", rebuild, tiling.REBUILD_SHARED_BYTES, rebuild_rows=tiling.TILE_THREADS)
     pool = pooling.constants | of_ids
@@ -86,7 +86,7 @@ def sources_of(
     if variant.packed_width:
         direct |= packed.CONSTANTS | {"PACKED": 1}
         widths = packed.CONSTANTS | {"PACKED_WIDTH": variant.packed_width}
-        add("hot/in_tiles.cu", widths | sizes.record_constants | of_output, add_packed_rows=128, step_packed_rows=128)
+        add("hot/in_rounds.cu", widths | sizes.record_constants, gather_packed_rows=128, step_packed_rows=128)
     add("forward/one_hot.cu", direct, one_hot=THREADS, few_bags=THREADS)
     if variant.hot_vector:
         hot = {"VECTOR": variant.hot_vector, "ROW_VECTORS": row // variant.hot_vector}

@@ -60,6 +60,7 @@ class Grouping:
         self._pipeline = pipeline
         self.plan = pipeline.plan
         self.memory: Tensor | None = None
+        self._slots: Tensor | None = None
         self._notice: Notice | None = None
         self._has_tiles = False
         self._addresses: Addresses | None = None
@@ -73,22 +74,28 @@ class Grouping:
         structs.assign(arguments.wave, self._wave.record)
         arguments.batch.describe(batch)
         if self.memory is not None:
-            arguments.kept.point_to(self.memory)
+            arguments.point_to(self.memory, self._slots)
             # The records of the tiles hold the middle cores' addresses.
             self._has_tiles &= addresses is self._addresses
             self._addresses = addresses
             return
         self._addresses = addresses
         self._has_tiles = False
-        self.memory = plan.family.gpu.allocate(plan.kept.size)
-        arguments.kept.point_to(self.memory)
         structs.assign(arguments.reports, reports)
+        self._pipeline.group.start(stream)
+        self.memory = plan.family.gpu.allocate(plan.kept.size)
+        self._slots = None
+        arguments.point_to(self.memory, None)
         self._notice = plan.family.gpu.new_notice() if plan.rounds > 1 else None
         arguments.schedule.notice = self._notice.address if self._notice else 0
         arguments.schedule.serial = self._notice.serial if self._notice else 0
-        self._pipeline.group(stream)
+        self._pipeline.group.finish(stream)
 
-    def look_up(self, output: Tensor, stream: Any) -> None:
+    def look_up(self, output: Tensor, trains: bool, stream: Any) -> None:
+        if trains and self.plan.lists_slots:
+            assert self.memory is not None
+            self._slots = self.plan.family.gpu.allocate(4 * self.plan.keys)
+            self._pipeline.arguments.point_to(self.memory, self._slots)
         self._pipeline.look_up(output, stream, self._notice)
         self._has_tiles = self.plan.keeps_tiles
 

@@ -7,15 +7,18 @@ from flowtt_torchrec.ops.batch import Batch
 from flowtt_torchrec.ops.cuda import structs
 from flowtt_torchrec.ops.cuda.buffers import Buffers
 from flowtt_torchrec.ops.cuda.family import BITMAP, SPARSE, Family, Span
-from flowtt_torchrec.ops.cuda.tiling import SCAN_ITEMS, THREADS, WARP, ceil_div, next_power_of_two
+from flowtt_torchrec.ops.cuda.tiling import SCAN_ITEMS, THREADS, WARP, ceil_div, round_up
 
 # The parts of the workspace that the row words take, and that a backward pass adds for the entries of its row gradients
 # and for the gradients of its shared slices.
 ROW_WORDS_SHARE, ENTRIES_SHARE, SHARED_SLICES_SHARE = 1 / 8, 1 / 4, 1 / 4
+# The most that training adds for a list of the lookups' slots.
+SLOTS_SHARE = 1 / 4
 # The row buffer gets this part even beside a grouping that has outgrown its own.
 MIN_ROW_BUFFER_SHARE = 1 / 4
-# The limits of csrc/backward/row_gradients.cu: the buckets of a round, and the slots of a bucket.
-MAX_BUCKETS = MAX_BUCKET_SLOTS = 2048
+# The limits of csrc/backward/row_gradients.cu: the buckets of a table in a round, and the slots of a bucket.
+MAX_KEYS = 2048
+MAX_ROUND_ROWS = (MAX_KEYS - 2) * MAX_KEYS
 # A bucket's rows have at least this many floats, or sorting them would take longer than summing.
 MIN_BUCKET_FLOATS = 8 * 1024
 # The lookups that a block pools or sums at a time cover at most this many floats, so that all blocks end together.
@@ -34,8 +37,8 @@ SCAN_BLOCK = THREADS * SCAN_ITEMS
 class BucketSizes(NamedTuple):
     """The fields of these names in `Buckets` of csrc/backward/row_gradients.cu."""
 
-    count: int  # type: ignore[assignment]
-    slot_bits: int
+    keys: int
+    min_slots: int
     window: int
     stretch_tasks: int
 
@@ -46,6 +49,7 @@ class Plan:
     Attributes:
         kept: the grouping, which lasts from a forward call to its backward.
         keeps_tiles: whether that includes the records of the tiles. Otherwise each pass has its own.
+        lists_slots: whether pooling lists each lookup's slot, so that backward need not find it in a bitmap again.
         grouping, forward, differentiating, stepping: what each kind of pass needs only while it runs.
         round_rows: the rows that the row buffer holds.
         rounds: the most rounds that the batch can need. The kernels of those that it does not need return at once.
@@ -76,11 +80,14 @@ class Plan:
         family = self.family
         workspace = family.workspace_bytes
         word_bytes = 4 * family.tiling.item_rows
-        word_rows = int(workspace * ROW_WORDS_SHARE) // word_bytes
+        described_row_bytes = word_bytes + family.listed_row_bytes
+        word_rows = int(workspace * ROW_WORDS_SHARE) // described_row_bytes
         room = workspace - other_bytes - self.grouping_bytes
-        room -= min(word_rows, self._rows) * word_bytes + self.tiles * structs.TILE
+        room -= min(word_rows, self._rows) * described_row_bytes + self.tiles * structs.TILE
         room = max(room, int(workspace * MIN_ROW_BUFFER_SHARE))
-        self.round_rows = min(self._rows, room // (4 * family.row_floats), word_rows, MAX_BUCKETS * MAX_BUCKET_SLOTS)
+        addend_bytes = {"codes": family.variant.packed_width, "units": 4} if family.variant.packed_width else {}
+        round_row_bytes = 4 * family.row_floats + sum(addend_bytes.values())
+        self.round_rows = min(self._rows, room // round_row_bytes, word_rows, MAX_ROUND_ROWS)
         self.rounds = ceil_div(self._rows, self.round_rows)
         self.described_rounds = self.rounds if word_rows >= self._rows else word_rows // self.round_rows
         self.work_sizes.max_shared_slices = self._shared_slices(rounds=0)
@@ -89,8 +96,11 @@ class Plan:
         extent = self.span.wave.extent
         tiles = {
             "records": (self.tiles + self.rounds) * structs.TILE,
+            "run_starts": 4 * (self.tiles + 2 * self.rounds),
             "row_words": described_rows * word_bytes + 2 * 4 * WARP,
         }
+        if family.listed_row_bytes:
+            tiles["listed_rows"] = described_rows * family.listed_row_bytes
         for_tiles = {
             "packed_a": extent.first_matrices * family.tiling.packed_a_bytes,
             "packed_d": extent.last_matrices * family.tiling.packed_d_bytes,
@@ -98,6 +108,8 @@ class Plan:
         # The workspace has room for the tiles of one plan at a time.
         self.keeps_tiles = not other_bytes
         kept = self._kept_sizes(self.rounds)
+        has_room_for_slots = not other_bytes and 4 * self.keys <= workspace * SLOTS_SHARE
+        self.lists_slots = self.span.method == BITMAP and has_room_for_slots
         if self.keeps_tiles:
             kept |= tiles
         else:
@@ -105,8 +117,9 @@ class Plan:
         self.kept = Buffers(kept)
         # One more row is all zeros, for the lookups that have no row in a round.
         row_buffer = {"rows": (self.round_rows + 1) * 4 * family.row_floats}
+        addends = {name: size * round_up(self.round_rows, 4) for name, size in addend_bytes.items()}
         # A sequence's rows are rebuilt straight into the output.
-        self.forward = Buffers(for_tiles if family.variant.sequences else row_buffer | for_tiles)
+        self.forward = Buffers(({} if family.variant.sequences else row_buffer) | for_tiles | addends)
         self._plan_backward(row_buffer | for_tiles)
 
     def scan_blocks(self) -> tuple[int, int]:
@@ -181,20 +194,20 @@ class Plan:
 
     def _plan_backward(self, shared_with_forward: dict[str, int]) -> None:
         family, entries = self.family, self.kernels.summing.max_entries
-        bucket_slots = max(ceil_div(self.round_rows, MAX_BUCKETS), MIN_BUCKET_FLOATS // family.row_floats)
-        bucket_slots = min(next_power_of_two(bucket_slots), MAX_BUCKET_SLOTS)
-        buckets = ceil_div(self.round_rows, bucket_slots)
+        min_slots = min(ceil_div(MIN_BUCKET_FLOATS, family.row_floats), MAX_KEYS)
+        buckets = ceil_div(self.round_rows, min_slots)
+        keys = min(buckets, MAX_KEYS)
         window = min(entries, SUM_WINDOW_FLOATS // family.row_floats)
         per_task = {
             "later_windows": ceil_div(entries, window) * structs.LATER_WINDOW,
             "sources": structs.TASK_SOURCE,
-            "starts": 2 * (buckets + 1),
+            "starts": 2 * (keys + 1),
             "entries": 4 * entries,
             "scales": 4 * entries * self.kernels.scaled,
         }
         stretch_tasks = int(family.workspace_bytes * ENTRIES_SHARE) // sum(per_task.values())
         stretch_tasks = min(stretch_tasks, self.backward_tasks, 2**31 // entries)
-        self.bucket_sizes = BucketSizes(buckets, bucket_slots.bit_length() - 1, window, stretch_tasks)
+        self.bucket_sizes = BucketSizes(keys, min_slots, window, stretch_tasks)
         cleared = {
             "stretches": ceil_div(self.backward_tasks, stretch_tasks) * structs.STRETCH,
             "totals": 4 * buckets,

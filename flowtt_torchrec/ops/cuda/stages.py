@@ -14,8 +14,8 @@ from flowtt_torchrec.ops.cuda.runtime import BoundLaunch
 from flowtt_torchrec.ops.cuda.tiling import THREADS, ceil_div
 from flowtt_torchrec.ops.cuda.wave import Wave
 
-# A round's tiles are cut into at least this many runs for each block that runs at once.
-RUNS_PER_BLOCK = 5
+# A round's tiles are cut into at least this many runs for each multiprocessor.
+RUNS_PER_PROCESSOR = 12
 # A thread packs about this many bytes of the outer cores.
 PACKED_BYTES_PER_THREAD = 64
 # A block checks about this many floats of the output's gradient.
@@ -32,7 +32,11 @@ class _Stages:
         self._plan = plan
         self._gpu = plan.family.gpu
         self._scratch = Pointers(buffers)
-        self._tiles = arguments.kept.record(structs.Tiles) if plan.keeps_tiles else self._scratch.record(structs.Tiles)
+        for_tiles = arguments.kept if plan.keeps_tiles else self._scratch
+        self._tiles = for_tiles.record(structs.Tiles, rows="listed_rows")
+        self._tiles.wide_rows = plan.family.listed_row_bytes == 8
+        self._tiles.described_rounds = plan.described_rounds
+        self._tiles.wanted_runs = self._gpu.processors * RUNS_PER_PROCESSOR
         self._packed = self._scratch.record(structs.PackedCores, a="packed_a", d="packed_d")
         self._row_buffer = self._scratch.record(structs.Output, values="rows")
         self._row_buffer.stride = plan.family.row_floats
@@ -64,9 +68,13 @@ class _Stages:
 
     def _tile_stage(self, kernel: str, passes: int, *arguments: Any) -> BoundLaunch:
         """A stage whose blocks draw runs of tiles, in `passes` that are independent of each other."""
-        wanted_runs = c_int(self._plan.kernels[kernel].resident_blocks * RUNS_PER_BLOCK)
         common = self._arguments.unique, self._arguments.schedule, self._tiles, self._packed
-        return self._stage(kernel, self._plan.tiles * passes, *common, *arguments, wanted_runs)
+        return self._stage(kernel, self._plan.tiles * passes, *common, *arguments)
+
+    def _hot_stage(self, kernel: str, *arguments: Any) -> BoundLaunch:
+        """A stage that gives a thread to each slot."""
+        blocks = ceil_div(self._plan.keys, self._plan.kernels[kernel].threads)
+        return self._stage(kernel, blocks, *self._for_tiles(), *arguments)
 
     def _pack_blocks(self) -> int:
         """The same number for each table, and enough to fill the GPU with the work on shared slices."""
@@ -110,11 +118,13 @@ class _Rebuilding(_Stages):
             rows = self._row_buffer
             zero_row = self._scratch.pointer("rows", 4 * family.row_floats * self._plan.round_rows)
         self._pack = arguments.bind("pack_for_forward", self._pack_blocks(), arguments.wave, self._packed, zero_row)
-        self._per_round = [self._tile_stage("rebuild_rows", family.tiling.j_passes, rows)]
-        if family.variant.hot_vector:
-            self._per_round.append(self._stage("add_hot_rows", self._plan.tiles, *self._for_tiles(), rows))
+        addends = self._scratch.record(structs.Addends)
+        self._per_round = []
         if family.variant.packed_width:
-            self._per_round.append(self._stage("add_packed_rows", self._plan.tiles, *self._for_tiles(), rows))
+            self._per_round.append(self._hot_stage("gather_packed_rows", addends))
+        self._per_round.append(self._tile_stage("rebuild_rows", family.tiling.j_passes, rows, addends))
+        if family.variant.hot_vector:
+            self._per_round.append(self._hot_stage("add_hot_rows", rows))
 
     def _read_rows_with(self, kernel: str, *arguments: Any) -> None:
         """End each round with a kernel of csrc/forward/pool.cu."""
@@ -145,8 +155,9 @@ class Sequences(_Rebuilding):
         self._copy_repeats = arguments.bind("copy_repeats", arguments.id_blocks(THREADS), *listed)
 
     def __call__(self, output: Tensor, stream: Any, notice: Notice | None) -> None:
-        # Without a row buffer, all rounds that are described can go at once.
-        self._run(output, stream, notice, has_tiles=False, step=self._plan.described_rounds)
+        # Without a row buffer and addends, all rounds that are described can go at once.
+        step = 1 if self._plan.family.variant.packed_width else self._plan.described_rounds
+        self._run(output, stream, notice, has_tiles=False, step=step)
         self._copy_repeats(stream)
 
 
@@ -181,10 +192,10 @@ class Backward(_Stages):
         self._per_round = [self._summing()]
         if plan.family.variant.hot_vector:
             hot = self._row_buffer, self._scratch.pointer("targets")
-            self._per_round.append(self._stage("update_hot_rows", plan.tiles, *self._for_tiles(), *hot))
+            self._per_round.append(self._hot_stage("update_hot_rows", *hot))
         if plan.family.variant.packed_width and steps_rows:
             packed = self._row_buffer, self._update
-            self._per_round.append(self._stage("step_packed_rows", plan.tiles, *self._for_tiles(), *packed))
+            self._per_round.append(self._hot_stage("step_packed_rows", *packed))
         sizes = plan.family.tiling
         passes = sizes.j_passes * sizes.r_passes * sizes.s_passes
         self._per_round.append(self._tile_stage("core_gradients", passes, work, c_int(steps)))
@@ -221,7 +232,16 @@ class Backward(_Stages):
     def _summing(self) -> BoundLaunch:
         plan = self._plan
         buckets = self._scratch.record(structs.Buckets)
-        buckets.count, buckets.slot_bits, buckets.window, buckets.stretch_tasks = plan.bucket_sizes
-        work = plan.backward_tasks + buckets.count + plan.keys // buckets.window
-        arguments = *self._arguments.grouped, buckets, self._output, self._scratch.pointer("rows")
+        buckets.keys, buckets.min_slots, buckets.window, buckets.stretch_tasks = plan.bucket_sizes
+        work = plan.backward_tasks + buckets.keys + plan.keys // buckets.window
+        own = self._arguments
+        arguments = (
+            own.wave,
+            own.batch,
+            own.for_slots,
+            own.schedule,
+            buckets,
+            self._output,
+            self._scratch.pointer("rows"),
+        )
         return self._stage("sum_row_gradients", work, *arguments)

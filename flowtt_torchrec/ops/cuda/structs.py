@@ -42,7 +42,10 @@ class TableRecord(ctypes.Structure):
     _fields_ = (
         ("core", c_uint64 * 3),
         ("gradient", c_int64 * 3),
-        *_fields(c_uint, "p2 p2_reciprocal p3 p3_reciprocal p1 prefix_cells"),
+        *_fields(c_uint, "p2 p2_reciprocal p3 p3_reciprocal"),
+        ("by_p2", c_uint * 2),
+        ("by_p3", c_uint * 2),
+        *_fields(c_uint, "p1 prefix_cells"),
         *_fields(c_int, "index first_feature first_slice"),
         *_fields(c_uint, "first_cell first_coarse_cell first_a first_d"),
         ("unused", c_int * 3),
@@ -129,7 +132,7 @@ class ReportsRecord(ctypes.Structure):
 class UniqueRows(ctypes.Structure):
     """common/grouping.cuh"""
 
-    _fields_ = _addresses("cells slots digits homes counts groups")
+    _fields_ = _addresses("cells digits slots homes counts groups")
 
 
 class Schedule(ctypes.Structure):
@@ -176,7 +179,16 @@ class Sorted(ctypes.Structure):
 class Tiles(ctypes.Structure):
     """tiles/records.cuh"""
 
-    _fields_ = _addresses("records row_words")
+    _fields_ = (
+        *_addresses("records row_words run_starts rows"),
+        *_fields(c_int, "wide_rows described_rounds wanted_runs unused"),
+    )
+
+
+class Addends(ctypes.Structure):
+    """hot/addends.cuh"""
+
+    _fields_ = _addresses("codes units")
 
 
 class PackedCores(ctypes.Structure):
@@ -208,5 +220,5 @@ class Buckets(ctypes.Structure):
 
     _fields_ = (
         *_addresses("stretches totals later_windows sources starts entries scales"),
-        *_fields(c_int, "count slot_bits window stretch_tasks"),
+        *_fields(c_int, "keys min_slots window stretch_tasks"),
     )

@@ -158,6 +158,15 @@ def _as_array(kind: type, records: Sequence[object]) -> np.ndarray:
     return np.frombuffer(bytearray().join(map(bytes, records)), np.dtype(kind))  # type: ignore[arg-type]
 
 
+def _exact_divisor(divisor: int) -> tuple[int, int]:
+    """The multiplier and the shift of an `ExactDivisor` of csrc/common/types.cuh.
+
+    Rounding the multiplier up adds less than `number / 2^shift` to a quotient, which is below `1 / divisor`.
+    """
+    shift = 31 + (divisor - 1).bit_length()
+    return ceil_div(2**shift, divisor), shift
+
+
 def _table_records(layout: Layout, tables: Sequence[int]) -> tuple[np.ndarray, Extent]:
     """A record for each table and one for the end, still without addresses; and the tables' extent."""
     records = []
@@ -187,6 +196,8 @@ def _table_records(layout: Layout, tables: Sequence[int]) -> tuple[np.ndarray, E
         record.p1, record.p2, record.p3 = shape.p
         record.p2_reciprocal = (2**32 - 1) // record.p2
         record.p3_reciprocal = (2**32 - 1) // record.p3
+        record.by_p2[:] = _exact_divisor(record.p2)
+        record.by_p3[:] = _exact_divisor(record.p3)
         record.prefix_cells = ceil_div(record.p3, CELL_BITS)
         before = before.plus(Extent.of(shape))
     return _as_array(structs.TableRecord, [*records, next_record()]), before

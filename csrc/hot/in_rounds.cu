@@ -1,11 +1,11 @@
-// Visits the hot rows of 8 bits among a round's unique rows. Forward adds their values to the rows that have just been
+// Visits the hot rows of 8 bits among a round's unique rows. Forward gathers them for the rows that are about to be
 // rebuilt, and backward steps them by the gradients in the row buffer.
 #include "backward/step.cuh"
 #include "hot/step.cuh"
 #include "tiles/hot_lists.cuh"
 
-// Rows for each team at once, to cover the latency of device memory.
-constexpr int ADDS_IN_FLIGHT = PARTS <= 2 ? 4 : 1, STEPS_IN_FLIGHT = PARTS <= 2 ? 2 : 1;
+// Words for each lane, and rows for each team, at once: they cover the latency of device memory.
+constexpr int WORDS_IN_FLIGHT = least(ROW_WORDS, 8), STEPS_IN_FLIGHT = clamped(4 / PARTS, 1, TEAM);
 // The blocks of the step that are to fit on a multiprocessor. The widest rows need more registers than that leaves.
 constexpr int STEP_BLOCKS = PARTS <= 2 ? 6 : 1;
 
@@ -13,7 +13,7 @@ struct FindPacked {
   DEVICE static bool takes(const Hot& hot) { return hot.codes; }
 
   DEVICE static Found find(const Hot& hot, i64 row) {
-    const Hit hit = PackedRows(hot).find(row);
+    const Hit hit = PackedRows(hot).find_in_warp(row);
     return {hit.slot, hit.scale, 0};
   }
 };
@@ -24,33 +24,35 @@ DEVICE Found own_row(const Found* list, int count, int first, int turn) {
   return place < count ? list[place] : Found{-1, 0, 0};
 }
 
-// `buffer` is as the rows of rebuild_rows.
 KERNEL(HOT_THREADS)
-add_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, Output buffer, Range rounds) {
+gather_packed_rows(Wave wave, UniqueRows, Schedule schedule, Tiles tiles, Addends addends, Range rounds) {
   if (!await_round(schedule, rounds)) return;
-  const auto add = [&](int, const Hot& hot, const Found* list, int count) {
-    const PackedRows rows(hot);
-    for (int first = 0; first < count; first += ADDS_IN_FLIGHT * TEAMS) {
-      u32 codes[ADDS_IN_FLIGHT][PARTS];
-      UNROLL for (int turn = 0; turn < ADDS_IN_FLIGHT; ++turn) {
-        // A row without a scale is 0, as is one that does not exist.
-        const Found found = own_row(list, count, first, turn);
-        UNROLL for (int part = 0; part < PARTS; ++part) {
-          const bool exists = found.scale && vector_at(part) < rows.vectors;
-          codes[turn][part] = exists ? rows.word(found.hot_slot, vector_at(part)) : 0;
-        }
+  const Range slots = schedule.slots_of(rounds.begin);
+  const int first_described_slot = tiles.first_described_slot(schedule, rounds.begin);
+  for_each_run_of_slots(wave, schedule, slots, [&](int table, Range run) {
+    const PackedRows rows(wave.hots[table]);
+    Hit own = {-1, 0};
+    if (rows.codes)
+      own = rows.find_in_warp(tiles.row_at(least(run.begin + lane_id(), run.end - 1) - first_described_slot));
+    const int first_row = run.begin - slots.begin;
+    if (lane_id() < run.size()) addends.units[first_row + lane_id()] = unit_of(own.scale);
+    // A row without a scale is 0.
+    const int own_source = own.scale ? own.slot : -1;
+    u32* to = reinterpret_cast<u32*>(addends.codes) + i64(first_row) * ROW_WORDS;
+    const u32 count = run.size() * ROW_WORDS;
+    for (u32 first = 0; first < count; first += WORDS_IN_FLIGHT * WARP) {
+      const auto own_word = [&](int i) { return first + i * WARP + lane_id(); };
+      u32 words[WORDS_IN_FLIGHT];
+      UNROLL for (int i = 0; i < WORDS_IN_FLIGHT; ++i) {
+        const int source = __shfl_sync(ALL_LANES, own_source, least(own_word(i), count - 1) / ROW_WORDS);
+        const int vector = own_word(i) % ROW_WORDS;
+        words[i] = source >= 0 && vector < rows.vectors ? rows.word(source, vector) : 0;
       }
-      UNROLL for (int turn = 0; turn < ADDS_IN_FLIGHT; ++turn) {
-        const Found found = own_row(list, count, first, turn);
-        UNROLL for (int part = 0; part < PARTS; ++part) {
-          if (!codes[turn][part]) continue;
-          add_atomically(buffer.row(found.row) + 4 * vector_at(part),
-                         unpacked(codes[turn][part], unit_of(found.scale)));
-        }
+      UNROLL for (int i = 0; i < WORDS_IN_FLIGHT; ++i) {
+        if (own_word(i) < count) to[own_word(i)] = words[i];
       }
     }
-  };
-  for_each_list<FindPacked>(wave, unique, schedule, tiles, rounds, SEQUENCES, add);
+  });
 }
 
 KERNEL(HOT_THREADS, STEP_BLOCKS)
@@ -58,8 +60,8 @@ step_packed_rows(Wave wave, UniqueRows unique, Schedule schedule, Tiles tiles, O
                  Range rounds) {
   if (!await_round(schedule, rounds)) return;
   if (!update.row_rules) return;
-  // A warp's tiles are nearly all of the same table as the one before.
-  __shared__ RowStep steps[TILE_WARPS];
+  // A warp's list is often of the same table as the one before.
+  __shared__ RowStep steps[HOT_WARPS];
   RowStep& step = steps[warp_id()];
   int table_of_step = -1;
   const auto visit = [&](int table, const Hot& hot, const Found* list, int count) {
