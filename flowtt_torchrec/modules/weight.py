@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,12 @@ _SCALINGS = {"mul_", "div_"}
 # What turns independent draws into those of another distribution, given only numbers.
 _ELEMENTWISE = {*_SCALINGS, "add_", "sub_", "erfinv_", "clamp_", "fmod_"}
 _HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
+# These functions of `torch.distributed` write to their first argument, and leave its version as it is.
+_RECEIVING = {
+    *("all_gather", "all_gather_into_tensor", "all_gather_single", "all_reduce", "all_reduce_coalesced", "all_to_all"),
+    *("all_to_all_single", "broadcast", "irecv", "recv", "reduce", "reduce_scatter", "reduce_scatter_single"),
+    *("reduce_scatter_tensor", "scatter"),
+}
 # Cores hold given rows if no entry is further off than this share of the largest.
 _TOLERANCE = 1e-4
 _READ_ONLY = (
@@ -63,7 +70,8 @@ class Weight(Tensor):
         """Turn the new tensor `rows` into the weight of `table`."""
         source = _Source(table, rows.data, _copy_of_cores(table))
         rows.__class__ = cls
-        vars(rows).update(source=source)
+        # `torch.utils.swap_tensors` refuses a tensor to which there is a weak reference.
+        vars(rows).update(source=source, against_swaps=weakref.ref(rows))
         return rows
 
     @classmethod
@@ -270,8 +278,12 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], changes: l
     if name == "data" and not is_setter and type(first) is not Weight:
         # An export cannot follow `data`.
         function = Tensor.detach
+    if name == "__dlpack__":
+        raise RuntimeError("a TT table would not see a write to its weight through DLPack. Export weight.clone()")
 
     versions = list(map(internals.version_of, weights))
+    if name in _RECEIVING and getattr(function, "__module__", "") == "torch.distributed.distributed_c10d":
+        _count_as_written(list(_weights_among(operands[:1])), is_late=name == "irecv" or kwargs.get("async_op", False))
     result = function(*args, **kwargs)
     for weight, version in zip(weights, versions, strict=True):
         if internals.version_of(weight) != version:
@@ -282,6 +294,12 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], changes: l
     for each in result if isinstance(result, list | tuple) else [result]:
         _follow_alias(each, weights)
     return result
+
+
+def _count_as_written(weights: list[Weight], is_late: bool) -> None:
+    if weights and is_late:
+        raise RuntimeError("a TT table would not see what an asynchronous collective writes to its weight")
+    torch.autograd.graph.increment_version(weights)
 
 
 def _writable_source(weight: Weight) -> _Source:

@@ -129,3 +129,21 @@ def train_in_mixed_precision(device):
 
 def test_fsdp_may_compute_in_16_bits(ranks):
     ranks(2).run(train_in_mixed_precision)
+
+
+def broadcasting_the_weight(device):
+    tables = []
+    for seed in 0, dist.get_rank():
+        torch.manual_seed(seed)
+        tables.append(TTEmbedding(512, 8, tt_ranks=2))
+    first, own = tables
+    dist.broadcast(own.weight.data, 0)
+    assert_close(own.weight, first.weight, 1e-4)
+    gathered = [torch.empty(512, 8) for _ in range(2)]
+    dist.all_gather(gathered, own.weight.detach())
+    with pytest.raises(RuntimeError, match="asynchronous collective"):
+        dist.all_reduce(own.weight.data, async_op=True)
+
+
+def test_a_collective_writes_to_the_weight(gloo_ranks):
+    gloo_ranks(2).run(broadcasting_the_weight)

@@ -138,6 +138,9 @@ LOST_WRITES = {
     "orthogonal": lambda table: nn.init.orthogonal_(table.weight),
     "max_norm": lambda table: nn.functional.embedding(ALL, table.weight, max_norm=1.0),
     "numpy": lambda table: table.weight.detach().numpy().fill(0),
+    "dlpack": lambda table: torch.from_dlpack(table.weight.detach()).zero_(),
+    "set_": lambda table: table.weight.data.set_(torch.zeros(ROWS, DIM)),
+    "swap": lambda table: torch.utils.swap_tensors(table.weight, torch.zeros(ROWS, DIM)),
     "hook": lambda table: table.weight.register_hook(torch.neg),
     "optimizer": lambda table: torch.optim.SGD([table.weight], 0.1),
     "stale": stale,
@@ -148,7 +151,7 @@ LOST_WRITES = {
 def test_a_write_that_would_be_lost_raises_and_changes_nothing(name):
     table = TTEmbedding(ROWS, DIM, tt_ranks=4)
     before = table(ALL)
-    with pytest.raises((RuntimeError, ValueError), match=r"table|read-only|non-leaf"):
+    with pytest.raises((RuntimeError, ValueError), match=r"table|read-only|non-leaf|Cannot swap"):
         LOST_WRITES[name](table)
     assert torch.equal(table(ALL), before)
 
