@@ -7,6 +7,7 @@ _environment.check_environment()
 
 from flowtt_torchrec.conversion.compress import compress
 from flowtt_torchrec.conversion.dense import dense_state_dict, load_dense
+from flowtt_torchrec.conversion.parallel import TTModelParallel
 from flowtt_torchrec.distributed.checkpoint import load_checkpoint, save_checkpoint
 from flowtt_torchrec.distributed.graphed import TrainPipelineGraphed
 from flowtt_torchrec.distributed.planner.planner import make_planner
@@ -35,6 +36,7 @@ __all__ = [
     "TTEmbeddingCollection",
     "TTEmbeddingCollectionSharder",
     "TTEmbeddingConfig",
+    "TTModelParallel",
     "TrainPipelineGraphed",
     "compress",
     "decompress",

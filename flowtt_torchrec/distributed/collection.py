@@ -25,6 +25,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.distributed.lookup import PART, CoreGroup, PooledShardLookup, SequenceShardLookup, ShardLookup
+from flowtt_torchrec.distributed.optimizer_entries import OptimizerEntries
 from flowtt_torchrec.distributed.placement import (
     DATA_PARALLEL,
     ROW_SPLITTING,
@@ -130,6 +131,27 @@ class ShardedTTCollection(internals.StockSharded):
         """Give every replica the values of the first."""
         for group in self._core_groups:
             group.broadcast()
+
+    def add_optimizer_entries(self) -> None:
+        """From now on, its state dict also holds the state of the TT tables' in-backward optimizers.
+
+        All ranks call this together, since those that do not own a table must learn the form of its state.
+        """
+        if self.table_modules is None or self._tt_device.type == "meta":
+            return
+        own_forms = {}
+        for group in self._core_groups:
+            for name, table in group.tables.items():
+                table.optimizer_entries = OptimizerEntries(name, table, group.fused_optimizer.holders)
+                if table.is_local:
+                    own_forms[name] = table.optimizer_entries.forms
+        if self.copies.group is None or self.copies.group.size() == 1:
+            return
+        forms_by_rank: list[Any] = [None] * self.copies.group.size()
+        dist.all_gather_object(forms_by_rank, own_forms, self.copies.group)
+        for forms in forms_by_rank:
+            for name in forms.keys() - own_forms.keys():
+                self.table_modules[name].optimizer_entries.forms = forms[name]
 
     def _replicated_tensors(self) -> list[Tensor]:
         """The entries of the TT tables' state dicts that every rank holds."""

@@ -1,6 +1,7 @@
 """The sharders of the TT collections, and the list of sharders that a job passes to TorchRec."""
 
 import gc
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torchrec.distributed.embedding_types import BaseEmbeddingSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.fused_embeddingbag import FusedEmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
+from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ModuleSharder, ParameterSharding, QuantizedCommCodecs, ShardingEnv
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
@@ -144,6 +147,37 @@ def _shardable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     }
     with_hot_rows = {name for name, table in tables.items() if isinstance(table, TTTable) and table.hot_rows}
     return ShardableParameters(parameters, with_hot_rows)
+
+
+def with_tt_sharders(sharders: Sequence[ModuleSharder[nn.Module]]) -> list[ModuleSharder[nn.Module]]:
+    """The job's sharders, and for each stock one what shards the same module once it has TT tables.
+
+    A subclass of a stock sharder gets none, since what it overrides would be lost.
+    """
+    by_module = {sharder.module_type: sharder for sharder in sharders}
+    for sharder in list(by_module.values()):
+        own = _tt_sharder_like(sharder)
+        if own is not None:
+            by_module.setdefault(own.module_type, own)
+        inner = _tt_sharder_like(internals.inner_sharder(sharder))
+        if inner is None:
+            continue
+        if type(sharder) is FeatureProcessedEmbeddingBagCollectionSharder:
+            by_module[sharder.module_type] = type(sharder)(inner, sharder.qcomm_codecs_registry)
+        elif type(sharder) is ManagedCollisionEmbeddingBagCollectionSharder:
+            by_module[sharder.module_type] = TTCollisionBagsSharder(inner)
+        elif type(sharder) is ManagedCollisionEmbeddingCollectionSharder:
+            by_module[sharder.module_type] = TTCollisionSequencesSharder(inner)
+    return list(by_module.values())
+
+
+def _tt_sharder_like(sharder: Any) -> Any:
+    """None unless `sharder` is the stock one of a plain collection."""
+    if type(sharder) is EmbeddingBagCollectionSharder:
+        return TTEmbeddingBagCollectionSharder(**_options_of(sharder))
+    if type(sharder) is EmbeddingCollectionSharder:
+        return TTEmbeddingCollectionSharder(**_options_of(sharder), use_index_dedup=internals.deduplicates(sharder))
+    return None
 
 
 def get_default_sharders(

@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torchrec.distributed.types import Shard, ShardedTensor, ShardedTensorMetadata, ShardMetadata, TensorProperties
 
 from flowtt_torchrec import internals
+from flowtt_torchrec.modules.mismatch import is_optimizer_entry
 
 # As on any `ShardedTensor`, these give another.
 _CONVERSIONS = {"clone", "contiguous", "detach"}
@@ -182,8 +183,9 @@ class Replicated(ShardedTensor):
 
 
 def with_whole_tensors(state: Mapping[str, Any]) -> dict[str, Any]:
-    """`state` with an ordinary tensor for each entry that every rank holds."""
-    return {key: value.whole() if isinstance(value, Replicated) else value for key, value in state.items()}
+    """`state` with an ordinary tensor for each entry that every rank holds, and without optimizer state."""
+    weights = {key: value for key, value in state.items() if not is_optimizer_entry(key)}
+    return {key: value.whole() if isinstance(value, Replicated) else value for key, value in weights.items()}
 
 
 def assembled(value: ShardedTensor, group: dist.ProcessGroup | None, device: torch.device) -> Tensor:

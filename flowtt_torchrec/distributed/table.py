@@ -20,11 +20,12 @@ from torchrec.distributed.types import (
 )
 from torchrec.optim.fused import FusedOptimizer
 
+from flowtt_torchrec.distributed.optimizer_entries import OptimizerEntries
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL
 from flowtt_torchrec.distributed.state import Replicated, assembled
 from flowtt_torchrec.internals import plain, sharded_tensor
 from flowtt_torchrec.modules.in_backward import keep_hooked_nodes
-from flowtt_torchrec.modules.mismatch import like_advice
+from flowtt_torchrec.modules.mismatch import like_advice, take_optimizer_entries
 from flowtt_torchrec.modules.optimizer_rule import Choice
 from flowtt_torchrec.modules.table import TTTable, hot_module
 
@@ -38,7 +39,12 @@ class ShardedTTTable(TTTable):
         group: the process group that `owner` belongs to.
         is_local: whether this rank's cores count.
         shadowed: gives the other ranks stand-ins of full size, which take the owner's gradient, in place of empty ones.
+
+    Attributes:
+        optimizer_entries: None if its state dict has no optimizer state.
     """
+
+    optimizer_entries: OptimizerEntries | None = None
 
     def __init__(
         self,
@@ -63,6 +69,7 @@ class ShardedTTTable(TTTable):
             self.hot = hot_module(self.hot_rows if self.has_cores else 0, self.hot_width, self.shape, device)
             self.hot.requires_grad_(source.hot.weight.requires_grad)
         self.register_state_dict_post_hook(_wrap_owned)
+        self.register_state_dict_post_hook(_add_optimizer_entries)
 
     def owned_tensors(self) -> Iterator[tuple[str, Tensor, tuple[int, ...]]]:
         """The key, this rank's tensor and the owner's size of each entry that only the owner may hold."""
@@ -102,6 +109,7 @@ class ShardedTTTable(TTTable):
                 own.copy_(values)
 
     def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
+        self._load_optimizer_state(take_optimizer_entries(state, prefix), prefix)
         owned = {prefix + name for name, _, _ in self.owned_tensors()} if self.owner is not None else set()
         for key, value in state.items():
             if not key.startswith(prefix) or not isinstance(value, ShardedTensor):
@@ -113,12 +121,40 @@ class ShardedTTTable(TTTable):
         super().load_state(state, prefix, missing)
         _unwrap_owned(self, state, prefix)
 
+    def _load_optimizer_state(self, given: dict[str, Any], prefix: str) -> None:
+        """A state dict without any leaves the optimizer as it is."""
+        if self.optimizer_entries is None or not self.optimizer_entries.fits(given):
+            return
+        own = self.optimizer_entries.tensors() if self.is_local else {}
+        for key, value in given.items():
+            if isinstance(value, Replicated):
+                value = value.whole()
+            elif isinstance(value, ShardedTensor) and (self.owner is None or len(value.metadata().shards_metadata) > 1):
+                value = assembled(value, self.group, self.cores[0].device)
+            if key in own:
+                own[key].copy_(_whole(prefix + key, value) if isinstance(value, ShardedTensor) else value)
+
+    def on_owner(self, tensor: Tensor, size: tuple[int, ...]) -> ShardedTensor:
+        """The entry whose one shard is the owner's `tensor`. The other ranks pass an empty one of the same kind."""
+        # An optimizer may count its steps on the host.
+        placement = f"rank:{self.owner.rank()}/cpu" if tensor.is_cpu else self.owner
+        whole = ShardMetadata([0] * len(size), list(size), placement)
+        metadata = ShardedTensorMetadata([whole], torch.Size(size), TensorProperties(dtype=tensor.dtype))
+        return sharded_tensor([Shard(tensor, whole)] if self.is_local else [], metadata, self.group)
+
 
 def _wrap_owned(table: ShardedTTTable, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
     for name, tensor, size in table.owned_tensors() if table.owner is not None else ():
-        whole = ShardMetadata([0] * len(size), list(size), table.owner)
-        metadata = ShardedTensorMetadata([whole], torch.Size(size), TensorProperties(dtype=tensor.dtype))
-        state[prefix + name] = sharded_tensor([Shard(tensor, whole)] if table.is_local else [], metadata, table.group)
+        state[prefix + name] = table.on_owner(tensor, size)
+
+
+def _add_optimizer_entries(table: ShardedTTTable, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    if table.optimizer_entries is None:
+        return
+    own = table.optimizer_entries.tensors()
+    for key, form in table.optimizer_entries.forms.items():
+        tensor = own[key] if table.is_local else form.empty()
+        state[prefix + key] = tensor if table.owner is None else table.on_owner(tensor, form.size)
 
 
 def _unwrap_owned(table: ShardedTTTable, state: dict[str, Any], prefix: str) -> None:

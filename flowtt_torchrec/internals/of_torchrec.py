@@ -236,6 +236,11 @@ def sharding_order(sharder: EmbeddingBagCollectionSharder) -> list[str] | None:
     return sharder._sharded_module_order_overwrite
 
 
+def inner_sharder(sharder: Any) -> Any:
+    """The one to which the sharder of a feature-processed or managed-collision collection leaves its tables."""
+    return getattr(sharder, "_ebc_sharder", None) or getattr(sharder, "_e_sharder", None)
+
+
 def forward_marks(source: nn.Module, target: nn.Module) -> None:
     setattr(target, _SKIP_GRAD_SYNC, getattr(source, _SKIP_GRAD_SYNC, False))
 

@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import nn
 
+# What the keys of a sharded table's optimizer state start with, after the table's own path.
+OPTIMIZER_ENTRIES = "optimizer_state."
+
 
 def like_advice(folder: str | os.PathLike[str] | None = None) -> str:
     """The sentence that ends such an error. Without `folder`, the tables were saved in a state dict."""
@@ -19,6 +22,16 @@ def like_advice(folder: str | os.PathLike[str] | None = None) -> str:
 def is_of_a_table(key: str) -> bool:
     """Whether a key of a state dict belongs to a TT table, or to any table of a collection."""
     return not {"embedding_bags", "embeddings", "cores"}.isdisjoint(key.split("."))
+
+
+def take_optimizer_entries(state: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Remove those of the table at `prefix` from `state`, and return them without the prefix."""
+    keys = [key for key in state if key.startswith(prefix + OPTIMIZER_ENTRIES)]
+    return {key.removeprefix(prefix): state.pop(key) for key in keys}
+
+
+def is_optimizer_entry(key: str) -> bool:
+    return f".{OPTIMIZER_ENTRIES}cores." in key or f".{OPTIMIZER_ENTRIES}hot." in key
 
 
 class _KeyWithAdvice(str):

@@ -19,7 +19,7 @@ from flowtt_torchrec.modules.bags import (
 )
 from flowtt_torchrec.modules.config import TTConfig
 from flowtt_torchrec.modules.host import LookupHost, leave_out_of_tracing, lookup_for
-from flowtt_torchrec.modules.mismatch import explain_dense_or_tt
+from flowtt_torchrec.modules.mismatch import explain_dense_or_tt, take_optimizer_entries
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.modules.weight import Weight, is_weight_of, read_only
 from flowtt_torchrec.ops.batch import ON_BAD_ID, Batch
@@ -222,6 +222,11 @@ class PlainTable(TTTable, LookupHost):
                 row.copy_(self.row_reader()(torch.tensor([index], device=row.device))[0])
             self.register_buffer("padding_row", row)
         return index
+
+    def load_state(self, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
+        """Only a sharded table loads optimizer state with its weights."""
+        take_optimizer_entries(state, prefix)
+        super().load_state(state, prefix, missing)
 
     def follow_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
         self.output_dtype = convert(torch.empty(0, dtype=self.output_dtype, device="cpu")).dtype

@@ -37,7 +37,7 @@ class Job:
     """
 
     def __init__(self, model: Any) -> None:
-        if type(model) is not DistributedModelParallel:
+        if type(model) is not DistributedModelParallel and not vars(type(model)).get("steps_as_stock"):
             raise NotCapturable(f"the model is a {type(model).__name__}, not a DistributedModelParallel")
         self.model = model
         self.trains: bool = model.training
