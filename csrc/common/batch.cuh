@@ -146,7 +146,14 @@ DEVICE Vector<Row, N> rows_of(const Feature& feature, const i64 (&ids)[N]) {
   Vector<Row, N> rows;
   UNROLL for (int i = 0; i < N; ++i) rows.at[i] = is_valid(feature, ids[i]) ? Row(feature.first_row + ids[i]) : -1;
   if (feature.order) {
-    UNROLL for (Row& row : rows.at) row = row < 0 ? row : Row(least<u32>(__ldg(feature.order + row), feature.last_row));
+    const auto rename = [&](const auto* order) {
+      UNROLL for (Row& row : rows.at) row = row < 0 ? row : Row(least<u32>(__ldg(order + row), feature.last_row));
+    };
+    if (feature.short_order) {
+      rename(static_cast<const u16*>(feature.order));
+    } else {
+      rename(static_cast<const int*>(feature.order));
+    }
   }
   return rows;
 }

@@ -26,13 +26,15 @@ struct alignas(16) Table {
 
 struct alignas(16) Feature {
   i64 first_row, rows;  // id i is valid below `rows`, and names row first_row + i
-  const int* order;     // if not null, it names row order[first_row + i] instead,
+  const void* order;    // if not null, it names row order[first_row + i] instead,
   u32 last_row;         // but none beyond this one
   int padding;          // the id that names no row and is not bad either, or -1
   int table;
   int key;    // the place of its bags in the batch
   int layer;  // how many earlier features of the wave read the same key
-  short mean, hashed;
+  short mean;
+  bool hashed;
+  bool short_order;  // whether the entries of `order` have 16 bits, and not 32
   int first_column, width;
   int output;  // its first column in the output
   int report;  // its entry in Reports::entries

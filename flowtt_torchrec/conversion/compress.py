@@ -68,7 +68,8 @@ def compress(
         max_bytes: as `ratio`, for the bytes of the model's tables, all together.
         from_weights: False starts the cores at random, as suits an untrained model. Meta tables always start so.
         report: takes each converted table's name and relative error, in place of the warning that states them.
-        orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`.
+        orders: the `tt_order` of some of the new tables, by name. Its bytes count towards `ratio` and `max_bytes`:
+            2 a row up to 65,536 rows, and 4 in a larger table or beside `tt_ranks`.
         allow_tf32: as in `TTEmbeddingBagCollection`.
         sequences: False leaves every `EmbeddingCollection` and `nn.Embedding` dense, and out of any size.
         hot_share: the most of the new tables' bytes that hot rows take, in place of the default split; 0 gives none.

@@ -176,6 +176,7 @@ def _config_like(collection: nn.Module, config: BaseEmbeddingConfig, saved: Save
         "hot_bits": 8 if saved.definition.hot_width else 32,
         "hot_width": saved.definition.hot_width or None,
         "tt_order": saved.order,
+        "tt_order_bits": saved.definition.order_bits,
     }
     if isinstance(config, TTConfig):
         return keep_added_fields(config, dataclasses.replace(config, **fields))

@@ -24,6 +24,7 @@ from flowtt_torchrec.ops.hot import MAX_HOT_ROWS, hot_bytes
 from flowtt_torchrec.tt.init import INITS, init_cores
 from flowtt_torchrec.tt.ordering import MAX_ORDERED_ROWS
 from flowtt_torchrec.tt.shape import TTShape
+from flowtt_torchrec.tt.stored_order import MAX_SHORT_ROWS, is_short, least_order_bits, pack_order, unpack_order
 
 
 @dataclass
@@ -38,12 +39,13 @@ class TTConfig(BaseEmbeddingConfig):
             last is 16 in a sequence table of 256 columns or more.
         tt_init: how the cores are drawn: "gaussian", under which a table learns at a dense one's rates, or
             TT-Rec's "sampled_gaussian", which has no values near 0.
-        tt_order: a permutation of the ids, kept with the table at 4 bytes a row: id `i` names row `tt_order[i]`.
+        tt_order: a permutation of the ids, kept with the table: id `i` names row `tt_order[i]`.
         tt_hash_ids: takes any int64 as an id, and hashes it to one below `num_embeddings`.
         hot_rows: this many trainable dense rows are added to those of the ids that were most frequent of late.
         hot_bits: 32, or 8 for hot rows that are trained, stored and served in 8 bits. Those come in sixteens, and
             there must be 16 for every 32,767 rows.
         hot_width: the first columns to which 8-bit hot rows add, a multiple of 4; half of them by default.
+        tt_order_bits: what the table keeps of `tt_order` for each row: 32, or 16 in a table of at most 65,536 rows.
     """
 
     tt_ranks: int | Sequence[int] = 32
@@ -55,12 +57,18 @@ class TTConfig(BaseEmbeddingConfig):
     hot_rows: int = 0
     hot_bits: int = 32
     hot_width: int | None = None
+    tt_order_bits: int = 32
 
     def __post_init__(self) -> None:
         _ = self.tt_shape
         super().__post_init__()
         if self.tt_order is not None:
             self.tt_order = checked_order(f"table {self.name!r}: tt_order", self.tt_order, self.num_embeddings)
+        if self.tt_order_bits not in (least_order_bits(self.num_embeddings), 32):
+            raise ValueError(
+                f"table {self.name!r}: tt_order_bits must be 32, or 16 with at most {MAX_SHORT_ROWS} rows, "
+                f"got {self.tt_order_bits} with {self.num_embeddings} rows"
+            )
         self._check_hot_fields()
         if self.tt_init not in INITS:
             raise ValueError(f"table {self.name!r}: tt_init must be one of {INITS}, got {self.tt_init!r}")
@@ -101,6 +109,11 @@ class TTConfig(BaseEmbeddingConfig):
         if not self.hot_rows or self.hot_bits != 8:
             return 0
         return int(self.hot_width or packed.half_width(self.embedding_dim))
+
+    @property
+    def stored_order(self) -> Tensor | None:
+        """`tt_order` in the form that the table keeps."""
+        return None if self.tt_order is None else pack_order(self.tt_order, self.tt_order_bits)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -183,10 +196,12 @@ class TTEmbeddingConfig(TTConfig, EmbeddingConfig):
 
 
 def checked_order(what: str, order: object, rows: int) -> Tensor:
-    """`order` as int32 on the CPU, if it is a permutation of `rows` ids. `what` names it in errors."""
+    """`order` as int32 on the CPU, if it is a permutation of `rows` ids, stored or not. `what` names it in errors."""
     if rows > MAX_ORDERED_ROWS:
         raise ValueError(f"{what} can order at most {MAX_ORDERED_ROWS} ids, but the table has {rows}")
     values = torch.as_tensor(order, device="cpu")
+    if is_short(values) and values.shape == (rows, 2):
+        values = unpack_order(values)
     if values.shape != (rows,) or values.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{what} must be {rows} int32 or int64 values, got {values.dtype} {tuple(values.shape)}")
     if values.min() < 0 or values.max() >= rows:
@@ -217,7 +232,7 @@ def tt_config(table: BaseEmbeddingConfig, **fields: Any) -> Any:
 def table_bytes(table: BaseEmbeddingConfig) -> int:
     if not isinstance(table, TTConfig):
         return dense_bytes(table)
-    order_bytes = 0 if table.tt_order is None else table.tt_order.nbytes
+    order_bytes = 0 if table.tt_order is None else table.num_embeddings * table.tt_order_bits // 8
     return 4 * table.tt_shape.numel + order_bytes + hot_bytes(table.hot_rows, table.embedding_dim, table.packed_width)
 
 

@@ -16,6 +16,7 @@ from flowtt_torchrec.modules.in_backward import fit_optimizers
 from flowtt_torchrec.modules.swap import TT_EMBEDDINGS, Model, find_tables
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.hot import starting_state
+from flowtt_torchrec.tt.stored_order import least_order_bits, pack_order, unpack_order
 
 
 @torch.no_grad()
@@ -63,7 +64,8 @@ def grow(model: Model, num_embeddings: Mapping[str, int], optimizer: Optimizer |
 
 
 def extended_order(order: Tensor, rows: int) -> Tensor:
-    """Each new id takes the row of its own number."""
+    """The int32 order of a grown table, from its stored one. Each new id takes the row of its own number."""
+    order = unpack_order(order)
     return torch.cat([order, torch.arange(len(order), rows, dtype=order.dtype, device=order.device)])
 
 
@@ -77,7 +79,8 @@ def _grown(config: Any, rows: int | None) -> Any:
     except ValueError as error:
         raise ValueError(f"table {config.name!r}: {error}") from None
     order = None if config.tt_order is None else extended_order(config.tt_order, rows)
-    changes: Any = {"num_embeddings": rows, "tt_p_shapes": shape.p, "tt_order": order}
+    bits = max(config.tt_order_bits, least_order_bits(rows))
+    changes: Any = {"num_embeddings": rows, "tt_p_shapes": shape.p, "tt_order": order, "tt_order_bits": bits}
     return keep_added_fields(config, dataclasses.replace(config, **changes))
 
 
@@ -91,7 +94,9 @@ def _extend(table: TTTable, config: TTConfig, optimizers: Sequence[Optimizer]) -
     new_slices = core.new_empty(added, *core.shape[1:]).normal_() * core.square().mean().sqrt()
     internals.resize(core, torch.cat([core, new_slices]))
     core.grad = gradient
-    order = None if table.order is None else extended_order(table.order, config.num_embeddings)
+    order = table.order
+    if order is not None:
+        order = pack_order(extended_order(order, config.num_embeddings), config.tt_order_bits)
     table.define(config.tt_shape, order)
 
 

@@ -109,7 +109,7 @@ class PlainTable(TTTable, LookupHost):
         if on_bad_id not in ON_BAD_ID:
             raise ValueError(f"on_bad_id must be one of {ON_BAD_ID}, got {on_bad_id!r}")
         TTTable.__init__(
-            self, config.tt_shape, device, config.tt_order, config.tt_hash_ids, config.hot_rows, config.packed_width
+            self, config.tt_shape, device, config.stored_order, config.tt_hash_ids, config.hot_rows, config.packed_width
         )
         self.cores = Cores(self.cores)
         self._collection: Callable[[], Any] | None = None

@@ -30,6 +30,7 @@ from flowtt_torchrec.modules.weight import read_only
 from flowtt_torchrec.modules.whole import check_whole, multiply_out
 from flowtt_torchrec.ops.batch import hashed_ids
 from flowtt_torchrec.tt.shape import TTShape
+from flowtt_torchrec.tt.stored_order import is_short, join_bytes
 
 torch.fx.wrap("bag_input")
 torch.fx.wrap("counted_ids")
@@ -130,6 +131,7 @@ class _TTRows(nn.Module):
         self.packed = PackedAddends(table.hot.rows, shape.dim) if table.hot_width else None
         order = torch.zeros(1, dtype=torch.int32) if table.order is None else table.order
         self.order = nn.Buffer(order.to(device, copy=True))
+        self.has_short_order = is_short(order)
         # Sorted by row, and ended by a row beyond the table.
         keys, addends = torch.tensor([shape.rows], device=device), torch.zeros(1, shape.dim, device=device)
         if self.has_hot_rows:
@@ -144,7 +146,7 @@ class _TTRows(nn.Module):
             ids = hashed_ids(ids, self.rows)
         rows, places = torch.unique(ids.clamp(0, self.rows - 1), return_inverse=True)
         if self.has_order:
-            rows = self.order[rows].long()
+            rows = self._rows_named_by(self.order[rows])
         products = torch.ones_like(rows, dtype=torch.float32)[:, None, None]
         for core in self.cores:
             products = core(products, rows)
@@ -153,7 +155,13 @@ class _TTRows(nn.Module):
     def whole(self, shape: TTShape) -> Tensor:
         values = multiply_out([core.weight for core in self.cores], shape)  # type: ignore[misc]
         values = self._with_hot_rows(values, torch.arange(self.rows, device=values.device))
-        return values[self.order.long()] if self.has_order else values
+        return values[self._rows_named_by(self.order)] if self.has_order else values
+
+    def _rows_named_by(self, entries: Tensor) -> Tensor:
+        """`entries` are some of the stored order's."""
+        if self.has_short_order:
+            entries = join_bytes(entries)
+        return entries.long()
 
     def _with_hot_rows(self, values: Tensor, rows: Tensor) -> Tensor:
         if self.has_hot_rows:

@@ -17,6 +17,7 @@ from flowtt_torchrec.modules.config import TTConfig, dense_bytes, table_bytes, t
 from flowtt_torchrec.ops import packed
 from flowtt_torchrec.ops.hot import MAX_HOT_ROWS, hot_bytes
 from flowtt_torchrec.tt.shape import ORDERED_GROUP_SIZE, group_factors
+from flowtt_torchrec.tt.stored_order import least_order_bits
 
 # The highest rank that the kernels take in one pass. Rank 64 costs four times as much.
 FAST_RANK = 32
@@ -41,6 +42,7 @@ class Sizing:
         hot_bytes: the most that each table's hot rows take. Under a power law, an id of a given place in the order of
             popularity is about as frequent in a small table as in a large one, so equal bytes serve the most lookups.
         column_share: that of 8-bit hot rows.
+        short_orders: whether the orders of tables that are small enough have 16 bits.
     """
 
     min_rows: int
@@ -50,6 +52,7 @@ class Sizing:
     exact: Collection[str] = ()
     hot_bytes: int = 0
     column_share: float = COLUMN_SHARES[0]
+    short_orders: bool = True
 
     def config_for(self, table: BaseEmbeddingConfig) -> BaseEmbeddingConfig:
         """The TT config that replaces `table`, or `table` itself if it stays."""
@@ -57,7 +60,7 @@ class Sizing:
         if not saved:
             return table
         hot_fields = self.hot_rows_of(table, saved).fields
-        config: TTConfig = tt_config(table, tt_order=self.orders.get(table.name), **self._cores(table), **hot_fields)
+        config: TTConfig = tt_config(table, **self._order(table), **self._cores(table), **hot_fields)
         return config
 
     def saved_by_cores(self, table: BaseEmbeddingConfig) -> int:
@@ -68,7 +71,7 @@ class Sizing:
         return max(dense_bytes(table) - size, 0)
 
     def order_bytes(self, table: BaseEmbeddingConfig) -> int:
-        return int(torch.int32.itemsize * table.num_embeddings) if table.name in self.orders else 0
+        return int(table.num_embeddings) * self._order_bits(table) // 8 if table.name in self.orders else 0
 
     def group_size_of(self, table: BaseEmbeddingConfig) -> int | None:
         if self.group_size is None and table.name in self.orders:
@@ -85,6 +88,14 @@ class Sizing:
         slots = packed.slots_within(size, rows, width)
         fields = {"hot_rows": slots, "hot_bits": 8, "hot_width": width} if slots else {}
         return _HotRows(packed.packed_bytes(slots, width), fields)
+
+    def _order(self, table: BaseEmbeddingConfig) -> dict[str, Any]:
+        if table.name not in self.orders:
+            return {}
+        return {"tt_order": self.orders[table.name], "tt_order_bits": self._order_bits(table)}
+
+    def _order_bits(self, table: BaseEmbeddingConfig) -> int:
+        return least_order_bits(table.num_embeddings) if self.short_orders else 32
 
     def _cores(self, table: BaseEmbeddingConfig) -> dict[str, Any]:
         factors = group_factors(table.num_embeddings, self.group_size_of(table))
@@ -124,7 +135,8 @@ def choose_sizing(
     if tt_ranks is not None:
         if hot_share:
             raise ValueError("hot_share is a share of the bytes that ratio or max_bytes allows, so leave tt_ranks out")
-        return Sizing(min_rows, orders, tt_ranks, group_size)
+        # With no size to meet, orders have a config's default bits, so that such tables load into each other.
+        return Sizing(min_rows, orders, tt_ranks, group_size, short_orders=False)
 
     fast = Sizing(min_rows, orders, FAST_RANK, group_size, frozenset(id_counts))
     if max_bytes is None:

@@ -31,10 +31,11 @@ from flowtt_torchrec.ops.table import Table, Tables, tt_tables
 from flowtt_torchrec.ops.watch import watched
 from flowtt_torchrec.tt.rebuild import chosen_rows, ids_by_row, rebuild
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
+from flowtt_torchrec.tt.stored_order import is_short, least_order_bits, ordered_rows, pack_order
 
 FORMAT_VERSION = 3
-# The state dict's `order` is int32, and holds the row of each id.
-ORDER_VERSION = 1
+# The state dict's `order` holds the row of each id, in 32 bits or in 16, as tt/stored_order.py says.
+ORDER_VERSION, SHORT_ORDER_VERSION = 1, 2
 # Ids go through `hashed_ids`.
 HASH_VERSION = 1
 # The state dict's `hot.index` is laid out as `hot.Index` says, or for 8-bit rows as `packed.Index` does.
@@ -48,6 +49,10 @@ class Definition(NamedTuple):
     hot_version: int
     hot_rows: int
     hot_width: int = 0
+
+    @property
+    def order_bits(self) -> int:
+        return 16 if self.order_version == SHORT_ORDER_VERSION else 32
 
     def encode(self) -> Tensor:
         shape = self.shape
@@ -74,6 +79,8 @@ class Definition(NamedTuple):
     def has_grown_from(self, saved: "Definition") -> bool:
         """Whether it is another table that has the rows of `saved` in their places."""
         new, old = self.shape, saved.shape
+        if saved.order_version == SHORT_ORDER_VERSION and least_order_bits(new.rows) == 32:
+            saved = saved._replace(order_version=ORDER_VERSION)
         same = (new.dim, new.p[1:], new.q, new.ranks, *self[1:]) == (old.dim, old.p[1:], old.q, old.ranks, *saved[1:])
         return same and self != saved and new.rows >= old.rows and new.p[0] >= old.p[0] and not self.hash_version
 
@@ -113,7 +120,7 @@ def hot_module(slots: int, packed_width: int, shape: TTShape, device: torch.devi
 class TTTable(internals.ModuleWithState):
     """Holds `cores.<k>`, uninitialized, and with `hot_rows` also `hot`. Its collection looks up all at once.
 
-    With a `hot_width`, the hot rows have 8 bits and that many columns.
+    With a `hot_width`, the hot rows have 8 bits and that many columns. `order` has one of the stored forms.
     """
 
     # For a table that was pickled before there were these.
@@ -145,7 +152,10 @@ class TTTable(internals.ModuleWithState):
         # Not buffers: materializing a meta model would zero them.
         self.shape, self.order = shape, order
         hot_version = PACKED_VERSION if self.hot_width else HOT_VERSION * bool(self.hot_rows)
-        versions = ORDER_VERSION * (order is not None), HASH_VERSION * self.hashed, hot_version
+        order_version = 0
+        if order is not None:
+            order_version = SHORT_ORDER_VERSION if is_short(order) else ORDER_VERSION
+        versions = order_version, HASH_VERSION * self.hashed, hot_version
         self.definition = Definition(shape, *versions, self.hot_rows, self.hot_width).encode()
         if self.hot_rows:
             self.hot.table_rows = shape.rows
@@ -158,7 +168,7 @@ class TTTable(internals.ModuleWithState):
 
     def rows_of(self, ids: Tensor) -> Tensor:
         """The cores' row for each of the valid `ids`, which are hashed already if the table hashes."""
-        return ids.long() if self.order is None else self.order.to(ids.device)[ids].long()
+        return ids.long() if self.order is None else ordered_rows(self.order.to(ids.device), ids)
 
     @torch.no_grad()
     def keep_rows(self, ids: Tensor, values: Tensor) -> Tensor:
@@ -256,8 +266,9 @@ class TTTable(internals.ModuleWithState):
         saved = state.pop(key)
         if torch.is_tensor(saved) and saved.is_floating_point():
             raise averaging_error(key)
+        order = checked_order(key, saved, self.shape.rows)
         # In place, as captured graphs hold its address.
-        self.order.copy_(checked_order(key, saved, self.shape.rows))
+        self.order.copy_(pack_order(order, 16 if is_short(self.order) else 32))
 
     def extra_repr(self) -> str:
         shape = self.shape

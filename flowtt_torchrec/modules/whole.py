@@ -12,6 +12,7 @@ from flowtt_torchrec.modules.sizing import require_memory
 from flowtt_torchrec.ops import next_index
 from flowtt_torchrec.ops.hot import keys_of
 from flowtt_torchrec.tt.shape import TTShape
+from flowtt_torchrec.tt.stored_order import unpack_order
 
 # `best_rows` passes over a block's scores once, for the highest of each run of this many.
 _RUN = 64
@@ -51,7 +52,7 @@ def whole_table(table: Any, cores: Sequence[Tensor], hot_weight: Tensor | None) 
     if hot_weight is not None:
         rows = _with_hot_rows(rows, table.hot, hot_weight)
     if table.order is not None:
-        rows = rows.index_select(0, table.order.to(rows.device))
+        rows = rows.index_select(0, unpack_order(table.order.to(rows.device)))
     return rows
 
 

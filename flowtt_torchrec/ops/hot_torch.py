@@ -10,7 +10,8 @@ from flowtt_torchrec.ops import hot, packed, packed_upkeep
 from flowtt_torchrec.ops.batch import Batch, bags_of, hashed_ids, with_sound_offsets
 from flowtt_torchrec.ops.entries import ID_BITS, PADDING, Entries
 from flowtt_torchrec.ops.layout import Layout, PlacedFeature
-from flowtt_torchrec.ops.table import Table, Tables
+from flowtt_torchrec.ops.table import Tables
+from flowtt_torchrec.tt.stored_order import ordered_rows
 
 
 class TorchHotRows:
@@ -32,13 +33,14 @@ class TorchHotRows:
                 ids = [own for own, feature in zip(ids, features, strict=True) if not feature.columns.start]
                 features = [feature for feature in features if not feature.columns.start]
                 valid = torch.cat([_valid_ids(*pair)[0] for pair in zip(features, ids, strict=True)])
-                packed_upkeep.upkeep(packed.Index.of(table.hot_index), _rows_of(table, valid), sum(map(len, ids)))
+                rows = ordered_rows(table.order, valid)
+                packed_upkeep.upkeep(packed.Index.of(table.hot_index), rows, sum(map(len, ids)))
                 continue
             assert table.hot_weight is not None
             index = hot.Index.of(table.hot_index, len(table.hot_weight))
             samples = [own[hot.sample(len(own), int(index.clock), own.device)] for own in ids]
             valid, draws = map(torch.cat, zip(*map(_valid_ids, features, samples), strict=True))
-            hot.upkeep(table.hot_weight, index, _rows_of(table, valid), draws)
+            hot.upkeep(table.hot_weight, index, ordered_rows(table.order, valid), draws)
 
     def list_keys(self, tables: Tables, batch: Batch) -> Tensor:
         batch = with_sound_offsets(batch)
@@ -102,7 +104,8 @@ class TorchHotRows:
             assert table.hot_index is not None
             at = self._layout.hot_place[place]
             own = slice(starts[at], starts[at + 1])
-            found, slots = packed.Index.of(table.hot_index).find(_rows_of(table, keys[own] & 2**ID_BITS - 1))
+            rows = ordered_rows(table.order, keys[own] & 2**ID_BITS - 1)
+            found, slots = packed.Index.of(table.hot_index).find(rows)
             yield place, slots, sums[own][found, : self._layout.hot_widths[place]]
 
 
@@ -114,7 +117,3 @@ def _valid_ids(feature: PlacedFeature, ids: Tensor) -> tuple[Tensor, Tensor]:
         ids = ids.masked_fill(given == feature.padding, -1)
     places = ((ids >= 0) & (ids < len(feature.rows))).nonzero()[:, 0]
     return ids[places] + feature.rows.start, places
-
-
-def _rows_of(table: Table, ids: Tensor) -> Tensor:
-    return ids if table.order is None else table.order[ids].long()

@@ -20,7 +20,7 @@ class Table(NamedTuple):
 
     Attributes:
         cores: the TT cores.
-        order: int32, the cores' row for each id.
+        order: the cores' row for each id, in a form of tt/stored_order.py.
         rows: uncompressed rows: those that `cells` lists, or without cores the whole table.
         cells: the index that says which ids have one of `rows`, from `build_index`.
         hot_weight, hot_index: addends to some rows of the cores, and the index that says which.

@@ -30,6 +30,7 @@ from flowtt_torchrec.ops.batch import (
 from flowtt_torchrec.ops.layout import Layout, PlacedFeature
 from flowtt_torchrec.ops.table import Table, Tables, cached_slots
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
+from flowtt_torchrec.tt.stored_order import ordered_rows
 
 # What grouping takes for each id while it runs, and what it keeps for the backward pass.
 GROUPING_BYTES_PER_ID, KEPT_BYTES_PER_ID = 160, 64
@@ -384,6 +385,6 @@ class TorchBackend:
             dense = slots >= 0
             slots, ids = slots[dense], ids[~dense]
         if len(ids):
-            rows = ids if table.order is None else table.order[ids].long()
+            rows = ordered_rows(table.order, ids)
             unique = _UniqueRows(rows, self._layout.tt_shapes[feature.table], self._workspace_bytes)
         return _Span(feature, positions, bags, offsets, factors, dense, slots, unique)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from flowtt_torchrec.tt.reduction import to_three
 from flowtt_torchrec.tt.shape import TTShape
+from flowtt_torchrec.tt.stored_order import unpack_order
 
 # The most floats of middle slices that are gathered at a time.
 _PIECE_FLOATS = 2**22
@@ -16,8 +17,9 @@ def ids_by_row(shape: TTShape, order: Tensor | None, device: torch.device) -> Te
     """The table's id for each of the cores' rows, if they differ."""
     if order is None:
         return None
-    ids = torch.empty(shape.rows, dtype=order.dtype, device=device)
-    ids[order.to(device)] = torch.arange(shape.rows, dtype=order.dtype, device=device)
+    rows = unpack_order(order.to(device))
+    ids = torch.empty_like(rows)
+    ids[rows] = torch.arange(shape.rows, dtype=rows.dtype, device=device)
     return ids
 
 

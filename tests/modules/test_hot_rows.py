@@ -242,7 +242,7 @@ def stock():
 def test_compress_spends_the_share_within_the_size(orders):
     model = compress(stock(), min_rows=1000, max_bytes=200_000, hot_share=0.7, orders=orders, from_weights=False)
     sizes = {key: value.nbytes for key, value in model.state_dict().items() if not key.endswith("definition")}
-    free = 200_000 - 100 * 16 * 4 - 40_000 * len(orders)
+    free = 200_000 - 100 * 16 * 4 - 20_000 * len(orders)
     assert 190_000 < sum(sizes.values()) <= 200_000
     assert 0.69 * free < sum(size for key, size in sizes.items() if ".hot." in key) <= 0.7 * free
     a, b, _ = model.embedding_bag_configs()

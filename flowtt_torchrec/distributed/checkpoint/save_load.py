@@ -208,8 +208,12 @@ def _targets(reader: Reader, values: dict[str, Any], grown: dict[str, TTShape]) 
     for table, shape in grown.items():
         del targets[f"model.{table}.definition"]
         size, state = shape.core_shapes[0], f"optimizer.{table}.cores.0."
+        order = f"model.{table}.order"
+        if order in values:
+            # The saved order may have fewer bits than the grown one.
+            targets[order] = reader.empty(order)
         for key in values:
-            if key not in (f"model.{table}.order", f"model.{table}.cores.0") and not key.startswith(state):
+            if key != f"model.{table}.cores.0" and not key.startswith(state):
                 continue
             if not (saved := reader.size(key)) or (key.startswith(state) and saved[1:] != size[1:]):
                 continue

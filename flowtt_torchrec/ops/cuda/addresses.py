@@ -11,6 +11,7 @@ from flowtt_torchrec.ops.cuda.runtime import Gpu, check_operand
 from flowtt_torchrec.ops.layout import Layout
 from flowtt_torchrec.ops.table import Table, Tables
 from flowtt_torchrec.tt.shape import NUM_CORES, TTShape
+from flowtt_torchrec.tt.stored_order import is_short
 
 # Where the tensors of a `Table` are; 0 for those that it lacks.
 ADDRESSES = np.dtype([("cores", np.uint64, NUM_CORES), *((name, np.uint64) for name in Table._fields[1:])])
@@ -21,6 +22,7 @@ class Addresses:
 
     Attributes:
         by_table: the `ADDRESSES` of each table.
+        has_short_order: whether each table has an order of 16 bits.
         stays: whether the tables' owner has promised that they stay there.
         on_host: the waves' records for these addresses, in pinned memory.
         on_device: copies of those, if the tables stay.
@@ -28,6 +30,7 @@ class Addresses:
 
     def __init__(self, tables: Tables, listed: list[int]) -> None:
         self.by_table = np.array([_addresses_of(table) for table in tables.each], ADDRESSES)
+        self.has_short_order = np.array([table.order is not None and is_short(table.order) for table in tables.each])
         self.stays = tables.stays
         self.on_host: dict[object, Tensor] = {}
         self.on_device: dict[object, Tensor] = {}
@@ -88,8 +91,10 @@ class Locator:
             check_operand(core, self._gpu, f"{name}: core {k}")
             if core.shape != size:
                 raise RuntimeError(f"{name}: core {k} must have the shape {size}, got {tuple(core.shape)}")
-        if table.order is not None and not _is_list(table.order, torch.int32, shape.rows, device):
-            raise ValueError(f"{name}: an order must be {shape.rows} contiguous int32 on {device}")
+        if table.order is not None and not _is_order(table.order, shape.rows, device):
+            raise ValueError(
+                f"{name}: an order must be {shape.rows} contiguous int32 or aligned byte pairs on {device}"
+            )
         slots = self._layout.hot_rows[place]
         if not slots:
             return
@@ -110,6 +115,13 @@ class Locator:
         if table.hot_weight.shape != (slots, shape.dim) or not has_index:
             expected = slots, shape.dim
             raise RuntimeError(f"{name}: its hot weight must have the shape {expected}, and an index that fits it")
+
+
+def _is_order(order: Tensor, rows: int, device: torch.device) -> bool:
+    if not is_short(order):
+        return _is_list(order, torch.int32, rows, device)
+    is_aligned = order.data_ptr() % 2 == 0
+    return is_aligned and order.is_contiguous() and order.shape == (rows, 2) and order.device == device
 
 
 def _is_list(tensor: Tensor, dtype: torch.dtype, size: int, device: torch.device) -> bool:

@@ -1,7 +1,7 @@
 """The records that kernels take. The header that each one names explains its fields."""
 
 import ctypes
-from ctypes import c_int, c_int64, c_short, c_uint, c_uint64
+from ctypes import c_bool, c_int, c_int64, c_short, c_uint, c_uint64
 from typing import Any
 
 import torch
@@ -59,7 +59,8 @@ class FeatureRecord(ctypes.Structure):
         *_fields(c_int64, "first_row rows order"),
         ("last_row", ctypes.c_uint32),
         *_fields(c_int, "padding table key layer"),
-        *_fields(c_short, "mean hashed"),
+        ("mean", c_short),
+        *_fields(c_bool, "hashed short_order"),
         *_fields(c_int, "first_column width output report"),
     )
 

@@ -117,6 +117,7 @@ class Wave:
         tables["core"][:-1] = own["cores"]
         features = self._feature_records(keys).copy()
         features["order"] = own["order"][features["table"]]
+        features["short_order"] = addresses.has_short_order[self.tables][features["table"]]
         caches = np.stack([own["cells"], own["rows"]], axis=1)
         hots = self._hots.copy()
         if len(hots):
