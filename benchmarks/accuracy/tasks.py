@@ -24,7 +24,7 @@ class Retrieval:
     and test.txt, with a line `user item item ...` for each user. The test trains on the first two.
     """
 
-    name, measure, ratios, rates = "gowalla", "Recall@20", (10.0, 30.0), (0.03, 0.1)
+    name, measure, ratios, rates = "gowalla", "Recall@20", (10.0, 30.0), (0.02, 0.03, 0.05, 0.1)
     has_order = True
     DIM, STD, TEMPERATURE, USERS_A_STEP, NEGATIVES, EPOCHS, TOP = 64, 0.1, 0.08, 1024, 8192, 24, 20
 

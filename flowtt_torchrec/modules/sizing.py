@@ -24,7 +24,9 @@ FAST_RANK = 32
 DEFAULT_RATIO = 100
 MIN_ROWS = 50_000
 # The most of a table's bytes that its cores take, and the same where its ids are ordered. Hot rows take the rest.
-CORE_SHARE, ORDERED_CORE_SHARE = 0.1, 0.5
+CORE_SHARE, ORDERED_CORE_SHARE = 0.1, 0.3
+# Without an order, cores take at most this much of the dense bytes. Beyond it, a higher rank gains less than hot rows.
+MOST_CORES_OF_DENSE = CORE_SHARE / 30
 # The shares of a table's columns that hot rows may have. They get more than half only once there is one for every id.
 COLUMN_SHARES = (0.5, 0.75, 1.0)
 # The job's learning rate suits cores that are drawn so, whatever deviation the dense table had.
@@ -187,8 +189,9 @@ class _Budget:
 
     def with_first_rank(self) -> Sizing | None:
         """Cores alone, within their share of the bytes; None if no rank fits."""
-        hot_share = 1 - self._core_share() if self._hot_share is None else self._hot_share
-        within_share = self._highest_rank(self._least, FAST_RANK, self._max_bytes - hot_share * max(self._room, 0))
+        room = max(self._room, 0)
+        for_hot_rows = room - self._core_bytes(room) if self._hot_share is None else self._hot_share * room
+        within_share = self._highest_rank(self._least, FAST_RANK, self._max_bytes - for_hot_rows)
         if self._hot_share is not None or (within_share and within_share.ranks != 1):
             return within_share
         # A table whose start is not centred on 0 needs rank 2.
@@ -214,11 +217,14 @@ class _Budget:
         wider = [dataclasses.replace(sizing, hot_bytes=self._present, column_share=share) for share in COLUMN_SHARES]
         return _last(wider, lambda candidate: self.size(candidate) <= self._max_bytes) or sizing
 
-    def _core_share(self) -> float:
-        """A group size is the sign of ordered ids, whether the order is attached or applied to the data."""
+    def _core_bytes(self, room: int) -> float:
+        """What the cores may take of `room`. A group size is the sign of ordered ids, attached or not."""
+        dense = sum(map(dense_bytes, self._swapped))
         ordered = sum(dense_bytes(table) for table in self._swapped if self._least.group_size_of(table))
-        weight = ordered / max(sum(map(dense_bytes, self._swapped)), 1)
-        return weight * ORDERED_CORE_SHARE + (1 - weight) * CORE_SHARE
+        weight = ordered / max(dense, 1)
+        if_ordered = ORDERED_CORE_SHARE * room
+        if_unordered = min(CORE_SHARE * room, MOST_CORES_OF_DENSE * dense)
+        return weight * if_ordered + (1 - weight) * if_unordered
 
     def _highest_rank(self, sizing: Sizing, most: int, max_bytes: float) -> Sizing | None:
         candidates = [dataclasses.replace(sizing, ranks=rank) for rank in range(1, most + 1)]

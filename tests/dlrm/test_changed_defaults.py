@@ -27,7 +27,7 @@ def change_defaults(monkeypatch):
     """Other factors and groups, another split of the bytes, another id order, and other values of idle flags."""
     monkeypatch.setattr(shape, "_column_factors", lambda dim, depth: (*[1] * (depth - 2), 4, -(-dim // 4)))
     monkeypatch.setattr(options, "ORDERED_GROUP_SIZE", 8)
-    monkeypatch.setattr(sizing, "ORDERED_CORE_SHARE", 0.3)
+    monkeypatch.setattr(sizing, "ORDERED_CORE_SHARE", 0.5)
     learn = sequences.order_from_interactions
     monkeypatch.setattr(sequences, "order_from_interactions", lambda *given, **named: learn(*given, **named).flip(0))
     for name, value in ("history", 50), ("list_separator", ";"):

@@ -60,6 +60,14 @@ def test_an_order_brings_its_group_size_and_more_bytes_for_cores():
     assert compressed([60_000], 64, ratio=30, orders=orders, group_size=8)[0][0].tt_shape.p[2] == 8
 
 
+def test_without_an_order_the_bytes_beyond_those_of_30_times_go_to_hot_rows():
+    (small,), _ = compressed([300_000], 32, ratio=30)
+    (large,), found = compressed([300_000], 32, ratio=10)
+    assert large.tt_ranks == small.tt_ranks < 32
+    assert large.hot_rows > 3 * small.hot_rows
+    assert 10 <= found < 10.01
+
+
 def test_bytes_beyond_a_hot_row_for_every_id_go_to_the_rank_and_then_to_all_columns():
     (table,), found = compressed([100_000], 64, ratio=2)
     assert (table.tt_ranks, table.hot_rows, table.hot_width) == (32, 100_000, 64) and found > 2
