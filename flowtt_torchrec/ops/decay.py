@@ -4,6 +4,7 @@ A row is a product of cores. An optimizer that shrank each core as it shrinks a 
 for each core.
 """
 
+import functools
 import math
 import sys
 import weakref
@@ -25,6 +26,9 @@ from flowtt_torchrec.ops.table import Tables
 _SHRINKING = (optim.SGD, optim.ASGD, optim.AdamW, optim.Adafactor, DecoupledAdagrad)
 # That of the other three does with `decoupled_weight_decay`.
 _FOLLOWED = (*_SHRINKING, optim.Adam, optim.NAdam, optim.RAdam)
+_KNOWN_PACKAGES = {"torch", "torchrec", "fbgemm_gpu", "flowtt_torchrec"}
+# The options by which the optimizers of other packages choose between that decay and one in the gradient.
+_DECOUPLING_OPTIONS = ("decoupled_weight_decay", "decoupled_decay", "decouple", "weight_decouple", "adam_w_mode")
 
 # Of the in-backward optimizers: how many parameters share a row's decay, and during a step the groups' own decays.
 _FACTORS: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -32,8 +36,28 @@ _ROW_DECAYS: weakref.WeakKeyDictionary[Optimizer, list[tuple[dict[str, Any], flo
 
 
 def shrinks(kind: type[Optimizer], options: Mapping[str, Any]) -> bool:
-    """A decay that an adaptive rule adds to the gradient does not: it sets no rate at which the weights shrink."""
+    """A decay that an adaptive rule adds to the gradient does not: it sets no rate at which the weights shrink.
+
+    The decay of another package's class is taken to shrink them, as Lion's and LAMB's do, unless an option denies it.
+    """
+    if _is_foreign(kind):
+        return all(options.get(name, True) for name in _DECOUPLING_OPTIONS)
     return issubclass(kind, _SHRINKING) or bool(options.get("decoupled_weight_decay"))
+
+
+@functools.cache
+def _is_foreign(kind: type[Optimizer]) -> bool:
+    """Whether its rule is from none of `_KNOWN_PACKAGES`."""
+    rules = [each for each in kind.__mro__ if issubclass(each, Optimizer) and each is not Optimizer]
+    return not any(each.__module__.partition(".")[0] in _KNOWN_PACKAGES for each in rules)
+
+
+def _is_followed(optimizer: Optimizer) -> bool:
+    """A wrapper, such as ZeRO's or a lookahead, shows the groups of another optimizer, which takes the step."""
+    if isinstance(optimizer, _FOLLOWED):
+        return True
+    kind: type = type(optimizer)
+    return _is_foreign(kind) and not any(Optimizer in type(value).__mro__ for value in vars(optimizer).values())
 
 
 def core_decay(row_decay: float, lr: float | Tensor, cores: int) -> float:
@@ -92,7 +116,9 @@ class OwnOptimizerDecay:
     def _census(self) -> list[int]:
         """Changes when an optimizer is made or goes away, and when it gets a group or a decay."""
         # Each instance holds a reference to its class. Counting those takes microseconds, and a search 0.1 s.
-        instances = [sys.getrefcount(kind) for kind in _with_subclasses(*_FOLLOWED)]
+        kinds: list[type] = list(Optimizer.__subclasses__())
+        foreign = [kind for kind in kinds if _is_foreign(kind)]
+        instances = [sys.getrefcount(kind) for kind in _with_subclasses(*_FOLLOWED, *foreign)]
         return instances + [_decays(each, group) for each in self._optimizers for group in each.param_groups]
 
     def _hook_optimizers(self, tables: Tables) -> None:
@@ -116,8 +142,7 @@ class OwnOptimizerDecay:
             unheld.difference_update(map(address_of, cores))
             if optimizer in _FACTORS or any(optimizer in own for own in internals.tagged_optimizers(parameters)):
                 continue
-            # A wrapper, such as ZeRO's, shows the groups of an optimizer that is among these too.
-            if not isinstance(optimizer, _FOLLOWED):
+            if not _is_followed(optimizer):
                 continue
             if not cores:
                 others.append(optimizer)

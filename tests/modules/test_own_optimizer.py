@@ -76,6 +76,49 @@ def test_a_row_decays_as_fast_as_a_dense_one(kind, more):
     assert shares_left(bags, optimizer.step) == each_has(0.95**3)
 
 
+class Lion(optim.Optimizer):
+    """As another package would have it."""
+
+    def __init__(self, parameters, lr, weight_decay, weight_decouple=True):
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "weight_decouple": weight_decouple})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                parameter.sub_(parameter.grad.sign(), alpha=group["lr"])
+
+
+class Wrapper(optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner = inner
+
+    def step(self, closure=None):
+        self.inner.param_groups = self.param_groups
+        self.inner.step()
+
+
+@pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, Wrapper], ids=["alone", "wrapped"])
+def test_it_does_so_under_the_class_of_another_package(wrap):
+    bags = collection()
+    assert shares_left(bags, lambda: None) == each_has(1)
+    assert shares_left(bags, wrap(Lion(bags.parameters(), **DECAY)).step) == each_has(0.95**3)
+
+
+def test_it_does_so_under_such_a_class_in_backward():
+    bags = collection()
+    apply_optimizer_in_backward(Lion, bags.parameters(), DECAY)
+    assert shares_left(bags, lambda: None) == each_has(0.95**3)
+
+
+def test_an_option_of_such_a_class_can_say_that_its_decay_is_not_decoupled():
+    bags = collection()
+    optimizer = Lion(bags.parameters(), **DECAY, weight_decouple=False)
+    assert shares_left(bags, optimizer.step)[0] == pytest.approx(0.95**6)
+
+
 def test_it_does_so_on_every_backend(device):
     bags = collection(device)
     assert shares_left(bags, optim.AdamW(bags.parameters(), **DECAY).step, device) == each_has(0.95**3)
