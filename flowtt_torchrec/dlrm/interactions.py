@@ -44,7 +44,8 @@ def load_log(options: Options) -> tuple[Prepared, Path]:
         if trained is not None or has_names(step):
             return resumed_log(options, options.data, cache, trained, step, fingerprint)
     settings = {name: getattr(options, name) for name in _PREPARED_BY}
-    return prepare(options.data, options.reading, cache, settings, lambda log: to_sequences(log, options))
+    is_new = resumed is None
+    return prepare(options.data, options.reading, cache, settings, lambda log: to_sequences(log, options), is_new)
 
 
 def to_sequences(log: Interactions, options: Options) -> Sequences:

@@ -25,7 +25,7 @@ def resumed_log(
 
     def read(reading: Reading) -> tuple[Prepared, Path]:
         settings = {"validate": options.validate}
-        return prepare(data, reading, cache, settings, lambda log: Sequences.of(log, options.validate))
+        return prepare(data, reading, cache, settings, lambda log: Sequences.of(log, options.validate), is_new=False)
 
     for reading in _possible_readings(options.reading):
         with contextlib.suppress(InputError):
@@ -59,7 +59,7 @@ def _possible_logs(data: Path, reading: Reading, validate: bool) -> Iterator[Pre
     failure = None
     for each in _possible_readings(reading):
         try:
-            log = read_interactions(data, each.columns, version=each.version)
+            log = read_interactions(data, each.columns, version=each.version, is_new=False)
         except InputError as error:
             if each == reading:
                 failure = error

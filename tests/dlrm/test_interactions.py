@@ -1,16 +1,19 @@
 """`flowtt train --dataset amazon` and `movielens`."""
 
+import shutil
+
 import numpy as np
 import pyarrow.parquet
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from flowtt_torchrec.data.interactions.pairs import Pairs
+from flowtt_torchrec.data.interactions.unused import UnusedColumns
 from flowtt_torchrec.dlrm import recall
 from flowtt_torchrec.dlrm.checkpoints import find_step
 from flowtt_torchrec.dlrm.predict.trained import load_trained
 from tests.communities import communities, write_log
-from tests.dlrm.runs import train
+from tests.dlrm.runs import flowtt, train
 
 SMALL = ["--dataset", "amazon", "--min-rows", "1", "--tt-ratio", "12", "--global-batch-size", "512", "--epochs", "2"]
 
@@ -74,6 +77,23 @@ def test_a_resumed_validation_run_ends_as_an_unbroken_one_and_never_tests(log, t
 def test_unusable_flags_are_named(tmp_path, flags, message):
     with pytest.raises(SystemExit, match=message):
         train(tmp_path, *flags)
+
+
+def test_a_column_that_could_be_the_click_stops_a_new_run_but_no_stored_one(tmp_path, monkeypatch):
+    rows = (f"{user},{user + step},{step % 2}\n" for user in range(20) for step in range(5))
+    (tmp_path / "log.csv").write_text("user,item,bought\n" + "".join(rows))
+    flags = ["--dataset", "amazon", "--data", tmp_path / "log.csv"]
+    with pytest.raises(SystemExit, match="--columns click=bought"):
+        train(tmp_path / "new", *flags)
+
+    # Earlier releases trained on all rows of such a log.
+    with monkeypatch.context() as earlier:
+        earlier.setattr(UnusedColumns, "check_for_click", lambda self: None)
+        first = train(tmp_path / "stored", *flags, "--epochs", 1)
+    shutil.rmtree(tmp_path / "stored" / "prepared")
+    assert train(tmp_path / "stored", *flags, "--epochs", 2, "--resume")["steps"] == 2 * first["steps"]
+    flowtt("predict", "--checkpoint", tmp_path / "stored", "--test-rows", *flags[2:], "--output", tmp_path / "a.csv")
+    assert len((tmp_path / "a.csv").read_text().splitlines()) == 1 + first["test_rows"]
 
 
 def test_a_log_without_histories_is_refused(tmp_path):

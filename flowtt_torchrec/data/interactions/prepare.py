@@ -121,15 +121,18 @@ def _read_names(path: Path, rows: np.ndarray) -> pa.Array:
 
 
 def prepare(
-    data: Path, reading: Reading, cache: Path, settings: Any, convert: Callable[[Interactions], Sequences]
+    data: Path, reading: Reading, cache: Path, settings: Any, convert: Callable[[Interactions], Sequences], is_new: bool
 ) -> tuple[Prepared, Path]:
-    """The prepared log of `data`, and its folder under `cache`. `settings` is all that `convert` depends on."""
-    source = [stamps(list_files(data)), reading.columns, reading.version]
+    """The prepared log of `data`, and its folder under `cache`. `settings` is all that `convert` depends on.
+
+    `is_new` says that no stored run was trained on it, as in `read_interactions`.
+    """
+    source = [stamps(list_files(data)), reading.columns, reading.version, is_new]
     folder = cache / f"interactions-{hashlib.sha256(json.dumps([source, settings]).encode()).hexdigest()[:12]}"
     cache.mkdir(parents=True, exist_ok=True)
     with locked(cache / LOCK):
         if not (folder / MANIFEST).exists():
-            log = read_interactions(data, reading.columns, version=reading.version)
+            log = read_interactions(data, reading.columns, version=reading.version, is_new=is_new)
             Prepared(convert(log), log.user_names, log.item_names).write(folder, source=source, settings=settings)
     try:
         return Prepared.read(folder), folder

@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 
 from flowtt_torchrec.data import ids, parquet, version_1
 from flowtt_torchrec.data.fields import Fields, converted
-from flowtt_torchrec.data.interactions.columns import LISTS, USUAL_NAMES, find_roles, warn_of_unused
+from flowtt_torchrec.data.interactions.columns import LISTS, USUAL_NAMES, find_roles
 from flowtt_torchrec.data.interactions.lists import open_lists
 from flowtt_torchrec.data.interactions.times import TIME_DEMAND, as_times
+from flowtt_torchrec.data.interactions.unused import UnusedColumns
 from flowtt_torchrec.data.sources import list_files
 from flowtt_torchrec.data.tabular import READER_VERSION, Reading, TabularFile, open_file
 from flowtt_torchrec.data.values import Clicks, read_labels
@@ -46,32 +47,36 @@ class _Block(NamedTuple):
 
 
 def read_interactions(
-    data: Path, columns: str | None = None, scoring: bool = False, version: int = READER_VERSION
+    data: Path, columns: str | None = None, scoring: bool = False, version: int = READER_VERSION, is_new: bool = True
 ) -> Interactions:
     """The log in the file or folder `data`. `columns` is the flag of that name, and `version` is the reader's.
 
-    For `scoring`, every row is kept, and only its user and item are read.
+    For `scoring`, every row is kept, and only its user and item are read. A log that `is_new` is refused if its
+    click or time seems to be in a column that is not read. That of a stored run is read as it was then.
     """
     reading = Reading(columns, version, root=data)
     blocks: list[_Block] = []
     first_roles: dict[str, int] = {}
     click_name = None
+    unused = None
     paths = list_files(data)
     for path in paths:
         file = _open(path, reading)
         roles = find_roles(file)
         if scoring:
             roles = {role: roles[role] for role in ("user", "item")}
-        elif not first_roles:
-            warn_of_unused(file, roles, bool(reading.listed))
+        elif is_new and unused is None:
+            unused = UnusedColumns(file, roles, bool(reading.listed))
         first_roles = first_roles or roles
         if roles.keys() != first_roles.keys():
             raise InputError(f"only one of {paths[0]} and {path} has a {min(roles.keys() ^ first_roles.keys())} column")
         if "click" in roles:
             click_name = file.names[roles["click"]]
-        blocks += _blocks(file, roles, version)
+        blocks += _blocks(file, roles, version, unused)
     if not blocks:
         raise InputError(f"{data}: there are no rows")
+    if unused is not None:
+        unused.check_for_click()
 
     is_click = np.concatenate([block.is_click for block in blocks])
     left_out = int((~is_click).sum())
@@ -94,13 +99,20 @@ def _open(path: Path, reading: Reading) -> TabularFile:
     return open_file(path, reading, USUAL_NAMES)
 
 
-def _blocks(file: TabularFile, roles: dict[str, int], version: int) -> Iterator[_Block]:
+def _blocks(file: TabularFile, roles: dict[str, int], version: int, unused: UnusedColumns | None) -> Iterator[_Block]:
     clicks = Clicks("the click")
     to_names = partial(_names, version=version)
     ends_with_time = roles.get("time") == len(file.own_names) - 1
     shortest_time = None
-    for fields in file.blocks(list(roles.values())):
-        columns = dict(zip(roles, fields.columns(), strict=True))
+    possible_clicks = {}
+    if unused is not None:
+        possible_clicks = unused.possible_clicks(file)
+    for fields in file.blocks([*roles.values(), *possible_clicks.values()]):
+        read = fields.columns()
+        columns = dict(zip(roles, read[: len(roles)], strict=True))
+        if unused is not None:
+            for name, column in zip(possible_clicks, read[len(roles) :], strict=True):
+                unused.follow(name, column)
         demand = f"must be {ids.ID_DEMAND}, and cannot be missing"
         users = converted(columns["user"], to_names, fields.locate, f"the user {demand}")
         items = converted(columns["item"], to_names, fields.locate, f"the item {demand}")

@@ -151,19 +151,77 @@ def test_rows_that_are_no_clicks_are_left_out_of_training_but_are_scored(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    "text",
     [
-        ("user,item,bought\n1,a,1\n1,b,0\n", "counts as a positive, even where 'bought' is 0"),
-        (
-            "user,item,event_time\n1,a,9\n1,b,8\n",
-            r"one of \['event_time'\] is the time, say so with --columns time=NAME",
-        ),
-        ({"user": [1, 1], "item": ["a", "b"], "ts": [9, 8]}, r"one of \['ts'\] is the time"),
+        "user,item,bought\n1,a,1\n1,b,0\n",
+        "user,item,bought\n1,a,yes\n1,b,NO\n",
+        "user,item,bought\n1,a,1.0\n1,b,-1.0\n",
+        "user,item,bought\n1,a,1\n1,b,\n",
+        '{"user": 1, "item": "a", "bought": true}\n{"user": 1, "item": "b", "bought": false}\n',
+        {"user": [1, 1], "item": ["a", "b"], "bought": [True, False]},
     ],
 )
-def test_a_click_or_a_time_under_another_name_is_not_quietly_ignored(tmp_path, text, message):
-    with pytest.warns(InputWarning, match=message):
-        assert read(tmp_path, text) == [("1", "a"), ("1", "b")]
+def test_a_click_under_another_name_is_refused_until_the_flag_settles_it(tmp_path, text):
+    with pytest.raises(InputError, match=r"'bought' could be it.* --columns click=bought\. .* --columns click=$"):
+        read(tmp_path, text)
+    with pytest.warns(InputWarning, match="1 of 2 rows are left out"):
+        assert read(tmp_path, text, "click=bought") == [("1", "a")]
+    assert read(tmp_path, text, "click=") == [("1", "a"), ("1", "b")]
+    assert read(tmp_path, text, scoring=True) == [("1", "a"), ("1", "b")]
+
+
+def test_a_listed_column_that_could_be_the_click_is_refused_unless_its_name_is_left_empty(tmp_path):
+    text = "1,a,1,7\n1,b,0,8\n"
+    with pytest.raises(InputError, match=r"'rating' could be it.* call it click in --columns.* leave its name empty"):
+        read(tmp_path, text, "user,item,rating,timestamp")
+    assert read(tmp_path, text, "user,item,,timestamp") == [("1", "a", 7), ("1", "b", 8)]
+
+
+def test_all_rows_decide_whether_a_column_could_be_the_click(tmp_path):
+    clicks = "user,item,seen\n" + "1,a,1\n" * 20_000
+    assert len(read(tmp_path, clicks)) == 20_000
+    with pytest.raises(InputError, match="click=seen"):
+        read(tmp_path, clicks + "1,b,0\n")
+    assert len(read(tmp_path, clicks.replace("1,a,1", "1,a,0", 1) + "1,b,2\n")) == 20_001
+
+
+@pytest.mark.parametrize("is_partition", [False, True])
+def test_a_click_that_differs_only_between_files_is_refused(tmp_path, is_partition):
+    for value in 0, 1:
+        if is_partition:
+            (tmp_path / f"seen={value}").mkdir()
+            (tmp_path / f"seen={value}" / "log.csv").write_text(f"user,item\n1,{value}\n")
+        else:
+            (tmp_path / f"{value}.csv").write_text(f"user,item,seen\n1,{value},{value}\n")
+    with pytest.raises(InputError, match="click=seen"):
+        read_interactions(tmp_path)
+
+
+def test_amazons_marks_on_reviews_are_no_clicks(tmp_path):
+    text = "user,item,time,verified_purchase,vine,helpful_vote\n1,a,7,Y,N,0\n1,b,8,N,Y,1\n"
+    assert read(tmp_path, text) == [("1", "a", 7), ("1", "b", 8)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("event_time", "user,item,event_time\n1,a,9\n1,b,8\n"),
+        ("createdAt", "user,item,price,createdAt\n1,a,3,9\n1,b,4,8\n"),
+        ("when", "user,item,when\n1,a,1970-01-01T00:00:09\n1,b,1970-01-01T00:00:08\n"),
+        ("ts", {"user": [1, 1], "item": ["a", "b"], "ts": [9, 8]}),
+        ("when", {"user": [1, 1], "item": ["a", "b"], "when": pa.array([9, 8], pa.timestamp("s"))}),
+    ],
+)
+def test_a_time_under_another_name_is_refused_until_the_flag_settles_it(tmp_path, name, text):
+    with pytest.raises(InputError, match=rf"'{name}' could be it.* --columns time={name}\. .* --columns time=$"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, f"time={name}") == [("1", "a", 9), ("1", "b", 8)]
+    assert read(tmp_path, text, "time=") == [("1", "a"), ("1", "b")]
+
+
+def test_a_log_without_a_time_names_its_other_columns(tmp_path):
+    with pytest.warns(InputWarning, match=r"one of \['step'\] is the time, say so with --columns time=NAME"):
+        assert read(tmp_path, "user,item,step\n1,a,9\n1,b,8\n") == [("1", "a"), ("1", "b")]
 
 
 @pytest.mark.parametrize("columns", ["time=event_time", "user,item,time"])
