@@ -40,7 +40,7 @@ def shrinks(kind: type[Optimizer], options: Mapping[str, Any]) -> bool:
 
     The decay of another package's class is taken to shrink them, as Lion's and LAMB's do, unless an option denies it.
     """
-    if _is_foreign(kind):
+    if _is_foreign(kind):  # type: ignore[arg-type] # mypy takes the class for an instance.
         return all(options.get(name, True) for name in _DECOUPLING_OPTIONS)
     return issubclass(kind, _SHRINKING) or bool(options.get("decoupled_weight_decay"))
 
