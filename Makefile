@@ -12,8 +12,10 @@ demo: $(VENV)/.has-launch
 	$(VENV)/bin/flowtt train --output runs/demo --overwrite
 
 # Each worker may start four ranks of its own, so more workers than this only run out of memory.
+# Reordered by their number of tests, the files with one long test would come last, and leave the other workers idle.
 test: $(VENV)/.has-test
-	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+		$(PYTEST_FLAGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .

@@ -4,21 +4,28 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._inductor.config
 from hypothesis import settings
 
 from flowtt_torchrec.ops.cuda import runtime
 from tests.emulation.gpu import EmulatedGpu
+from tests.memory import keep_freed_memory, set_aside_survivors
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
 
 def pytest_configure():
-    """The processes that tests start inherit both settings."""
+    """The processes that tests start inherit the first two settings."""
     startup = str(Path(__file__).with_name("startup"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), startup]))
     # A thread of gloo spins until another gives up a lock. Under this policy, it does not first take that one's core.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    keep_freed_memory()
+    if not torch.cuda.is_available():
+        # The tests need Inductor's C++ to be right, not fast. Its search for vector instructions alone takes 20 s.
+        torch._inductor.config.cpp.vec_isa_ok = False
+        torch._inductor.config.aot_inductor.compile_wrapper_opt_level = "O0"
 
 
 def pytest_collection_modifyitems(items):
@@ -29,8 +36,12 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    # The imports leave a million objects, which each garbage collection would otherwise visit.
     gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    set_aside_survivors()
 
 
 @pytest.fixture(autouse=True)

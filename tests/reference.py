@@ -6,11 +6,12 @@ TOLERANCE = 1e-5
 
 
 def rows_of(cores, ids):
-    ids, rows = ids.long(), cores[0].new_ones(len(ids), 1, 1)
+    ids, places = ids.long().unique(return_inverse=True)
+    rows = cores[0].new_ones(len(ids), 1, 1)
     for core in reversed(cores):
         rows = torch.einsum("naqb,nbk->naqk", core[ids % len(core)], rows).flatten(2)
         ids = ids // len(core)
-    return rows[:, 0]
+    return rows[places, 0]
 
 
 def hashed(ids, rows):

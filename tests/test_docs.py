@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.dlrm.runs import ROOT, job_environment
+from tests.processes import ROOT, job_environment
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)

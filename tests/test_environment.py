@@ -12,7 +12,7 @@ from packaging.version import Version
 from flowtt_torchrec import cli
 from flowtt_torchrec.commands.doctor import doctor
 from flowtt_torchrec.environment import STACKS, Installation, InstallationError
-from tests.dlrm.runs import job
+from tests.processes import job_environment
 
 
 def installation(torch="2.13.0", fbgemm="1.8.0", variant="cpu", cuda=False):
@@ -132,7 +132,7 @@ def test_a_script_named_flowtt_gets_the_whole_package(tmp_path):
         "print(torch.ops.flowtt.lookup, flowtt_torchrec.compress.__name__)\n"
         "from flowtt_torchrec import *\n"
     )
-    result = job(1, script)
+    result = subprocess.run([sys.executable, script], env=job_environment(), capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "flowtt.lookup compress\n"), result.stderr
 
 

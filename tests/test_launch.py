@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from tests.dlrm.runs import BRIEF, ROOT, job_environment, metrics
+from tests.dlrm.runs import BRIEF, metrics
+from tests.processes import ROOT, job_environment
 
 
 def torchx_run(*arguments):

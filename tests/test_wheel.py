@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from flowtt_torchrec.environment import STACKS
-from tests.dlrm.runs import ROOT
+from tests.processes import ROOT
 
 
 def test_the_wheel_is_pure_python_and_works_outside_the_checkout(tmp_path):

@@ -18,6 +18,8 @@ import torch.distributed as dist
 
 from flowtt_torchrec.ops.cuda import runtime
 from tests.emulation.gpu import EmulatedGpu
+from tests.memory import set_aside_survivors
+from tests.processes import fork_server
 
 START_SECONDS = 180
 # Beyond this a case is taken to hang. One that compiles can take a minute on a busy machine.
@@ -48,6 +50,7 @@ def _serve(rank, size, device, store, pipe):
     gc.freeze()
     pipe.send((True, None))
     while True:
+        set_aside_survivors()
         function, args, kwargs = pipe.recv()
         faulthandler.dump_traceback_later(CASE_SECONDS - 1)
         try:
@@ -77,9 +80,8 @@ class Pool:
         """Returns at once, so that several pools can start side by side."""
         if self._processes:
             return
-        # A fork server imports TorchRec once for all ranks, but CUDA does not survive a fork.
-        context = multiprocessing.get_context("spawn" if self._device == "cuda" else "forkserver")
-        context.set_forkserver_preload(["flowtt_torchrec", "torch._dynamo"])
+        # CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn") if self._device == "cuda" else fork_server()
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self._size):
             ours, theirs = context.Pipe()

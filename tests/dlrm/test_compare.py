@@ -21,7 +21,8 @@ from flowtt_torchrec.modules.config import table_bytes
 from tests.communities import communities, write_log
 from tests.data.avazu import write_avazu
 from tests.dlrm.doomed_job import signalling, signalling_at_step
-from tests.dlrm.runs import ROOT, flowtt, job
+from tests.dlrm.runs import FLOWTT, flowtt, job
+from tests.processes import ROOT
 
 ROWS = {"site_id": 1000, "device_id": 60_000, "device_ip": 60_000}
 FLAGS = ["--dataset", "table", "--label", "click", "--sparse", ",".join(ROWS), "--ratios", 12, "--seeds", 1]
@@ -108,7 +109,7 @@ def test_a_signal_after_a_runs_last_batch_stops_the_comparison(flags, tmp_path, 
 def test_two_ranks_go_on_where_dense_does_not_fit_and_a_ratio_cannot_be_met(flags, tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "1000")
     more = ["--num-embeddings-per-feature", "1000,60000,100000000", "--ratios", "10000,1e8"]
-    result = job(2, "-m", "flowtt_torchrec", "compare", "--output", tmp_path, *flags, *more, "--limit-train-batches", 2)
+    result = job(2, FLOWTT, "compare", "--output", tmp_path, *flags, *more, "--limit-train-batches", 2)
     assert "Dense: left out: the tables do not fit" in result.stdout, result.stderr
     assert "TT, 1e+08x: left out: the tables cannot fit" in result.stdout
     assert "Narrower, 10000x: left out: one column of 16 takes more" in result.stdout

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,8 +17,9 @@ from flowtt_torchrec.dlrm import world
 from flowtt_torchrec.dlrm.job import Job
 from flowtt_torchrec.dlrm.run_folder import is_requeued, read_latest
 from launch import component
-from tests.dlrm.runs import job, job_environment, metrics
+from tests.dlrm.runs import FLOWTT, job, metrics
 from tests.dlrm.test_resume import FLAGS, weights
+from tests.processes import job_environment, start_python
 
 SCRIPT = Path(__file__).with_name("doomed_job.py")
 
@@ -38,23 +38,28 @@ class Cluster:
         self.log = folder / "log"
         self.gates = folder / "gates"
         self.gates.mkdir()
+        self._variables = {"GATES": str(self.gates), "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
         self._agents = []
         self._ranks = []
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.endpoint = f"127.0.0.1:{free.getsockname()[1]}"
 
     def start(self, command, variables):
-        own = {"GATES": str(self.gates), "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
         with self.log.open("a") as log:
-            agent = subprocess.Popen(command, env=job_environment() | own | variables, stdout=log, stderr=log)
+            agent = subprocess.Popen(
+                command, env=job_environment() | self._variables | variables, stdout=log, stderr=log
+            )
         self._agents.append(agent)
         return agent
 
     def start_node(self, *flags, hosts_rendezvous):
-        command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]
+        command = ["-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]
         command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={self.endpoint}", "--local-addr=127.0.0.1"]
         command += [f"--rdzv-conf=is_host={hosts_rendezvous},keep_alive_interval=1,keep_alive_max_attempt=5"]
-        return self.start([*command, SCRIPT, "gated", "train", *map(str, flags)], component.TORCHRUN_VARIABLES)
+        command += [SCRIPT, "gated", "train", *flags]
+        agent = start_python(command, self.log, self.log, self._variables | component.TORCHRUN_VARIABLES)
+        self._agents.append(agent)
+        return agent
 
     def ranks_of(self, agent):
         ranks = [int(pid) for pid in Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text().split()]
@@ -91,7 +96,7 @@ def test_two_agents_that_are_killed_in_turn_end_with_the_weights_of_an_uninterru
         (cluster.gates / str(step)).touch()
     first = cluster.start_node(*command, "--overwrite", hosts_rendezvous=True)
     second = cluster.start_node(*command, "--overwrite", hosts_rendezvous=False)
-    uninterrupted = job(2, "-m", "flowtt_torchrec", "train", *flags, "--output", tmp_path / "uninterrupted")
+    uninterrupted = job(2, FLOWTT, "train", *flags, "--output", tmp_path / "uninterrupted")
     assert uninterrupted.returncode == 0, uninterrupted.stderr
 
     # One node is lost and replaced. The other restarts its rank, and the job does not overwrite its own checkpoint.

@@ -15,7 +15,8 @@ from tests.communities import communities
 from tests.data.logs import assert_rows_are_those_of_fields, fields, text
 from tests.data.test_table import hashed
 from tests.dlrm.predict.scoring import assert_reproduces
-from tests.dlrm.runs import ROOT, flowtt, train
+from tests.dlrm.runs import flowtt, train
+from tests.processes import ROOT
 
 SCHEMA = Schema("click", (), ("user",), "|")
 TABLE = ["--dataset", "table", "--label", "click", "--sparse", "user"]

@@ -3,8 +3,6 @@
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import threading
 from pathlib import Path
 from unittest import mock
@@ -20,7 +18,8 @@ from flowtt_torchrec.dlrm.run_folder import read_latest
 from flowtt_torchrec.locks import locked
 from tests.data.logs import fields, text
 from tests.dlrm.doomed_job import signalling, signalling_at_step
-from tests.dlrm.runs import SMALL, job, job_environment, metrics, train
+from tests.dlrm.runs import FLOWTT, SMALL, job, metrics, train
+from tests.processes import start_python
 
 # Two shuffled epochs of five steps. Batches of 51 rows do not divide between two ranks.
 FLAGS = [
@@ -82,7 +81,7 @@ def test_a_job_killed_during_training_resumes(killed, uninterrupted, capsys):
 
 
 def test_a_job_resumes_on_more_ranks(killed, uninterrupted):
-    result = job(2, "-m", "flowtt_torchrec", "train", "--output", killed, *FLAGS, "--resume")
+    result = job(2, FLOWTT, "train", "--output", killed, *FLAGS, "--resume")
     assert "Resuming after step 4" in result.stdout, result.stderr
     assert metrics(killed)["world_size"] == 2
     assert_same_run(killed, uninterrupted)
@@ -169,11 +168,12 @@ def test_a_signal_to_one_rank_saves_on_all_in_the_middle_of_a_stretch(killed, un
     """The ranks are told only their number and their count, as in a pod each."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    command = [sys.executable, Path(__file__).with_name("doomed_job.py"), "second-rank-told-to-stop", "train"]
+    command = [Path(__file__).with_name("doomed_job.py"), "second-rank-told-to-stop", "train"]
     command += ["--output", killed, "--resume", "--epochs", "999", "--checkpoint-every", "1000"]
-    ranks = [subprocess.Popen(command, env=job_environment() | meeting | {"RANK": rank}) for rank in "01"]
+    log = killed.with_name("log")
+    ranks = [start_python(command, log, log, meeting | {"RANK": rank}) for rank in "01"]
     try:
-        assert [rank.wait(200) for rank in ranks] == [143, 143]
+        assert [rank.wait(200) for rank in ranks] == [143, 143], log.read_text()
     finally:
         for rank in ranks:
             rank.kill()

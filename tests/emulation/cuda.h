@@ -37,7 +37,9 @@ inline int warp_id() { return threadIdx.x / WARP; }
 
 namespace emulation {
 
-constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 * 1024, MAX_COPIES = 8;
+constexpr int MAX_THREADS = 1024, MAX_COPIES = 8;
+// With a power of two, the tops of all stacks would compete for the same few lines of the processor's cache.
+constexpr int STACK_BYTES = 64 * 1024 + 9 * 64;
 
 struct Copy {
   void* to;
@@ -47,11 +49,12 @@ struct Copy {
 struct Fiber {
   void* resume[5];
   char* stack;
-  bool done;
   const unsigned* awaited;  // runs again once this differs from `awaited_value`
   unsigned awaited_value;
-  Copy copies[MAX_COPIES];
   int num_copies;
+  Copy copies[MAX_COPIES];
+
+  [[gnu::always_inline, gnu::no_sanitize_address]] bool can_run() const { return *awaited != awaited_value; }
 };
 
 struct Meeting {
@@ -65,6 +68,7 @@ static u32 mailboxes[2][MAX_THREADS][6];
 static char* shared;
 static void (*start_kernel)();
 static int running;
+static unsigned blocks_started;  // a thread that has ended waits for this to change
 static bool has_awaited_previous_kernel;
 
 [[noreturn]] inline void fail(const char* why) {
@@ -72,13 +76,46 @@ static bool has_awaited_previous_kernel;
   abort();
 }
 
+#ifdef __x86_64__
+
+// Saves the running thread's place in `from`, laid out as by __builtin_setjmp, and goes on at the one in `to`. Unlike the
+// portable form below, it makes no call that never returns, after which the processor would mispredict every return.
+[[gnu::always_inline]] inline void transfer(void** from, void** to) {
+  asm volatile(
+      "lea 1f(%%rip), %%rax; mov %%rbp, (%0); mov %%rax, 8(%0); mov %%rsp, 16(%0);"
+      "mov (%1), %%rbp; mov 16(%1), %%rsp; jmp *8(%1); 1:"
+      : "+D"(from), "+S"(to)
+      :
+      : "rax", "rbx", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15", "xmm0", "xmm1", "xmm2",
+        "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15",
+        "cc", "memory");
+}
+
+#else
+
 [[gnu::noinline, gnu::no_sanitize_address]] static void jump(void** to) { __builtin_longjmp(to, 1); }
 
 [[gnu::noipa, gnu::no_sanitize_address]] static void transfer(void** from, void** to) {
   if (!__builtin_setjmp(from)) jump(to);
 }
 
-inline void meet(Meeting& meeting, unsigned size) {
+#endif
+
+// Lets the next lane of this warp run that can. After the warp's last lane it is the scheduler's turn.
+[[gnu::noipa, gnu::no_sanitize_address]] static void pass_on() {
+  void** const from = fibers[threadIdx.x].resume;
+  void** to = scheduler;
+  for (unsigned next = threadIdx.x + 1; next % WARP; ++next) {
+    if (fibers[next].can_run()) {
+      threadIdx.x = next;
+      to = fibers[next].resume;
+      break;
+    }
+  }
+  transfer(from, to);
+}
+
+[[gnu::always_inline]] inline void meet(Meeting& meeting, unsigned size) {
   if (++meeting.arrived == size) {
     meeting = {0, meeting.generation + 1};
     return;
@@ -86,25 +123,31 @@ inline void meet(Meeting& meeting, unsigned size) {
   Fiber& self = fibers[threadIdx.x];
   self.awaited = &meeting.generation;
   self.awaited_value = meeting.generation;
-  transfer(self.resume, scheduler);
+  pass_on();
 }
 
 // Posts `size` bytes, waits for the lanes of `mask`, and returns the warp's mailboxes.
-inline auto exchange(u32 mask, const void* value, int size) {
+[[gnu::always_inline]] inline auto exchange(u32 mask, const void* value, int size) {
   const int first = threadIdx.x / WARP * WARP;
   Meeting& meeting = warp_meetings[first + __builtin_ctz(mask)];
   auto boxes = mailboxes[meeting.generation % 2] + first;
   memcpy(boxes[threadIdx.x % WARP], value, size);
-  meet(meeting, __builtin_popcount(mask));
+  meet(meeting, mask == ALL_LANES ? WARP : __builtin_popcount(mask));
   return boxes;
 }
 
 [[gnu::no_sanitize_address]] static void fiber_main() {
-  for (Fiber& self = fibers[threadIdx.x];;) {
-    transfer(self.resume, scheduler);
+  Fiber& self = fibers[threadIdx.x];
+  self.awaited = &blocks_started;
+  self.awaited_value = blocks_started;
+  transfer(self.resume, scheduler);
+  for (;;) {
+    self.num_copies = 0;
     start_kernel();
-    self.done = true;
+    self.awaited = &blocks_started;
+    self.awaited_value = blocks_started;
     --running;
+    pass_on();
   }
 }
 
@@ -116,31 +159,27 @@ inline auto exchange(u32 mask, const void* value, int size) {
   if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
-inline void run_block() {
-  running = blockDim.x;
-  for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
-    Fiber& fiber = fibers[threadIdx.x];
-    if (!fiber.stack) create(fiber);
-    fiber.done = false;
-    fiber.awaited = nullptr;
-    fiber.num_copies = 0;
+// Runs the lanes of a warp in turn, until all wait for another warp or have ended. Returns whether any has run.
+[[gnu::noipa, gnu::no_sanitize_address]] static bool run_warp(unsigned first) {
+  for (bool moved = false;; moved = true) {
+    unsigned thread = first;
+    while (thread < first + WARP && !fibers[thread].can_run()) ++thread;
+    if (thread == first + WARP) return moved;
+    threadIdx.x = thread;
+    transfer(scheduler, fibers[thread].resume);
   }
+}
+
+[[gnu::noinline]] static void run_block() {
+  running = blockDim.x;
+  for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x)
+    if (!fibers[threadIdx.x].stack) create(fibers[threadIdx.x]);
+  ++blocks_started;
   // Each warp runs as far as it can before the next, and the order alternates, so that a missing barrier shows.
   for (bool backwards = false; running; backwards = !backwards) {
     bool block_moved = false;
-    for (unsigned i = 0; i < blockDim.x / WARP; ++i) {
-      const unsigned first = (backwards ? blockDim.x / WARP - 1 - i : i) * WARP;
-      for (bool moved = true; moved; block_moved |= moved) {
-        moved = false;
-        for (threadIdx.x = first; threadIdx.x < first + WARP; ++threadIdx.x) {
-          Fiber& fiber = fibers[threadIdx.x];
-          if (fiber.done || (fiber.awaited && *fiber.awaited == fiber.awaited_value)) continue;
-          fiber.awaited = nullptr;
-          transfer(scheduler, fiber.resume);
-          moved = block_moved = true;
-        }
-      }
-    }
+    for (unsigned i = 0; i < blockDim.x / WARP; ++i)
+      block_moved |= run_warp((backwards ? blockDim.x / WARP - 1 - i : i) * WARP);
     if (!block_moved) fail("threads wait for a barrier that the others never reach");
   }
 }
@@ -184,8 +223,9 @@ void launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, in
 
 }  // namespace emulation
 
-#define EXPORT_KERNEL(name)                                                                                    \
-  extern "C" void launch_##name(unsigned blocks, unsigned threads, int shared, void** arguments, int* sizes) { \
+#define EXPORT_KERNEL(name)                                                                             \
+  extern "C" [[gnu::visibility("default")]] void launch_##name(unsigned blocks, unsigned threads,       \
+                                                               int shared, void** arguments, int* sizes) { \
     emulation::launch(name, blocks, threads, shared, arguments, sizes);                                        \
   }
 

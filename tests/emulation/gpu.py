@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from flowtt_torchrec.ops.cuda.compiler import SOURCES, cache_directory, source_files
 from flowtt_torchrec.ops.cuda.notices import NoticeBoard
@@ -28,6 +29,13 @@ STAND_INS = {
     "common/tensor_cores.cuh": HERE / "tensor_cores.cuh",
 }
 RESIDENT_BLOCKS = 2
+# Compiling the kernels takes longer than running them, so they get -Og. Running them is mostly running the stand-ins.
+PRELUDE = """
+#pragma GCC push_options
+#pragma GCC optimize("O2", "no-strict-aliasing")
+#include "common/tensor_cores.cuh"
+#pragma GCC pop_options
+"""
 
 
 @functools.cache
@@ -35,23 +43,31 @@ def library(source, constants):
     files = source_files(source)
     names = re.findall(r"^KERNEL\(.*\)\s+(\w+)\(", b"".join(files.values()).decode(), re.MULTILINE)
     exports = "".join(f"EXPORT_KERNEL({name})\n" for name in names)
-    files["main.cpp"] = f'#include "cuda.h"\n#include "{source.name}"\n{exports}'.encode()
+    files["main.cpp"] = f'{PRELUDE}#include "{source.name}"\n{exports}'.encode()
     files |= {name: path.read_bytes() for name, path in STAND_INS.items()}
-    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-fcf-protection=none"]
-    flags += ["-I.", "-Wl,-Bsymbolic", *(f"-D{name}={value}" for name, value in constants)]
+    flags = ["-std=c++20", "-Og", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-fcf-protection=none"]
+    flags += ["-I.", "-fvisibility=hidden", "-pipe", *(f"-D{name}={value}" for name, value in constants)]
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        flags.append("-mavx2")
     if SANITIZE:
         flags += ["-g", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
     key = hashlib.sha256(repr((sorted(files.items()), flags)).encode()).hexdigest()
     cached = cache_directory() / f"emulated-{source.stem}-{key[:32]}.so"
-    if not cached.exists():
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
-            for name, text in files.items():
-                Path(folder, name).parent.mkdir(exist_ok=True)
-                Path(folder, name).write_bytes(text)
-            subprocess.run(["g++", *flags, "main.cpp", "-o", "main.so"], cwd=folder, check=True)
-            shutil.move(Path(folder, "main.so"), cached)
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    # The ranks of a job all ask for a library at the same moment. One compiles it, and the others wait.
+    with FileLock(cached.with_suffix(".lock")):
+        if not cached.exists():
+            build(files, flags, cached)
     return ctypes.CDLL(str(cached))
+
+
+def build(files, flags, target):
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        for name, text in files.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_bytes(text)
+        subprocess.run(["g++", *flags, "main.cpp", "-o", "main.so"], cwd=folder, check=True)
+        shutil.move(Path(folder, "main.so"), target)
 
 
 class EmulatedGpu(Gpu):

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.optimize import nnls
 
 from flowtt_torchrec.distributed.planner.work import Work
 from flowtt_torchrec.errors import InputError
@@ -95,6 +94,9 @@ class CostModel:
 
 def fit(samples: Sequence[Terms], milliseconds: Sequence[float]) -> Terms:
     """The coefficients, none negative, with the least squared relative error."""
+    # Only calibration needs it, and it would slow down every import of the package.
+    from scipy.optimize import nnls
+
     names = list(samples[0])
     counts = np.array([[sample[name] for name in names] for sample in samples]) / np.array(milliseconds)[:, None]
     scale = np.linalg.norm(counts, axis=0).clip(min=1e-300)

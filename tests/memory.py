@@ -1,0 +1,24 @@
+"""Spares the processes that run many tests some costs of memory management, which grow as they go."""
+
+import ctypes
+import gc
+
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+
+
+def set_aside_survivors():
+    """Hides all that is still in use from the garbage collector, and from the package's searches for optimizers.
+
+    Imports alone leave a million objects, which both would otherwise visit again and again.
+    """
+    gc.collect()
+    gc.freeze()
+
+
+def keep_freed_memory():
+    """Lets malloc reuse the memory of large tensors. Fresh memory costs a page fault for every 4 KiB."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+    mallopt(M_TRIM_THRESHOLD, 512 * 2**20)
