@@ -1,11 +1,13 @@
 """Runs `flowtt` in this process or as a job."""
 
+import functools
 import json
 import os
 import sys
 from unittest import mock
 
 from flowtt_torchrec.cli import main
+from flowtt_torchrec.data.synthetic import synthetic_clicks
 from tests.processes import ROOT, run_python, torchrun
 
 # What `python -m flowtt_torchrec` runs.
@@ -13,6 +15,8 @@ FLOWTT = ROOT / "flowtt_torchrec" / "__main__.py"
 # Two TT tables beside small dense ones.
 SMALL = ["--num_embeddings_per_feature", ",".join(["3", "60000", "50", "200000"] + ["100"] * 22), "--tt-ranks", "8"]
 BRIEF = [*SMALL, "--limit_train_batches", "4", "--limit_test_batches", "2", "--global-batch-size", "50"]
+# They are the same in every run, and making them is a third of a brief one.
+made_clicks = functools.cache(synthetic_clicks)
 
 
 def train(output, *flags):
@@ -23,7 +27,11 @@ def train(output, *flags):
 
 def flowtt(*arguments):
     argv = ["flowtt", *map(str, arguments)]
-    with mock.patch.object(sys, "argv", argv), mock.patch.dict(os.environ):
+    with (
+        mock.patch.object(sys, "argv", argv),
+        mock.patch.dict(os.environ),
+        mock.patch("flowtt_torchrec.dlrm.setup.synthetic_clicks", lambda: made_clicks().copy()),
+    ):
         try:
             main()
         except SystemExit as stop:

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +20,7 @@ from flowtt_torchrec.dlrm.run_folder import is_requeued, read_latest
 from launch import component
 from tests.dlrm.runs import FLOWTT, job, metrics
 from tests.dlrm.test_resume import FLAGS, weights
-from tests.processes import job_environment, start_python
+from tests.processes import job_environment
 
 SCRIPT = Path(__file__).with_name("doomed_job.py")
 
@@ -38,28 +39,24 @@ class Cluster:
         self.log = folder / "log"
         self.gates = folder / "gates"
         self.gates.mkdir()
-        self._variables = {"GATES": str(self.gates), "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
         self._agents = []
         self._ranks = []
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.endpoint = f"127.0.0.1:{free.getsockname()[1]}"
 
     def start(self, command, variables):
+        own = {"GATES": str(self.gates), "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
         with self.log.open("a") as log:
-            agent = subprocess.Popen(
-                command, env=job_environment() | self._variables | variables, stdout=log, stderr=log
-            )
+            agent = subprocess.Popen(command, env=job_environment() | own | variables, stdout=log, stderr=log)
         self._agents.append(agent)
         return agent
 
     def start_node(self, *flags, hosts_rendezvous):
-        command = ["-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]
+        """As a new interpreter. torchrun inspects the stack for each heartbeat, which a fork's many modules delay."""
+        command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]
         command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={self.endpoint}", "--local-addr=127.0.0.1"]
         command += [f"--rdzv-conf=is_host={hosts_rendezvous},keep_alive_interval=1,keep_alive_max_attempt=5"]
-        command += [SCRIPT, "gated", "train", *flags]
-        agent = start_python(command, self.log, self.log, self._variables | component.TORCHRUN_VARIABLES)
-        self._agents.append(agent)
-        return agent
+        return self.start([*command, SCRIPT, "gated", "train", *map(str, flags)], component.TORCHRUN_VARIABLES)
 
     def ranks_of(self, agent):
         ranks = [int(pid) for pid in Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text().split()]

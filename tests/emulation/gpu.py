@@ -50,7 +50,7 @@ def library(source, constants):
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         flags.append("-mavx2")
     if SANITIZE:
-        flags += ["-g", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
+        flags += ["-g1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
     key = hashlib.sha256(repr((sorted(files.items()), flags)).encode()).hexdigest()
     cached = cache_directory() / f"emulated-{source.stem}-{key[:32]}.so"
     cached.parent.mkdir(parents=True, exist_ok=True)
@@ -66,7 +66,9 @@ def build(files, flags, target):
         for name, text in files.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(text)
-        subprocess.run(["g++", *flags, "main.cpp", "-o", "main.so"], cwd=folder, check=True)
+        # The compiler is far slower under the sanitizer's malloc.
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        subprocess.run(["g++", *flags, "main.cpp", "-o", "main.so"], cwd=folder, env=environment, check=True)
         shutil.move(Path(folder, "main.so"), target)
 
 

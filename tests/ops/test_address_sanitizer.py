@@ -14,7 +14,9 @@ def test_emulated_kernels_stay_inside_their_buffers():
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    environment = {**os.environ, "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    # Recording the stack of every allocation is slow, and would only add to a report who allocated its buffer.
+    options = "detect_leaks=0:malloc_context_size=0"
+    environment = {**os.environ, "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": options}
     files = [
         str(Path(__file__).with_name(name))
         for name in ("test_kernel_paths.py", "test_accuracy.py", "test_row_gradients.py", "test_packed_rows.py")

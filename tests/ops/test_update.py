@@ -129,7 +129,7 @@ def test_a_decoupled_decay_has_a_kernel_under_adagrad(kernel_device, monkeypatch
 
 
 def test_a_batch_that_is_sorted_in_pieces_takes_the_whole_gradient(kernel_device, kernel_steps):
-    shapes = [TTShape.choose(2**36, 16, 8)]
+    shapes = [TTShape.choose(2**36, 16, 8, (2**16, 16, 2**16))]
     check_steps(Case.draw(kernel_device, shapes, size=200, longest=160, workspace_bytes=MIN_WORKSPACE_BYTES), SGD, 1)
     assert not kernel_steps
 
