@@ -324,8 +324,8 @@ class Store:
             self._used.clear()
 
     def _copy_tables_for_open_calls(self) -> None:
-        """A forward call whose backward is still to come gets a copy of what the step is about to change."""
-        if not self._open or not self._stepper.stepped:
+        """A forward call whose backward is still to come gets a copy of what this step or the job's will change."""
+        if not self._open:
             return
         version = internals.version_of(self.clock)
         calls = [call for call in self._open if call.version == version]

@@ -175,6 +175,29 @@ def test_on_a_gpu(pools, name, core_optimizer):
     pools(2, "cuda").run(train, name, core_optimizer)
 
 
+def step_between_a_lookup_and_its_backward(device):
+    """As semi-synchronous training does, with the job's own optimizer."""
+    tables = [tt("item", 1001), tt("user", 333)]
+    sharded = models.shard(Model(tables), device, "data_parallel")
+    bags = sharded.module.bags
+    optimizer = models.optimizer_of(sharded)
+    outputs = [bags(batch.sparse).wait().values() for batch in models.local_batches(sharded.module, range(2))]
+    for output in outputs:
+        optimizer.zero_grad()
+        output.square().sum().backward()
+        optimizer.step()
+
+    reference = Model(tables)
+    for step in range(2):
+        reference.bags(models.make_batch(reference, step, [24]).sparse).values().square().sum().div(2).backward()
+    torch.optim.SGD(reference.bags.parameters(), LR).step()
+    models.assert_same_weights(sharded, reference)
+
+
+def test_an_own_optimizer_may_step_between_a_lookup_and_its_backward(gloo_ranks):
+    gloo_ranks(2).run(step_between_a_lookup_and_its_backward)
+
+
 def group_ahead(device):
     tables = [tt("item", 1001), dense("country", 50), tt("user", 333)]
     sharded = models.shard(models.tag(Model(tables)), device, "row_wise")
@@ -182,7 +205,7 @@ def group_ahead(device):
     for batch in models.local_batches(sharded.module):
         batch, context = batch.to(device), bags.create_context()
         features = bags.input_dist(context, batch.sparse).wait().wait()
-        with mock.patch.object(Grouper, "__call__", autospec=True, side_effect=Grouper.__call__) as group:
+        with mock.patch.object(Grouper, "finish", autospec=True, side_effect=Grouper.finish) as group:
             bags.prefetch(features, None, context)
             assert group.call_count == 1
             pooled = bags.compute_and_output_dist(context, features)
