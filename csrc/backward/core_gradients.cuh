@@ -79,8 +79,7 @@ class ItemGradients {
   // A product of depth 8 leaves room for both halves of its left factor in one instruction.
   DEVICE static void multiply_shallow(float* sums, const Words& left, SplitPair right) {
     multiply_16_deep(sums, left, right.high, right.high);
-    if (ALL_FOUR_PRODUCTS) return multiply_16_deep(sums, left, right.low, right.low);
-    multiply_8_deep(sums, left.at[0], left.at[1], right.low);
+    multiply_16_deep(sums, left, right.low, right.low);
   }
 
   DEVICE void add_block(const Item& item, int block) {

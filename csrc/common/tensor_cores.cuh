@@ -67,13 +67,6 @@ DEVICE void multiply_16_deep(float* sums, const Words& left, u32 right0, u32 rig
       : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right0), "r"(right1));
 }
 
-// Four sums += left right, for a left factor of 16 x 8 and a right one of 8 x 8.
-DEVICE void multiply_8_deep(float* sums, u32 left0, u32 left1, u32 right) {
-  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-               : "r"(left0), "r"(left1), "r"(right));
-}
-
 #define SIXTEEN_SUMS(s)                                                                                       \
   "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3]), "+f"(s[4]), "+f"(s[5]), "+f"(s[6]), "+f"(s[7]), "+f"(s[8]), \
       "+f"(s[9]), "+f"(s[10]), "+f"(s[11]), "+f"(s[12]), "+f"(s[13]), "+f"(s[14]), "+f"(s[15])

@@ -6,8 +6,8 @@
 
 #include "tiles/layout.cuh"
 
-// In the smallest shapes too few errors meet to average out, so their products also include low * low.
-constexpr bool ALL_FOUR_PRODUCTS = least(R1, R2) <= 4 || Q1 * Q2 * Q3 <= 16;
+// In small shapes too few errors meet to average out, so their products also include low * low.
+constexpr bool ALL_FOUR_PRODUCTS = least(R1, R2) <= 16 || Q1 * Q2 * Q3 <= 16;
 
 struct SplitPair {
   u32 high, low;

@@ -70,10 +70,6 @@ template <bool TRANSPOSE>
   for (int i = 0; i < 4; ++i) sums[i] = float(totals[i]);
 }
 
-inline void multiply_8_deep(float* sums, u32 left0, u32 left1, u32 right) {
-  multiply_16_deep(sums, {left0, left1, 0, 0}, right, 0);
-}
-
 template <bool TRANSPOSE>
 void start_wide_product(float (&)[16], const Words&, u32) {
   emulation::fail("there is no wgmma");
