@@ -22,8 +22,9 @@ from tests.memory import set_aside_survivors
 from tests.processes import fork_server
 
 START_SECONDS = 180
-# Beyond this a case is taken to hang. One that compiles can take a minute on a busy machine.
-CASE_SECONDS = 120
+# Beyond this a case is taken to hang. One that compiles can take a minute on a busy machine, and ranks that share a
+# busy GPU wait for their turns in every collective.
+CASE_SECONDS = 240
 # How long the other ranks get to finish once one has failed.
 GRACE_SECONDS = 3
 # Ranks form hosts of this size, so that four ranks give the table-row-wise and grid types two hosts.

@@ -1,6 +1,8 @@
 """Hot rows of 8 bits under every plan and wrapper: all ranks hold the same, and train as one unsharded model does."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -159,7 +161,8 @@ def train_replicas(device, how, choice):
     if how == "FSDP":
         wrapped = fully_shard(model, mesh=init_device_mesh(device.type, (2,)))
     else:
-        wrapped = DistributedDataParallel(model)
+        # Once DDP runs in-backward optimizers, the other parameters get the average gradient only as a view of it.
+        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=choice is not None)
     train(wrapped, range(STEPS), lambda step: models.local_batches(model, [step], [10, 14])[0].to(device))
     assert_same_state(wrapped, unsharded(choice))
     before = copy.deepcopy(wrapped.state_dict())
@@ -173,10 +176,17 @@ def test_replicas_of_an_unsharded_model_equal_it(ranks, how):
     ranks(2).run(train_replicas, how, None)
 
 
-@pytest.mark.gpu
-def test_so_they_do_when_ddp_runs_the_in_backward_optimizers(pools):
-    """PyTorch does that only on an accelerator."""
-    pools(2, "cuda").run(train_replicas, "DDP", SGD)
+def train_with_optimizers_in_ddp(device):
+    with contextlib.ExitStack() as stack:
+        if device.type == "cpu":
+            # DDP steps them on a stream of its own, which a CPU does not have.
+            stack.enter_context(mock.patch.object(torch, "Stream", contextlib.nullcontext))
+            stack.enter_context(mock.patch.object(torch.accelerator, "current_stream"))
+        train_replicas(device, "DDP", SGD)
+
+
+def test_so_they_do_when_ddp_runs_the_in_backward_optimizers(ranks):
+    ranks(2).run(train_with_optimizers_in_ddp)
 
 
 def train_in_two_dimensions(device, kind):
