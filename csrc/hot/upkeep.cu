@@ -70,7 +70,7 @@ DEVICE void age(const PackedRows& rows, const Turn& turn) {
   }
 }
 
-// Calls visit(row) for those of a block's lookups that are in the window of `turn`. `Row` is as for rows_of.
+// Calls visit(row, lookups) for those of a block's lookups that are in the window of `turn`. `Row` is as for rows_of.
 //
 // Few are, and a visit takes long. So a warp queues them, until it has one for each lane.
 template <typename Row, typename Visit>
@@ -79,6 +79,11 @@ DEVICE void for_each_in_window(const Batch& batch, const FeatureBlock& block, Ra
   __shared__ Row queues[THREADS / WARP][2 * WARP];
   Row* queue = queues[warp_id()];
   int queued = 0;
+  // Atomics on one tally wait for each other, so one lane speaks for all that have its row. A negative row is none.
+  const auto visit_together = [&](Row row) {
+    const u32 lanes = __match_any_sync(ALL_LANES, row);
+    if (row >= 0 && lane_id() + 1 == __ffs(lanes)) visit(row, __popc(lanes));
+  };
   const u32 shift = turn.shift, last = turn.last;
   const u32 begin = positions.begin + block.index * THREADS + warp_id() * WARP;
   const int stride = block.count * THREADS;
@@ -97,12 +102,12 @@ DEVICE void for_each_in_window(const Batch& batch, const FeatureBlock& block, Ra
       if (queued < WARP) continue;
       __syncwarp();
       queued -= WARP;
-      visit(queue[queued + lane_id()]);
+      visit_together(queue[queued + lane_id()]);
       __syncwarp();
     }
   }
   __syncwarp();
-  if (lane_id() < queued) visit(queue[lane_id()]);
+  visit_together(lane_id() < queued ? queue[lane_id()] : -1);
 }
 
 // The grid has the same number of blocks for each feature. The first block of a table also ages its counts.
@@ -121,8 +126,8 @@ KERNEL(THREADS) tally_rows(Wave wave, Batch batch, const int* skipped, Cells tal
   if (ages) age(rows, turn);
   if (turn.later == turn.clock || feature.first_column || block.is_idle()) return;
 
-  const auto tally = [&](i64 row) {
-    if (u64* votes = tallies.value_of(feature.table, row)) atomicAdd(votes, u64(1));
+  const auto tally = [&](i64 row, int lookups) {
+    if (u64* votes = tallies.value_of(feature.table, row)) atomicAdd(votes, u64(lookups));
   };
   // Rows of 32 bits take half the instructions.
   if (feature.first_row + feature.rows <= 0x7fffffff) {

@@ -267,6 +267,14 @@ inline u32 __ballot_sync(u32 mask, int vote) {
   return votes & mask;
 }
 
+template <typename T>
+u32 __match_any_sync(u32 mask, T value) {
+  const auto boxes = emulation::exchange(mask, &value, sizeof(value));
+  u32 equal = 0;
+  for (int lane = 0; lane < WARP; ++lane) equal |= u32(!__builtin_memcmp(boxes[lane], &value, sizeof(value))) << lane;
+  return equal & mask;
+}
+
 inline u32 __reduce_max_sync(u32 mask, u32 value) {
   const auto boxes = emulation::exchange(mask, &value, sizeof(value));
   for (int lane = 0; lane < WARP; ++lane) value = most(value, boxes[lane][0]);
