@@ -3,29 +3,39 @@
 import importlib
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 
 import pytest
 
+from tests.dlrm.runs import FLOWTT, job
 from tests.processes import ROOT, job_environment
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
-def test_the_tutorial_runs_and_its_models_learn(tmp_path):
+def test_the_tutorial_runs_and_its_models_learn(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = BLOCK.findall((ROOT / "docs/tutorial.md").read_text())
-    shell = f'flowtt() {{ "{sys.executable}" -m flowtt_torchrec "$@"; }}\n'
-    steps = [
-        text if kind == "python" else f"run(['bash', '-ec', {shell + text!r}], check=True)" for kind, text in blocks
-    ]
-    command = [sys.executable, "-uc", "\n".join(["from subprocess import run", *steps])]
-    result = subprocess.run(command, env=job_environment(), cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    program = "\n".join(text for kind, text in blocks if kind == "python")
+    command = [sys.executable, "-c", program]
+    result = subprocess.run(command, env=job_environment(), capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
-    assert "The large tables are worth" in result.stdout and "model = compress(model, ratio=100" in result.stdout
     # Always guessing "no click" gives 0.53, and seeds give 0.69 to 0.72.
     assert float(re.search(r"has not seen: (\S+)", result.stdout)[1]) > 0.65
+
+    # The commands need only the file that the program has written.
+    script = "".join(text for kind, text in blocks if kind != "python")
+    printed = ""
+    for line in script.replace("\\\n", "").splitlines():
+        name, *arguments = shlex.split(line, comments=True)
+        assert name == "flowtt"
+        result = job(1, FLOWTT, *arguments)
+        assert result.returncode == 0, result.stderr
+        printed += result.stdout
+    assert "The large tables are worth" in printed and "model = compress(model, ratio=100" in printed
     assert len((tmp_path / "scores.csv").read_text().splitlines()) == 10_001
 
 
