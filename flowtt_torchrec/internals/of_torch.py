@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.optim import _apply_optimizer_in_backward
@@ -139,7 +139,17 @@ def read_only_in_graph(tensor: Tensor) -> Tensor:
     copy = tensor.clone()
     if isinstance(copy, FunctionalTensor):
         torch._freeze_functional_tensor(copy.elem)  # type: ignore[attr-defined]
+    # Only while the compiler reads the Python code does it have a current frame.
+    frame = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if frame is not None and isinstance(copy, FakeTensor):
+        frame.output.add_graph_finalizer(partial(_refuse_change, copy, version_of(copy)))
     return copy
+
+
+def _refuse_change(tensor: Tensor, version: int, _graph: Any) -> None:
+    """The compiler of torch 2.14 does not show an assignment to items to a `__torch_function__`."""
+    if version_of(tensor) != version:
+        raise RuntimeError("the weight of a TT table is read-only in a compiled or exported call")
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:

@@ -52,6 +52,25 @@ class _Source:
     holds_draws: bool = False
 
 
+def _view_property(name: str, by_methods: Callable[[Tensor], Tensor]) -> Any:
+    """The tensor's property `name`, for which the compiler calls `by_methods`.
+
+    That of torch 2.11 would read the property itself, and then fail its own check of the result's class.
+    """
+    inherited = getattr(Tensor, name)
+
+    def read(weight: Tensor) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return by_methods(weight)
+        return inherited.__get__(weight)
+
+    @torch.compiler.disable(reason="a graph cannot write to the weight of a TT table")
+    def write(weight: Tensor, value: Tensor) -> None:
+        inherited.__set__(weight, value)
+
+    return property(read, write)
+
+
 class Weight(Tensor):
     """The whole table, or an alias of some of it. What is computed from it, copied or saved is an ordinary tensor.
 
@@ -64,6 +83,13 @@ class Weight(Tensor):
     source: _Source | None = None
     is_alias = False
     is_released = False
+
+    data = _view_property("data", lambda weight: weight.detach())
+    real = _view_property("real", lambda weight: weight.view_as(weight))
+    T = _view_property("T", lambda weight: weight.permute(list(range(weight.dim()))[::-1]))
+    H = _view_property("H", lambda weight: weight.t())
+    mT = _view_property("mT", lambda weight: weight.transpose(-2, -1))
+    mH = _view_property("mH", lambda weight: weight.transpose(-2, -1))
 
     @classmethod
     def of(cls, rows: Tensor, table: Any) -> Tensor:
