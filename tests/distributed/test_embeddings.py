@@ -145,5 +145,6 @@ def broadcasting_the_weight(device):
         dist.all_reduce(own.weight.data, async_op=True)
 
 
+@pytest.mark.xfail(torch.__version__ < "2.12", reason="its broadcast does not call __torch_function__")
 def test_a_collective_writes_to_the_weight(gloo_ranks):
     gloo_ranks(2).run(broadcasting_the_weight)
