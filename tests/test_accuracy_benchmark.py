@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from benchmarks.accuracy import __main__ as benchmark
-from benchmarks.accuracy.functions import LogPartition, normalize
+from benchmarks.accuracy.functions import LogPartition, normalize, sums_and_cosines
 from benchmarks.accuracy.tasks import Retrieval, Stream
 from tests.communities import communities
 
@@ -45,3 +45,18 @@ def test_the_written_out_gradients_are_those_of_autograd():
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
     for ours, theirs in zip(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs), strict=True):
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def test_the_cosines_are_those_with_the_rest_of_each_bag():
+    stock = torch.nn.functional.normalize
+    rows = torch.randn(9, 64, dtype=torch.float64, requires_grad=True)
+    # The last bag is empty.
+    bags = torch.tensor([0, 0, 0, 0, 1, 1, 2, 2, 2])
+    units = stock(rows)
+    sums = units.new_zeros(4, 64).index_add(0, bags, units)
+    expected = sums, (stock(sums[bags] - units) * units).sum(1)
+    found = sums_and_cosines(stock(rows), bags, 4)
+    torch.testing.assert_close(found, expected)
+    weights = [torch.rand_like(each) for each in found]
+    torch.testing.assert_close(torch.autograd.grad(found, rows, weights), torch.autograd.grad(expected, rows, weights))
+    assert sums_and_cosines(units[:1], bags[:1], 1)[1] == 0

@@ -22,7 +22,7 @@ class TableOptimizer:
         apply_optimizer_in_backward(kind, self._fused, {"lr": rate, **options})
         start = options.get("initial_accumulator_value", 0)
         rivals = [module for module in tables.modules() if isinstance(module, Rows)]
-        self._states = {rows: rows.weight.new_full((len(rows.weight), 1), start) for rows in rivals}
+        self._states = {rows: rows.weight.new_full((len(rows.weight),), start) for rows in rivals}
         self._kind = kind
         self._rate = rate
         self._steps = 0
@@ -38,12 +38,16 @@ class TableOptimizer:
         """After backward, which has stepped the fused tables."""
         self._steps += 1
         for rows, state in self._states.items():
-            squares = rows.weight.grad.square().mean(1, keepdim=True)
-            rows.weight.addcdiv_(rows.weight.grad, self._divisor(state, squares), value=-self._rate)
+            gradient = rows.weight.grad
             rows.weight.grad = None
-            rows.round(squares > 0)
+            width = gradient.shape[1]
+            squares = gradient.square() @ gradient.new_full((width,), 1 / width)
+            used = squares.nonzero()[:, 0]
+            steps = gradient.index_select(0, used) / self._divisors(state, squares, used)[:, None]
+            rows.weight.index_copy_(0, used, rows.rounded(rows.weight.index_select(0, used) - self._rate * steps))
 
-    def _divisor(self, state: Tensor, squares: Tensor) -> Tensor:
+    def _divisors(self, state: Tensor, squares: Tensor, used: Tensor) -> Tensor:
+        """Add `squares` to the state of all rows. Returns what divides the gradients of the `used` ones."""
         if self._kind is torch.optim.Adagrad:
-            return state.add_(squares).sqrt() + 1e-10
-        return (state.lerp_(squares, 1 - DECAY) / (1 - DECAY**self._steps)).sqrt() + 1e-10
+            return state.add_(squares)[used].sqrt() + 1e-10
+        return (state.lerp_(squares, 1 - DECAY)[used] / (1 - DECAY**self._steps)).sqrt() + 1e-10

@@ -14,9 +14,8 @@ class Rows(nn.Module):
 
     def __init__(self, values: Tensor, bits: int = 8) -> None:
         super().__init__()
-        self.weight = nn.Parameter(values)
         self.bits = bits
-        self.round(torch.ones(len(values), 1, dtype=torch.bool))
+        self.weight = nn.Parameter(self.rounded(values))
 
     @staticmethod
     def bytes_each(width: int, bits: int = 8) -> int:
@@ -29,14 +28,13 @@ class Rows(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         return self.weight.index_select(0, ids)
 
-    @torch.no_grad()
-    def round(self, chosen: Tensor) -> None:
-        """Round the `chosen` rows stochastically. Scales come in eighths of an octave."""
-        if self.bits == 8:
-            largest = self.weight.abs().amax(1, keepdim=True).clamp(min=2.0**-24)
-            unit = ((8 * largest.log2() - 1e-3).ceil() / 8).exp2() / MAX_CODE
-            codes = (self.weight / unit + torch.rand_like(self.weight)).floor().clamp(-MAX_CODE, MAX_CODE)
-            self.weight.copy_(torch.where(chosen, codes * unit, self.weight))
+    def rounded(self, rows: Tensor) -> Tensor:
+        """`rows`, rounded stochastically to values that it can hold. Scales come in eighths of an octave."""
+        if self.bits != 8:
+            return rows
+        largest = rows.abs().amax(1, keepdim=True).clamp(min=2.0**-24)
+        unit = ((8 * largest.log2() - 1e-3).ceil() / 8).exp2() / MAX_CODE
+        return (rows / unit + torch.rand_like(rows)).floor().clamp(-MAX_CODE, MAX_CODE) * unit
 
 
 class Hashed(nn.Module):
@@ -74,7 +72,5 @@ class Narrow(Rows):
     def bytes(self) -> int:
         return self.weight.numel()
 
-    @torch.no_grad()
-    def round(self, chosen: Tensor) -> None:
-        codes = (self.weight * MAX_CODE + torch.rand_like(self.weight)).floor().clamp(-MAX_CODE, MAX_CODE)
-        self.weight.copy_(torch.where(chosen, codes / MAX_CODE, self.weight))
+    def rounded(self, rows: Tensor) -> Tensor:
+        return (rows * MAX_CODE + torch.rand_like(rows)).floor().clamp(-MAX_CODE, MAX_CODE) / MAX_CODE

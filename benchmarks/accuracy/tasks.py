@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from benchmarks.accuracy.functions import LogPartition, normalize
+from benchmarks.accuracy.functions import LogPartition, normalize, sums_and_cosines
 from benchmarks.accuracy.optimizer import TableOptimizer
 from benchmarks.accuracy.tables import Method, Need
 from flowtt_torchrec import order_from_interactions
@@ -64,8 +64,8 @@ class Retrieval:
             for own, bags in steps:
                 drawn = torch.randint(self.item_count, (self.NEGATIVES,), device=device)
                 taken, negatives = normalize(table(torch.cat([own, drawn]))).split([len(own), len(drawn)])
-                sums = taken.new_zeros(self.USERS_A_STEP, taken.shape[1]).index_add(0, bags, taken)
-                positive = (normalize(sums.index_select(0, bags) - taken) * taken).sum(1) / self.TEMPERATURE
+                sums, cosines = sums_and_cosines(taken, bags, self.USERS_A_STEP)
+                positive = cosines / self.TEMPERATURE
                 negative = LogPartition.apply(normalize(sums) / self.TEMPERATURE, negatives)
                 (negative.index_select(0, bags) - positive).mean().backward()
                 optimizer.step()
@@ -77,7 +77,7 @@ class Retrieval:
         users = normalize(rows.new_zeros(self.user_count, rows.shape[1]).index_add_(0, self.users, rows[self.items]))
         popularity, tops = 1e-6 * torch.bincount(self.items, minlength=self.item_count).log1p(), []
         for first in range(0, self.user_count, self.USERS_A_STEP):
-            scores = users[first : first + self.USERS_A_STEP] @ rows.T + popularity
+            scores = torch.addmm(popularity, users[first : first + self.USERS_A_STEP], rows.T)
             own = self.users // self.USERS_A_STEP == first // self.USERS_A_STEP
             scores[self.users[own] - first, self.items[own]] = -torch.inf
             tops.append(scores.topk(self.TOP).indices)
