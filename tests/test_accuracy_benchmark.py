@@ -42,9 +42,9 @@ def test_the_written_out_gradients_are_those_of_autograd():
     weights, stock = torch.rand(20), torch.nn.functional.normalize
     found = LogPartition.apply(12 * normalize(inputs[0]), normalize(inputs[1])) @ weights
     expected = (12 * stock(inputs[0]) @ stock(inputs[1]).T).logsumexp(1) @ weights
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
     for ours, theirs in zip(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs), strict=True):
-        assert (ours - theirs).norm() < 0.02 * theirs.norm()
+        assert (ours - theirs).norm() < 1e-5 * theirs.norm()
 
 
 def test_the_cosines_are_those_with_the_rest_of_each_bag():

@@ -60,12 +60,12 @@ def sums_and_cosines(units: Tensor, bags: Tensor, count: int) -> tuple[Tensor, T
 
 
 class LogPartition(torch.autograd.Function):
-    """`(queries @ keys.T).logsumexp(1)` for bounded products, in bf16 and with one pass over them."""
+    """`(queries @ keys.T).logsumexp(1)` for bounded products, with one pass over them."""
 
     @staticmethod
     def forward(context: Any, queries: Tensor, keys: Tensor) -> Tensor:
-        powers = (queries.bfloat16() @ keys.bfloat16().T).exp_()
-        totals = powers.sum(1).float()
+        powers = (queries @ keys.T).exp_()
+        totals = powers.sum(1)
         context.save_for_backward(queries, keys, powers, totals)
         return totals.log()
 
@@ -73,4 +73,4 @@ class LogPartition(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         queries, keys, powers, totals = context.saved_tensors
         weights = (gradient / totals)[:, None]
-        return (powers @ keys.bfloat16()).float() * weights, (powers.T @ (queries * weights).bfloat16()).float()
+        return (powers @ keys) * weights, powers.T @ (queries * weights)
