@@ -306,6 +306,11 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], changes: l
         function = Tensor.detach
     if name == "__dlpack__":
         raise RuntimeError("a TT table would not see a write to its weight through DLPack. Export weight.clone()")
+    if internals.is_in_unannounced_collective(name):
+        raise RuntimeError(
+            "under torch 2.11, a TT table would not see what this collective writes to its weight. "
+            "Pass each of table.parameters(), or weight.clone()"
+        )
 
     versions = list(map(internals.version_of, weights))
     if name in _RECEIVING and getattr(function, "__module__", "") == "torch.distributed.distributed_c10d":

@@ -137,7 +137,13 @@ def broadcasting_the_weight(device):
         torch.manual_seed(seed)
         tables.append(TTEmbedding(512, 8, tt_ranks=2))
     first, own = tables
-    dist.broadcast(own.weight.data, 0)
+    if torch.__version__ < "2.12":
+        with pytest.raises(RuntimeError, match=r"Pass each of table.parameters\(\)"):
+            dist.broadcast(own.weight.data, 0)
+        for parameter in own.parameters():
+            dist.broadcast(parameter.data, 0)
+    else:
+        dist.broadcast(own.weight.data, 0)
     assert_close(own.weight, first.weight, 1e-4)
     gathered = [torch.empty(512, 8) for _ in range(2)]
     dist.all_gather(gathered, own.weight.detach())
@@ -145,6 +151,5 @@ def broadcasting_the_weight(device):
         dist.all_reduce(own.weight.data, async_op=True)
 
 
-@pytest.mark.xfail(torch.__version__ < "2.12", reason="its broadcast does not call __torch_function__")
-def test_a_collective_writes_to_the_weight(gloo_ranks):
+def test_a_collective_writes_to_the_weight_or_raises(gloo_ranks):
     gloo_ranks(2).run(broadcasting_the_weight)
