@@ -1,7 +1,6 @@
 """Every use of a private name of torch."""
 
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, repeat
@@ -81,19 +80,6 @@ def function_name(function: Any) -> str:
     if function.__name__ in ("__get__", "__set__"):
         return str(getattr(function.__self__, "__name__", ""))
     return str(function.__name__)
-
-
-def is_in_unannounced_collective(name: str) -> bool:
-    """Whether `__torch_function__` is given the function `name` from within a collective that it has not been given.
-
-    Several collectives of torch 2.11 write to a tensor without calling it. Their only sign is a call of `is_complex`.
-    """
-    if name != "is_complex" or torch.__version__ >= "2.12":
-        return False
-    unannounced = {"all_reduce_coalesced", "all_to_all", "broadcast", "irecv", "scatter"}
-    source = torch.distributed.distributed_c10d.__file__
-    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    return any(code.co_filename == source and code.co_name in unannounced for code in callers)
 
 
 # Autograd and streams.

@@ -27,6 +27,8 @@ _RECEIVING = {
     *("all_to_all_single", "broadcast", "irecv", "recv", "reduce", "reduce_scatter", "reduce_scatter_single"),
     *("reduce_scatter_tensor", "scatter"),
 }
+# In torch 2.11, several of them do not call `__torch_function__`. Most of those ask whether their tensor is complex.
+_COLLECTIVES_BYPASS_SUBCLASSES = torch.__version__ < "2.12"
 # Cores hold given rows if no entry is further off than this share of the largest.
 _TOLERANCE = 1e-4
 _READ_ONLY = (
@@ -306,10 +308,10 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], changes: l
         function = Tensor.detach
     if name == "__dlpack__":
         raise RuntimeError("a TT table would not see a write to its weight through DLPack. Export weight.clone()")
-    if internals.is_in_unannounced_collective(name):
+    if name == "is_complex" and _COLLECTIVES_BYPASS_SUBCLASSES and torch.distributed.is_initialized():
         raise RuntimeError(
-            "under torch 2.11, a TT table would not see what this collective writes to its weight. "
-            "Pass each of table.parameters(), or weight.clone()"
+            "under torch 2.11, a TT table would not see what a collective writes to its weight, and their only sign "
+            "is a call of is_complex(). Pass each of table.parameters(), or weight.clone()"
         )
 
     versions = list(map(internals.version_of, weights))

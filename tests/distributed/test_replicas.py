@@ -79,9 +79,12 @@ def step_under_ddp(device):
     wrapped = DistributedDataParallel(net)
     for step in range(3):
         overflows = step == 1 and dist.get_rank() == 1
-        loss = error(wrapped, draw(2 * step + dist.get_rank())) * (torch.inf if overflows else 1)
-        # DDP's own step waits for an accelerator's stream.
-        with mock.patch("torch.accelerator.current_stream") if device.type == "cpu" else contextlib.nullcontext():
+        with contextlib.ExitStack() as patches:
+            if device.type == "cpu":
+                # DDP's own step takes a stream of the accelerator, and waits for its current one.
+                patches.enter_context(mock.patch("torch.Stream", return_value=torch.Stream("cpu")))
+                patches.enter_context(mock.patch("torch.accelerator.current_stream"))
+            loss = error(wrapped, draw(2 * step + dist.get_rank())) * (torch.inf if overflows else 1)
             loss.backward()
         if step != 1:
             optimizer.zero_grad()
