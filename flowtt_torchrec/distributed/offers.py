@@ -11,6 +11,7 @@ from collections.abc import Collection, ItemsView, Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from torchrec.distributed.types import ShardingType
 
 from flowtt_torchrec.distributed.placement import DATA_PARALLEL, TABLE_WISE
 
@@ -44,18 +45,26 @@ class _Turns(ItemsView[str, nn.Parameter]):
             _AT_HOT_TABLE.set(False)
 
 
-class _OnRequest(frozenset[str]):
-    """Holds every type, but lists only those that keep a table whole.
+class _OnRequest(str):
+    """A sharding type that TorchRec's planner takes only where a constraint names it.
 
-    The planner lists the types of a table without constraints, and intersects them as sets for one that has some.
+    The planner treats grid sharding so, and finds it with `!=`. During its table's turn, this type passes for that one.
     """
 
-    def __iter__(self) -> Iterator[str]:
-        return (kind for kind in (DATA_PARALLEL, TABLE_WISE) if kind in self)
+    def __ne__(self, other: object) -> bool:
+        if other == ShardingType.GRID_SHARD.value and _AT_HOT_TABLE.get():
+            return False
+        return super().__ne__(other)
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        """A plan that is copied, sent or stored holds an ordinary string."""
+        return str, (str(self),)
 
 
-def offered_types(types: list[str]) -> Any:
-    return _OnRequest(types) if _AT_HOT_TABLE.get() and not _PRICES_HOT_ROWS.get() else types
+def offered_types(types: list[str]) -> list[str]:
+    if not _AT_HOT_TABLE.get() or _PRICES_HOT_ROWS.get():
+        return types
+    return [kind if kind in (DATA_PARALLEL, TABLE_WISE) else _OnRequest(kind) for kind in types]
 
 
 @contextlib.contextmanager

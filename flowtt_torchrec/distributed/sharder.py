@@ -61,7 +61,7 @@ class TTEmbeddingBagCollectionSharder(EmbeddingBagCollectionSharder):
     def sharding_types(self, compute_device_type: str) -> list[str]:
         """The CPU is offered the types that the stock sharder keeps for CUDA."""
         device_type = "cuda" if compute_device_type == "cpu" else compute_device_type
-        return offered_types(super().sharding_types(device_type))  # type: ignore[no-any-return]
+        return offered_types(super().sharding_types(device_type))
 
     @property
     def module_type(self) -> type[TTEmbeddingBagCollection]:
@@ -102,7 +102,7 @@ class TTEmbeddingCollectionSharder(EmbeddingCollectionSharder):
         return _shardable_parameters(module)
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        return offered_types(super().sharding_types(compute_device_type))  # type: ignore[no-any-return]
+        return offered_types(super().sharding_types(compute_device_type))
 
     @property
     def module_type(self) -> type[TTEmbeddingCollection]:
