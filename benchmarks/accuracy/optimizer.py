@@ -43,8 +43,10 @@ class TableOptimizer:
             width = gradient.shape[1]
             squares = gradient.square() @ gradient.new_full((width,), 1 / width)
             used = squares.nonzero()[:, 0]
-            steps = gradient.index_select(0, used) / self._divisors(state, squares, used)[:, None]
-            rows.weight.index_copy_(0, used, rows.rounded(rows.weight.index_select(0, used) - self._rate * steps))
+            divisors = self._divisors(state, squares, used)
+            steps = gradient.index_select(0, used) / divisors[:, None]
+            stepped = rows.weight.index_select(0, used) - self._rate * steps
+            rows.weight.index_copy_(0, used, rows.rounded(stepped))
 
     def _divisors(self, state: Tensor, squares: Tensor, used: Tensor) -> Tensor:
         """Add `squares` to the state of all rows. Returns what divides the gradients of the `used` ones."""

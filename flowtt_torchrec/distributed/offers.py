@@ -48,7 +48,8 @@ class _Turns(ItemsView[str, nn.Parameter]):
 class _OnRequest(str):
     """A sharding type that TorchRec's planner takes only where a constraint names it.
 
-    The planner treats grid sharding so, and finds it with `!=`. During its table's turn, this type passes for that one.
+    Without a constraint, the planner keeps the types for which `kind != "grid_shard"`. While it lists the options of
+    a table with hot rows, that test is false for this type too.
     """
 
     def __ne__(self, other: object) -> bool:

@@ -27,7 +27,7 @@ _RECEIVING = {
     *("all_to_all_single", "broadcast", "irecv", "recv", "reduce", "reduce_scatter", "reduce_scatter_single"),
     *("reduce_scatter_tensor", "scatter"),
 }
-# In torch 2.11, several of them do not call `__torch_function__`. Most of those ask whether their tensor is complex.
+# Several collectives of torch 2.11 do not call `__torch_function__`. Most do call `is_complex` on their tensor.
 _COLLECTIVES_BYPASS_SUBCLASSES = torch.__version__ < "2.12"
 # Cores hold given rows if no entry is further off than this share of the largest.
 _TOLERANCE = 1e-4

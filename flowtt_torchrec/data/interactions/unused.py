@@ -28,7 +28,7 @@ class UnusedColumns:
     def __init__(self, file: TabularFile, roles: dict[str, int], is_listed: bool) -> None:
         self._where = file.where
         self._is_listed = is_listed
-        # The columns that have had nothing but clicks and rows without one so far, and which of the two they have had.
+        # For each column whose values so far are all a yes or a no: which of the two it has had, as True and False.
         self._flags: dict[str, set[bool]] = {}
         settled = roles.keys() | file.assigned.keys()
         if {"click", "time"} <= settled:
