@@ -1,5 +1,6 @@
 """A small model, its batches and plans, and the comparison of a sharded run with an unsharded one."""
 
+import contextlib
 from dataclasses import dataclass
 from unittest import mock
 
@@ -121,6 +122,16 @@ def make_plan(model, device, kinds, sharders, world_size=None, local_size=None):
     )
     planner = EmbeddingShardingPlanner(topology, constraints=constraints, stats=[])
     return on_device(planner.collective_plan(model, sharders, dist.group.WORLD), device)
+
+
+@contextlib.contextmanager
+def streams_for_ddp(device):
+    """DDP runs in-backward optimizers on a stream of the accelerator, so a CPU needs stand-ins."""
+    with contextlib.ExitStack() as stack:
+        if device.type == "cpu":
+            stack.enter_context(mock.patch.object(torch, "Stream", contextlib.nullcontext))
+            stack.enter_context(mock.patch.object(torch.accelerator, "current_stream"))
+        yield
 
 
 def on_device(plan, device):

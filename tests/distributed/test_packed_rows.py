@@ -1,8 +1,6 @@
 """Hot rows of 8 bits under every plan and wrapper: all ranks hold the same, and train as one unsharded model does."""
 
-import contextlib
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -177,11 +175,7 @@ def test_replicas_of_an_unsharded_model_equal_it(ranks, how):
 
 
 def train_with_optimizers_in_ddp(device):
-    with contextlib.ExitStack() as stack:
-        if device.type == "cpu":
-            # DDP steps them on a stream of its own, which a CPU does not have.
-            stack.enter_context(mock.patch.object(torch, "Stream", contextlib.nullcontext))
-            stack.enter_context(mock.patch.object(torch.accelerator, "current_stream"))
+    with models.streams_for_ddp(device):
         train_replicas(device, "DDP", SGD)
 
 

@@ -1,8 +1,6 @@
 """Every rank's weights come with their own order and hot index, under each way to put a model on several ranks."""
 
-import contextlib
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -79,11 +77,7 @@ def step_under_ddp(device):
     wrapped = DistributedDataParallel(net)
     for step in range(3):
         overflows = step == 1 and dist.get_rank() == 1
-        with contextlib.ExitStack() as patches:
-            if device.type == "cpu":
-                # DDP's own step takes a stream of the accelerator, and waits for its current one.
-                patches.enter_context(mock.patch("torch.Stream", return_value=torch.Stream("cpu")))
-                patches.enter_context(mock.patch("torch.accelerator.current_stream"))
+        with models.streams_for_ddp(device):
             loss = error(wrapped, draw(2 * step + dist.get_rank())) * (torch.inf if overflows else 1)
             loss.backward()
         if step != 1:
