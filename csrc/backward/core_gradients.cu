@@ -3,6 +3,9 @@
 // The launches are pack_for_backward, core_gradients for each round, and finish_cores.
 #include "backward/core_gradients.cuh"
 #include "common/tickets.cuh"
+#ifdef PACKED_WIDTH
+#include "hot/step_round.cuh"
+#endif
 
 constexpr int SLICE_VECTOR = vector_for(B_FLOATS);
 
@@ -44,11 +47,24 @@ pack_for_backward(Wave wave, Schedule schedule, PackedCores packed, Update updat
   });
 }
 
+// The step of 8-bit hot rows waits for device memory, and the tiles' products mostly do not. So half of the blocks
+// take the step before they draw tiles, and the two overlap.
+DEVICE void step_hot_rows_first(const Wave& wave, const Schedule& schedule, const Tiles& tiles, const Update& update,
+                                const Output& buffer, Range rounds) {
+#ifdef PACKED_WIDTH
+  static_assert(HOT_THREADS == TILE_THREADS && sizeof(RowStepMemory) <= sizeof(GradientMemory), "one block does both");
+  const int blocks = ceil_div(int(gridDim.x), 2);
+  if (!update.row_rules || int(blockIdx.x) >= blocks) return;
+  step_packed_rows(SharedSlots(wave, schedule, tiles, rounds, blocks), buffer, update, shared_memory<RowStepMemory>());
+#endif
+}
+
 // A ticket is one pass of a run. Where the kernel `steps`, no run starts within a slice that is not shared.
 KERNEL(TILE_THREADS, 3)
 core_gradients(UniqueRows unique, Schedule schedule, Tiles tiles, PackedCores packed, GradientBuffers buffers,
-               int steps, Range rounds) {
+               Wave wave, Update update, int steps, Range rounds) {
   if (!await_round(schedule, rounds)) return;
+  step_hot_rows_first(wave, schedule, tiles, update, {buffers.rows, ROW_STRIDE}, rounds);
   const Range numbers = schedule.tiles_of(rounds);
   const Runs runs(schedule, tiles, rounds.begin);
   if (!runs.count()) return;

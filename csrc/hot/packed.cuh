@@ -5,6 +5,7 @@
 #include "hot/addends.cuh"
 
 constexpr int WAYS = 16;
+constexpr int ROW_WORDS = PACKED_WIDTH / 4;
 constexpr int MAX_CODE = 127, MAX_SCALE = 255, MAX_COUNT = 32767;
 
 // One access to device memory gives a row's slot and its scale.

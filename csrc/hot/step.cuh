@@ -5,8 +5,6 @@
 
 #include "hot/packed.cuh"
 
-constexpr int ROW_WORDS = PACKED_WIDTH / 4;
-
 __device__ constexpr int power_of_two_from(int count) {
   return count <= 1 ? 1 : 2 * power_of_two_from((count + 1) / 2);
 }

@@ -191,12 +191,12 @@ class CudaBackend:
         groupings: list[Grouping],
         row_rules: int,
         skipped: Tensor,
-        after_check: Callable[[Wave], None],
+        before_step: Callable[[Wave], None],
     ) -> Tensor:
         """As `core_gradient`, but it also steps the packed hot rows, as `step_used_parts` does."""
         gradient = grad.new_zeros(self._layout.gradient_size)
         update = structs.UpdateRecord(gradient.data_ptr(), row_rules=row_rules, skipped=skipped.zero_().data_ptr())
-        self._backward(tables, batch, grad, groupings, update, after_check)
+        self._backward(tables, batch, grad, groupings, update, before_step)
         return gradient
 
     def can_step_rows(self, groupings: list[Grouping]) -> bool:
@@ -218,7 +218,7 @@ class CudaBackend:
         groupings: list[Grouping],
         rates: tuple[int, int, int],
         skipped: Tensor,
-        after_check: Callable[[Wave], None],
+        before_step: Callable[[Wave], None],
     ) -> Tensor:
         """Step the used slices and hot rows, and return the flat gradient's start, which has the outer cores.
 
@@ -226,14 +226,14 @@ class CudaBackend:
             rates: the addresses of the middle cores' rates, of the fp32 hot rows' or 0, and of the row rules or 0.
             skipped: int32, with an entry for each table. It becomes nonzero for a table whose part of `grad`, or whose
                 per-sample weights, are not finite, and which is then not stepped. It becomes 0 for the others.
-            after_check: is called with each wave, once `skipped` is set for its tables and before they are stepped.
+            before_step: is called with each wave, once `skipped` is set for its tables and before they are stepped.
         """
         gradient = torch.empty(self._layout.outer_gradient_size, dtype=torch.float32, device=grad.device)
         with self._gpu.current_stream() as stream:
             self._gpu.clear(skipped.data_ptr(), skipped.nbytes, stream)
             self._gpu.clear(gradient.data_ptr(), gradient.nbytes, stream)
         update = structs.UpdateRecord(gradient.data_ptr(), *rates, skipped.data_ptr())
-        self._backward(tables, batch, grad, groupings, update, after_check)
+        self._backward(tables, batch, grad, groupings, update, before_step)
         return gradient
 
     def weight_gradient(self, tables: Tables, batch: Batch, grad: Tensor, grouping: list[Grouping] | None) -> Tensor:
@@ -342,12 +342,12 @@ class CudaBackend:
         grad: Tensor,
         groupings: list[Grouping] | None,
         update: structs.UpdateRecord,
-        after_check: Callable[[Wave], None] | None = None,
+        before_step: Callable[[Wave], None] | None = None,
     ) -> None:
         grad = self._aligned(grad)
         if len(grad) * grad.stride(0) > self._max_gradient_floats:
             raise ValueError(f"an output's gradient can span {self._max_gradient_floats} floats; split the batch")
-        self._run_again(tables, batch, groupings, lambda each, stream: each.backward(grad, update, stream, after_check))
+        self._run_again(tables, batch, groupings, lambda each, stream: each.backward(grad, update, stream, before_step))
 
     def _direct_launches(
         self, tables: Tables, batch: Batch, families: Sequence[Family], checks_offsets: bool

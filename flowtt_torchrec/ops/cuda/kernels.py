@@ -58,6 +58,7 @@ def sources_of(
     of_ids = _if_set(SEQUENCES=variant.sequences, HASHED=variant.hashed, CACHED=variant.cached)
     of_cores = _if_set(CORE_FORMAT=variant.core_format)
     of_output = _if_set(SEQUENCES=variant.sequences)
+    of_packed_rows = packed.CONSTANTS | {"PACKED_WIDTH": variant.packed_width} if variant.packed_width else {}
     sources: dict[str, Source] = {}
 
     def add(path: str, constants: dict[str, int], shared_bytes: int = 0, **threads: int) -> None:
@@ -85,8 +86,7 @@ def sources_of(
     direct = sizes.shape_constants | of_cores | of_ids | {"THREADS": THREADS, "HOT": int(variant.hot_vector > 0)}
     if variant.packed_width:
         direct |= packed.CONSTANTS | {"PACKED": 1}
-        widths = packed.CONSTANTS | {"PACKED_WIDTH": variant.packed_width}
-        add("hot/in_rounds.cu", widths | sizes.record_constants, gather_packed_rows=128, step_packed_rows=128)
+        add("hot/gather.cu", of_packed_rows | sizes.record_constants, gather_packed_rows=128)
     add("forward/one_hot.cu", direct, one_hot=THREADS, few_bags=THREADS)
     if variant.hot_vector:
         hot = {"VECTOR": variant.hot_vector, "ROW_VECTORS": row // variant.hot_vector}
@@ -97,7 +97,7 @@ def sources_of(
     kinds = {"SCALED": int(scaled), "PARTIAL": int(variant.partial), "SUM_SHARED_BYTES": tiling.SUM_SHARED_BYTES}
     summed = summing.constants | kinds | of_ids
     add("backward/row_gradients.cu", summed, tiling.SUM_SHARED_BYTES, sum_row_gradients=summing.threads)
-    gradients = "backward/core_gradients.cu", sizes.tile_constants
+    gradients = "backward/core_gradients.cu", sizes.tile_constants | of_packed_rows
     add(*gradients, pack_for_backward=256, finish_cores=256)
     add(*gradients, tiling.GRADIENT_SHARED_BYTES, core_gradients=tiling.TILE_THREADS)
     return sources

@@ -103,7 +103,7 @@ class Grouping:
         self._pipeline.differentiate_weights(gradient, result, stream, self._notice, self._has_tiles)
 
     def backward(
-        self, gradient: Tensor, update: structs.UpdateRecord, stream: Any, after_check: Callable[[Wave], None] | None
+        self, gradient: Tensor, update: structs.UpdateRecord, stream: Any, before_step: Callable[[Wave], None] | None
     ) -> None:
         if update.rates:
             backward = self._pipeline.step
@@ -111,4 +111,4 @@ class Grouping:
             backward = self._pipeline.step_rows
         else:
             backward = self._pipeline.differentiate
-        backward(gradient, update, stream, self._notice, self._has_tiles, after_check)
+        backward(gradient, update, stream, self._notice, self._has_tiles, before_step)

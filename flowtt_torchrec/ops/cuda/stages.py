@@ -189,16 +189,14 @@ class Backward(_Stages):
         self._check = self._checking() if steps_rows else None
         self._pack = arguments.bind("pack_for_backward", blocks, wave, schedule, self._packed, self._update, work)
 
-        self._per_round = [self._summing()]
+        self._sum = self._summing()
+        self._after_sum = []
         if plan.family.variant.hot_vector:
             hot = self._row_buffer, self._scratch.pointer("targets")
-            self._per_round.append(self._hot_stage("update_hot_rows", *hot))
-        if plan.family.variant.packed_width and steps_rows:
-            packed = self._row_buffer, self._update
-            self._per_round.append(self._hot_stage("step_packed_rows", *packed))
+            self._after_sum.append(self._hot_stage("update_hot_rows", *hot))
         sizes = plan.family.tiling
         passes = sizes.j_passes * sizes.r_passes * sizes.s_passes
-        self._per_round.append(self._tile_stage("core_gradients", passes, work, c_int(steps)))
+        self._after_sum.append(self._tile_stage("core_gradients", passes, work, wave, self._update, c_int(steps)))
         self._finish = arguments.bind("finish_cores", blocks, wave, schedule, work, c_int(steps))
 
     def __call__(
@@ -208,18 +206,20 @@ class Backward(_Stages):
         stream: Any,
         notice: Notice | None,
         has_tiles: bool,
-        after_check: Callable[[Wave], None] | None,
+        before_step: Callable[[Wave], None] | None,
     ) -> None:
         _memory = self._begin(gradient)
         structs.assign(self._update, update)
         self._gpu.clear(self._scratch.start, self._plan.backward_cleared_bytes, stream)
         if self._check:
             self._check(stream)
-        if after_check:
-            after_check(self._plan.span.wave)
         self._pack(stream)
         for _ in self._each_round(stream, notice, has_tiles):
-            for launch in self._per_round:
+            self._sum(stream)
+            # The device sums while the host does this.
+            if before_step and self._rounds.begin == 0:
+                before_step(self._plan.span.wave)
+            for launch in self._after_sum:
                 launch(stream)
         self._finish(stream)
 
