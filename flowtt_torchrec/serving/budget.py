@@ -4,6 +4,7 @@ import gc
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -23,6 +24,32 @@ GRAPH_HEADROOM = 1.5
 SCRATCH_ROUNDING_BYTES = 8 * 2**20
 # What describes a table to the kernels, for one lane of all engines that can exist at once.
 DESCRIPTOR_BYTES_PER_TABLE = 16 * 1024
+# How often the workspaces may be halved to meet a budget.
+MAX_WORKSPACE_HALVINGS = 2
+
+
+class Needs(NamedTuple):
+    """In bytes, with every table in its least form.
+
+    Attributes:
+        scratch: what one request allocates while it runs.
+        lane: all that each concurrent request takes.
+        reserved: the whole.
+        capacities: of each collection's graph, or None.
+    """
+
+    scratch: int
+    lane: int
+    reserved: int
+    capacities: Sequence[Capacity | None]
+
+
+def needs_of(
+    module: nn.Module, collections: Sequence[FrozenCollection], scratch: int, graph_size: int | None, lanes: int
+) -> Needs:
+    capacities, graph_bytes = zip(*(plan_graph(each, graph_size) for each in collections), strict=True)
+    lane = scratch + sum(graph_bytes) + descriptor_bytes(collections)
+    return Needs(scratch, lane, lanes * lane + reserved_bytes(module, collections), capacities)
 
 
 def scratch_bytes(

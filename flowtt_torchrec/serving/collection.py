@@ -16,6 +16,7 @@ from flowtt_torchrec.modules.attachments import Attachments
 from flowtt_torchrec.modules.collection import TTCollection, adapter_for, configs_of, twin_maker
 from flowtt_torchrec.ops.batch import check_batch
 from flowtt_torchrec.ops.cuda.graph import Capacity
+from flowtt_torchrec.ops.lookup import DEFAULT_WORKSPACE_BYTES, MIN_WORKSPACE_BYTES
 from flowtt_torchrec.ops.table import Table
 from flowtt_torchrec.serving.description import describe
 from flowtt_torchrec.serving.tables import Engine, Form, FrozenTables, Weights
@@ -24,6 +25,8 @@ from flowtt_torchrec.timing import synchronize
 from flowtt_torchrec.tt.shape import NUM_CORES
 
 MAX_LANES = 64
+# Version 1 of the folder does not have the workspace that its budget was worked out for.
+_DEFAULT_WORKSPACE_OF_VERSION_1 = 2**28
 _CPU = torch.device("cpu")
 
 
@@ -67,6 +70,12 @@ class FrozenCollection(internals.ModuleWithState):
         self._lanes = [_Lane(place, self.device) for place in range(count)]
         self._lane_of: dict[int, _Lane] = {}
         self._next_lanes, self.lock = itertools.cycle(self._lanes), _AllLanes(self._lanes)
+
+    def halve_workspace(self) -> None:
+        """Called before the first placement."""
+        tables = self.tables
+        tables.workspace_bytes = max(tables.workspace_bytes // 2, MIN_WORKSPACE_BYTES)
+        self.engine = Engine(tables, tables.least_forms, tables.least)
 
     def embedding_bag_configs(self) -> list[Any]:
         return self._configs
@@ -115,6 +124,7 @@ class FrozenCollection(internals.ModuleWithState):
             "forms": [form.kind for form in engine.forms],
             "graph": engine.capacity,
             "lanes": len(self._lanes),
+            "workspace_bytes": self.tables.workspace_bytes,
             "log": [self.log.every, self.log.size],
         }
         return Stored(record, tensors)
@@ -142,6 +152,10 @@ class FrozenCollection(internals.ModuleWithState):
         for name, kind in zip(tables.layout.names, record["forms"], strict=True):
             ids = stored.tensors.get(f"{name}.cached_ids")
             forms.append(Form(kind, None if ids is None else ids.cpu().numpy()))
+        if "workspace_bytes" in record:
+            tables.workspace_bytes = record["workspace_bytes"]
+        elif tables.workspace_bytes == DEFAULT_WORKSPACE_BYTES:
+            tables.workspace_bytes = _DEFAULT_WORKSPACE_OF_VERSION_1
         capacity = record["graph"] and Capacity(*record["graph"])._replace(keys=tuple(record["graph"][2]))
         self.engine = Engine(tables, forms, list(itertools.starmap(tables.build, enumerate(forms))), capacity)
         self.log.roll(*record["log"])

@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ from flowtt_torchrec.modules.swap import find_collections, refuse_meta, refuse_s
 from flowtt_torchrec.ops.cuda.backend import CORE_FORMATS
 from flowtt_torchrec.serving import traffic
 from flowtt_torchrec.serving.balancer import Balancer
-from flowtt_torchrec.serving.budget import descriptor_bytes, plan_graph, reserved_bytes, scratch_bytes
+from flowtt_torchrec.serving.budget import MAX_WORKSPACE_HALVINGS, Needs, needs_of, scratch_bytes
 from flowtt_torchrec.serving.collection import MAX_LANES, FrozenCollection, Stored
 from flowtt_torchrec.serving.description import describe
 from flowtt_torchrec.serving.extra_state import (
@@ -310,22 +310,19 @@ class FrozenModel(nn.Module):
         for collection in collections:
             collection.log.roll(count_every)
         logs = [collection.log.requests() for collection in collections]
-        capacities, graph_bytes = zip(*(plan_graph(each, graph_batch_size) for each in collections), strict=True)
-        lane_bytes = scratch + sum(graph_bytes) + descriptor_bytes(collections)
-        budget.reserved = budget.concurrency * lane_bytes + reserved_bytes(self.module, collections)
-        if gpu_bytes < budget.reserved:
-            raise ValueError(
-                f"gpu_bytes={gpu_bytes:,} cannot be met: the model needs at least {budget.reserved:,} bytes, with "
-                f"every dense table in host memory and no cache. Of those, {scratch:,} are a request's scratch memory"
-            )
-        free = _free_bytes(self.device) - budget.concurrency * scratch
-        budget.room, balancer = min(gpu_bytes - budget.reserved, max(free, 0)), Balancer(collections, capacities)
+        needs = self._needs_within_budget(calls, scratch, graph_batch_size)
+        budget.reserved = needs.reserved
+        free = _free_bytes(self.device) - budget.concurrency * needs.scratch
+        budget.room = min(gpu_bytes - budget.reserved, max(free, 0))
+        balancer = Balancer(collections, needs.capacities)
         tables_ms = balancer.balance(budget.room)
         if concurrency is None:
             # A rebalance keeps at least half of what the tables have left.
             left = (budget.room - sum(each.engine.added_bytes for each in collections)) // 2
-            budget.concurrency += (more := min(left // lane_bytes, DEFAULT_CONCURRENCY - 1))
-            budget.reserved, budget.room = budget.reserved + more * lane_bytes, budget.room - more * lane_bytes
+            more = min(left // needs.lane, DEFAULT_CONCURRENCY - 1)
+            budget.concurrency += more
+            budget.reserved += more * needs.lane
+            budget.room -= more * needs.lane
         for collection in collections:
             collection.open_lanes(budget.concurrency)
 
@@ -339,6 +336,27 @@ class FrozenModel(nn.Module):
         if self.placement.p99_ms > (self.budget.p99_ms or math.inf):
             raise ValueError(self._missed_objective())
         self._pause_logs(False)
+
+    def _needs_within_budget(
+        self, calls: Sequence[Callable[[], object]], scratch: int, graph_batch_size: int | None
+    ) -> Needs:
+        """Shrinks the workspaces if it must, which makes large requests slower. `scratch` is for the present ones."""
+        collections = list(self._collections.values())
+        refused = []
+        for halvings in range(MAX_WORKSPACE_HALVINGS + 1):
+            if halvings:
+                for collection in collections:
+                    collection.halve_workspace()
+                scratch = scratch_bytes(calls, collections, self.device)
+            needs = needs_of(self.module, collections, scratch, graph_batch_size, self.budget.concurrency)
+            if needs.reserved <= self.budget.gpu_bytes:
+                return needs
+            refused.append((needs.reserved, scratch))
+        least, scratch = min(refused)
+        raise ValueError(
+            f"gpu_bytes={self.budget.gpu_bytes:,} cannot be met: the model needs at least {least:,} bytes, with "
+            f"every dense table in host memory and no cache. Of those, {scratch:,} are a request's scratch memory"
+        )
 
     def _report(self, tables_ms: float) -> None:
         added = sum(collection.engine.added_bytes for collection in self._collections.values())

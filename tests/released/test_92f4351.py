@@ -44,6 +44,8 @@ def test_frozen_model():
     same(served(model.batch()))
     stored = json.loads((STORED / "frozen" / "manifest.json").read_text())["model"]["placement"]["tables"]
     assert {name: table.form for name, table in served.placement.tables.items()} == dict.fromkeys(stored, "dense")
+    # Its budget was worked out for that release's default.
+    assert served.module.bags.tables.workspace_bytes == 2**28
 
 
 def stock_model(device):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.models.dlrm import DLRM
 
-from flowtt_torchrec import TTEmbeddingBagCollection, prepare_for_inference
+from flowtt_torchrec import TTEmbeddingBagCollection, load_for_inference, prepare_for_inference
 from flowtt_torchrec.serving import balancer, model, traffic
 from flowtt_torchrec.serving.options import Option, choose
 from tests.conftest import CUDA
@@ -74,6 +74,34 @@ def test_least_budget_that_a_refusal_names_is_met(device):
     assert forms(served) == {"user": "tt", "country": "host", "item": "tt", "wide": "host"}
     assert served.placement.gpu_bytes == least
     assert_same_output(served, source, requests()[0], device)
+
+
+@pytest.mark.parametrize(("mebibytes", "workspace"), [(400, 384), (300, 192), (100, 96)])
+def test_the_workspace_shrinks_to_meet_a_budget_and_is_saved(monkeypatch, tmp_path, mebibytes, workspace):
+    measured = model.scratch_bytes
+    # As for requests that fill it.
+    monkeypatch.setattr(model, "scratch_bytes", lambda *each: measured(*each) + each[1][0].tables.workspace_bytes)
+    source, samples = trained(), requests(2)
+    others = least_bytes(source, samples, device=CPU) - 96 * 2**20
+    assert 0 < others < 96 * 2**20
+    served = prepare_for_inference(source, samples, gpu_bytes=others + mebibytes * 2**20, device=CPU)
+    served.save(tmp_path / "frozen")
+    for each in served, load_for_inference(tmp_path / "frozen", source, device=CPU):
+        assert each.module.tables.workspace_bytes == workspace * 2**20
+        assert_same_output(each, source, requests()[0], CPU)
+
+
+@pytest.mark.gpu
+def test_a_large_request_stays_within_a_budget_below_the_workspace():
+    source = TTEmbeddingBagCollection([tt("user", 10**7, 128, ["user"], 32)], device="cuda")
+    ids = torch.randint(10**7, (10**6,), device="cuda")
+    features = KeyedJaggedTensor(["user"], ids, lengths=torch.full((1000,), 1000, device="cuda"))
+    expected = source(features).values().detach()
+    before = torch.cuda.memory_allocated()
+    served = prepare_for_inference(source, [features], gpu_bytes=3e8)
+    torch.cuda.reset_peak_memory_stats()
+    assert_close(served(features).values(), expected)
+    assert torch.cuda.max_memory_allocated() - before <= 3e8
 
 
 def test_dense_tables_come_first_and_caches_take_the_rest(device, monkeypatch):
