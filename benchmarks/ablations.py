@@ -63,6 +63,7 @@ def mechanisms() -> None:
     workloads = {
         "meta-40": meta,
         "mlperf": WORKLOADS["mlperf"],
+        "many-small": WORKLOADS["many-small"],
         "Ordered": dataclasses.replace(meta, sampler=ordered_ids),
     }
     print_header("Forward / train, ms", *workloads)

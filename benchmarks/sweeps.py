@@ -16,7 +16,7 @@ from flowtt_torchrec.bench.workloads import WORKLOADS, Workload, uniform_ids
 from flowtt_torchrec.tt.shape import ORDERED_GROUP_SIZE
 
 BASE = WORKLOADS["meta-40"]
-SETTINGS = Settings(torch.device("cuda", 0), repeats=15)
+SETTINGS = Settings(torch.device("cuda", 0), repeats=45)
 
 
 def reshaped(shapes: Iterable[tuple[int, int]]) -> Workload:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs all that needs a GPU: check_gpu.sh [tests|memcheck|racecheck|ranks]...; all four by default.
-# They run side by side. It needs pytest and compute-sanitizer on PATH, and keeps its logs in $LOGS.
+# It needs pytest and compute-sanitizer on PATH, and keeps its logs in $LOGS.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
@@ -16,11 +16,11 @@ cases+=' or test_sequences or test_hot_rows or test_packed_rows or test_row_grad
 # The host's backtraces would keep Python's frames alive, and with them every tensor.
 sanitize() {
   compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no --show-backtrace device \
-    --kernel-name "regex=^($kernels)$" "${gpu_tests[@]}" -n 5 -k "$2" \
+    --kernel-name "regex=^($kernels)$" "${gpu_tests[@]}" -n 6 -k "$2" \
     tests/ops tests/serving tests/modules/test_{malformed,sequences}.py
 }
 
-tests() { "${gpu_tests[@]}" -n 5 --ignore tests/distributed; }
+tests() { "${gpu_tests[@]}" -n 4 --ignore tests/distributed; }
 # Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
 memcheck() { PYTORCH_NO_CUDA_MEMORY_CACHING=1 sanitize memcheck "$cases"; }
 # racecheck loses track of launches from several threads at once. Other tests run the same graph from one.
@@ -36,13 +36,27 @@ for check in "${checks[@]}"; do
   esac
 done
 
-started=()
-for check in "${checks[@]}"; do
-  "$check" >"$logs/$check.log" 2>&1 &
-  started+=($!)
-done
+declare -A running
 status=0
-for job in "${started[@]}"; do wait "$job" || status=1; done
+start() {
+  [[ " ${checks[*]} " == *" $1 "* ]] || return 0
+  "$1" >"$logs/$1.log" 2>&1 &
+  running[$1]=$!
+}
+finish() {
+  [[ -v running[$1] ]] || return 0
+  wait "${running[$1]}" || status=1
+}
+
+# Ranks that share a GPU spin through their turns, which a sanitizer would wait for at every launch. So they come last.
+start tests
+start memcheck
+start racecheck
+finish memcheck
+finish racecheck
+start ranks
+finish tests
+finish ranks
 
 for check in "${checks[@]}"; do
   echo "$check: $(grep -E '^FAILED|^ERROR|SUMMARY|( passed| failed).* in ' "$logs/$check.log")"
