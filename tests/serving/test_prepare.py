@@ -98,10 +98,11 @@ def test_a_large_request_stays_within_a_budget_below_the_workspace():
     features = KeyedJaggedTensor(["user"], ids, lengths=torch.full((1000,), 1000, device="cuda"))
     expected = source(features).values().detach()
     before = torch.cuda.memory_allocated()
-    served = prepare_for_inference(source, [features], gpu_bytes=3e8)
+    # A request and two graphs have a workspace each.
+    served = prepare_for_inference(source, [features], gpu_bytes=4e8)
     torch.cuda.reset_peak_memory_stats()
     assert_close(served(features).values(), expected)
-    assert torch.cuda.max_memory_allocated() - before <= 3e8
+    assert torch.cuda.max_memory_allocated() - before <= 4e8
 
 
 def test_dense_tables_come_first_and_caches_take_the_rest(device, monkeypatch):
