@@ -13,7 +13,9 @@ demo: $(VENV)/.has-launch
 
 # Each worker may start four ranks of its own, so more workers than this only run out of memory.
 # Reordered by their number of tests, the files with one long test would come last, and leave the other workers idle.
+# The tests start many processes, each of which would compile the sources again if it may not write bytecode.
 test: $(VENV)/.has-test
+	@$(VENV)/bin/python -m compileall -q flowtt_torchrec tests
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
 		$(PYTEST_FLAGS)
 

@@ -1,6 +1,8 @@
 """A small model, its batches and plans, and the comparison of a sharded run with an unsharded one."""
 
 import contextlib
+import functools
+import pickle
 from dataclasses import dataclass
 from unittest import mock
 
@@ -195,6 +197,25 @@ def train_unsharded(model, core_optimizer=SGD, steps=range(STEPS), total=24, aft
     return model
 
 
+def remembered(function):
+    """For a reference run, which many cases repeat on ranks that stay up. Its callers must not change the result."""
+    results = {}
+
+    @functools.wraps(function)
+    def recall(*args, **kwargs):
+        key = pickle.dumps((args, kwargs))
+        if key not in results:
+            results[key] = function(*args, **kwargs)
+        return results[key]
+
+    return recall
+
+
+@remembered
+def trained_reference(tables, core_optimizer=SGD, weighted=False, **options):
+    return train_unsharded(Model(tables, weighted), core_optimizer, **options)
+
+
 def local_parts(value):
     """The (offsets, tensor) pairs that this rank holds of a state dict's value."""
     if isinstance(value, Replicated):
@@ -234,4 +255,4 @@ def check_training(device, kinds, tables=None, optimizer=SGD, weighted=False, si
     sharded = shard(model, device, kinds)
     train_pipelined(sharded, optimizer_of(sharded), local_batches(model, sizes=sizes, **options))
     total = sum(sizes) if sizes else 24
-    assert_same_weights(sharded, train_unsharded(Model(tables, weighted), optimizer, total=total, **options))
+    assert_same_weights(sharded, trained_reference(tables, optimizer, weighted, total=total, **options))

@@ -36,7 +36,7 @@ def train(device, kind, **options):
     model = models.tag(Model(models.mixed_tables()), ADAGRAD)
     sharded = shard_2d(model, device, kind, **options)
     models.train_pipelined(sharded, models.optimizer_of(sharded), models.local_batches(model), sharded.sync)
-    models.assert_same_weights(sharded, models.train_unsharded(Model(models.mixed_tables()), ADAGRAD))
+    models.assert_same_weights(sharded, models.trained_reference(models.mixed_tables(), ADAGRAD))
 
 
 @pytest.mark.parametrize("kind", models.TWO_RANK_TYPES)

@@ -47,6 +47,8 @@ def library(source, constants):
     files |= {name: path.read_bytes() for name, path in STAND_INS.items()}
     flags = ["-std=c++20", "-Og", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-fcf-protection=none"]
     flags += ["-I.", "-fvisibility=hidden", "-pipe", *(f"-D{name}={value}" for name, value in constants)]
+    # A quarter of the compiler's time would go into tables for exceptions, and into collecting its own garbage.
+    flags += ["-fno-exceptions", "-fno-asynchronous-unwind-tables", "--param=ggc-min-heapsize=1000000"]
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         flags.append("-mavx2")
     if SANITIZE:

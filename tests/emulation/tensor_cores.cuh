@@ -55,19 +55,45 @@ template <bool TRANSPOSE>
     emulation::matrix_row(boxes[8 * (i / 2) + 2 * t + i % 2][0])[g] = emulation::half_of(words.at[i / 2], i % 2);
 }
 
-[[gnu::noinline]] inline void multiply_16_deep(float* sums, const Words& left, u32 right0, u32 right1) {
-  const u32 own[6] = {left.at[0], left.at[1], left.at[2], left.at[3], right0, right1};
-  const auto boxes = emulation::exchange(ALL_LANES, own, sizeof(own));
-  const int g = lane_id() / 4, t = lane_id() % 4;
-  double totals[4] = {sums[0], sums[1], sums[2], sums[3]};
-  for (int pair = 0; pair < 8; ++pair) {
-    const u32* rows = boxes[4 * g + pair % 4] + pair / 4 * 2;
-    const u32 columns[2] = {boxes[8 * t + pair % 4][4 + pair / 4], boxes[8 * t + 4 + pair % 4][4 + pair / 4]};
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i)
-      totals[i / 2] += emulation::float_of(rows[i / 4], i % 2) * emulation::float_of(columns[i / 2 % 2], i % 2);
+namespace emulation {
+
+typedef double EightDoubles __attribute__((vector_size(64)));
+
+// A warp's latest product, and the meeting of its lanes at which they posted the factors.
+struct Product {
+  unsigned generation;
+  EightDoubles rows[16];
+};
+
+inline void multiply(Product& product, const u32 (*boxes)[6]) {
+  EightDoubles right[16];
+  for (int k = 0; k < 16; ++k)
+    for (int column = 0; column < 8; ++column)
+      right[k][column] = float_of(boxes[4 * column + k / 2 % 4][4 + k / 8], k % 2);
+  for (int row = 0; row < 16; ++row) {
+    EightDoubles totals = {};
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; ++k)
+      totals += double(float_of(boxes[4 * (row % 8) + k / 2 % 4][k / 8 * 2 + row / 8], k % 2)) * right[k];
+    product.rows[row] = totals;
   }
-  for (int i = 0; i < 4; ++i) sums[i] = float(totals[i]);
+}
+
+}  // namespace emulation
+
+// The first lane to go on forms the whole product. No lane gets to the next before all have taken their share.
+[[gnu::noinline]] inline void multiply_16_deep(float* sums, const Words& left, u32 right0, u32 right1) {
+  static emulation::Product products[emulation::MAX_THREADS / WARP];
+  const u32 own[6] = {left.at[0], left.at[1], left.at[2], left.at[3], right0, right1};
+  const unsigned generation = emulation::warp_meetings[warp_id() * WARP].generation + 1;
+  const auto boxes = emulation::exchange(ALL_LANES, own, sizeof(own));
+  emulation::Product& product = products[warp_id()];
+  if (product.generation != generation) {
+    product.generation = generation;
+    emulation::multiply(product, boxes);
+  }
+  const int g = lane_id() / 4, t = lane_id() % 4;
+  for (int i = 0; i < 4; ++i) sums[i] = float(sums[i] + product.rows[g + 8 * (i / 2)][2 * t + i % 2]);
 }
 
 template <bool TRANSPOSE>
