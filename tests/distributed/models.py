@@ -1,7 +1,6 @@
 """A small model, its batches and plans, and the comparison of a sharded run with an unsharded one."""
 
 import contextlib
-import functools
 import pickle
 from dataclasses import dataclass
 from unittest import mock
@@ -197,23 +196,15 @@ def train_unsharded(model, core_optimizer=SGD, steps=range(STEPS), total=24, aft
     return model
 
 
-def remembered(function):
-    """For a reference run, which many cases repeat on ranks that stay up. Its callers must not change the result."""
-    results = {}
-
-    @functools.wraps(function)
-    def recall(*args, **kwargs):
-        key = pickle.dumps((args, kwargs))
-        if key not in results:
-            results[key] = function(*args, **kwargs)
-        return results[key]
-
-    return recall
+_REFERENCES = {}
 
 
-@remembered
 def trained_reference(tables, core_optimizer=SGD, weighted=False, **options):
-    return train_unsharded(Model(tables, weighted), core_optimizer, **options)
+    """An unsharded model, trained once for all the cases that a rank runs. Callers must not change it."""
+    key = pickle.dumps((tables, core_optimizer, weighted, options))
+    if key not in _REFERENCES:
+        _REFERENCES[key] = train_unsharded(Model(tables, weighted), core_optimizer, **options)
+    return _REFERENCES[key]
 
 
 def local_parts(value):

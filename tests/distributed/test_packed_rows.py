@@ -59,7 +59,6 @@ def train(model, steps, batch_of, optimizer=None):
     return model
 
 
-@models.remembered
 def unsharded(choice, steps=range(STEPS), **options):
     model = build(choice, **options)
     return train(model, steps, lambda step: models.make_batch(model, step, [24]))
