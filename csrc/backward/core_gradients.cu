@@ -49,8 +49,8 @@ pack_for_backward(Wave wave, Schedule schedule, PackedCores packed, Update updat
 
 // The step of 8-bit hot rows waits for device memory, and the tiles' products mostly do not. So half of the blocks
 // take the step before they draw tiles, and the two overlap.
-DEVICE void step_hot_rows_first(const Wave& wave, const Schedule& schedule, const Tiles& tiles, const Update& update,
-                                const Output& buffer, Range rounds) {
+DEVICE void step_packed_rows_first(const Wave& wave, const Schedule& schedule, const Tiles& tiles, const Update& update,
+                                   const Output& buffer, Range rounds) {
 #ifdef PACKED_WIDTH
   static_assert(HOT_THREADS == TILE_THREADS && sizeof(RowStepMemory) <= sizeof(GradientMemory), "one block does both");
   const int blocks = ceil_div(int(gridDim.x), 2);
@@ -64,7 +64,7 @@ KERNEL(TILE_THREADS, 3)
 core_gradients(UniqueRows unique, Schedule schedule, Tiles tiles, PackedCores packed, GradientBuffers buffers,
                Wave wave, Update update, int steps, Range rounds) {
   if (!await_round(schedule, rounds)) return;
-  step_hot_rows_first(wave, schedule, tiles, update, {buffers.rows, ROW_STRIDE}, rounds);
+  step_packed_rows_first(wave, schedule, tiles, update, {buffers.rows, ROW_STRIDE}, rounds);
   const Range numbers = schedule.tiles_of(rounds);
   const Runs runs(schedule, tiles, rounds.begin);
   if (!runs.count()) return;

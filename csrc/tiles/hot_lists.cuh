@@ -43,13 +43,14 @@ class SharedSlots {
     }
   }
 
-  // Within its table. The lanes beyond the piece get its last row.
+  // The number of this lane's row within its table. The lanes beyond the piece get its last row.
   DEVICE i64 row_of_lane(Range piece) const {
     return tiles_.row_at(least(piece.begin + lane_id(), piece.end - 1) - first_described_slot_);
   }
 
   // Calls visit(table, hot, list, count) on whole warps, with the rows of a piece that are hot. `Find` says which
-  // tables it takes, and finds a row for each lane. `list` is the warp's own shared memory. `homes` may be null.
+  // tables it takes, and finds a row for each lane. `list` is the warp's own shared memory.
+  // `homes` has each slot's row in a sequence's output, or is null if the rows are in the row buffer.
   template <typename Find, typename Visit>
   DEVICE void for_each_list(const int* homes, Found (&list)[WARP], Visit visit) const {
     for_each_piece([&](int table, Range piece) {

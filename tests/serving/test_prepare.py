@@ -79,8 +79,12 @@ def test_least_budget_that_a_refusal_names_is_met(device):
 @pytest.mark.parametrize(("mebibytes", "workspace"), [(400, 384), (300, 192), (100, 96)])
 def test_the_workspace_shrinks_to_meet_a_budget_and_is_saved(monkeypatch, tmp_path, mebibytes, workspace):
     measured = model.scratch_bytes
-    # As for requests that fill it.
-    monkeypatch.setattr(model, "scratch_bytes", lambda *each: measured(*each) + each[1][0].tables.workspace_bytes)
+
+    def with_a_full_workspace(calls, collections, device):
+        (collection,) = collections
+        return measured(calls, collections, device) + collection.tables.workspace_bytes
+
+    monkeypatch.setattr(model, "scratch_bytes", with_a_full_workspace)
     source, samples = trained(), requests(2)
     others = least_bytes(source, samples, device=CPU) - 96 * 2**20
     assert 0 < others < 96 * 2**20

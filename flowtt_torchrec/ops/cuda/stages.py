@@ -216,7 +216,7 @@ class Backward(_Stages):
         self._pack(stream)
         for _ in self._each_round(stream, notice, has_tiles):
             self._sum(stream)
-            # The device sums while the host does this.
+            # `before_step` takes the host a while, so it comes behind a launch that keeps the device busy.
             if before_step and self._rounds.begin == 0:
                 before_step(self._plan.span.wave)
             for launch in self._after_sum:
