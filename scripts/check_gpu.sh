@@ -6,26 +6,46 @@ cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
 logs=${LOGS:-runs/check_gpu}
 mkdir -p "$logs"
-gpu_tests=(python -m pytest -m gpu -q --disable-warnings -p no:cacheprovider --tb=short --durations=8 --dist worksteal)
+# Where packages come without bytecode, every process would otherwise compile torch and TorchRec again.
+export PYTHONPYCACHEPREFIX=$(realpath "$logs")/bytecode PYTHONDONTWRITEBYTECODE=
+gpu_tests=(python -m pytest -m gpu -q --disable-warnings -p no:cacheprovider --tb=short --durations=3)
 
 kernels=$(cat csrc/*/*.cu* | tr '\n' ' ' | grep -oP '(?<!define )KERNEL\([^)]*\) +\K\w+' | sort -u | paste -sd '|')
 cases='paths or bad_ids or awkward or different_shapes or optimizer or test_forms or test_update or malformed'
 cases+=' or test_sequences or test_hot_rows or test_packed_rows or test_row_gradients'
 
+# in_shards CHECK COUNT COMMAND...: splits a pytest command among COUNT processes, each with a log of its own.
+# pytest-xdist would put all its workers under one sanitizer, which takes minutes to start them.
+in_shards() {
+  local check=$1 count=$2 processes=() status=0
+  shift 2
+  rm -f "$logs/$check"-*.log
+  for shard in $(seq "$count"); do
+    "$@" --shard "$shard/$count" >"$logs/$check-$shard.log" 2>&1 &
+    processes+=($!)
+  done
+  for process in "${processes[@]}"; do
+    wait "$process" || status=1
+  done
+  return $status
+}
+
+# sanitize TOOL COUNT CASES
+# The imports can outlast the sanitizer's default wait for a program's first CUDA call.
 # cuda.bindings probes for driver functions, and each one that is missing would count as an API error.
 # The host's backtraces would keep Python's frames alive, and with them every tensor.
 sanitize() {
-  compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no --show-backtrace device \
-    --kernel-name "regex=^($kernels)$" "${gpu_tests[@]}" -n 6 -k "$2" \
-    tests/ops tests/serving tests/modules/test_{malformed,sequences}.py
+  in_shards "$1" "$2" compute-sanitizer --tool "$1" --error-exitcode 1 --target-processes application-only \
+    --launch-timeout 0 --report-api-errors no --show-backtrace device --kernel-name "regex=^($kernels)$" \
+    "${gpu_tests[@]}" -k "$3" tests/ops tests/serving tests/modules/test_{malformed,sequences}.py
 }
 
-tests() { "${gpu_tests[@]}" -n 4 --ignore tests/distributed; }
+tests() { in_shards tests 6 "${gpu_tests[@]}" --ignore tests/distributed; }
 # Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
-memcheck() { PYTORCH_NO_CUDA_MEMORY_CACHING=1 sanitize memcheck "$cases"; }
+memcheck() { PYTORCH_NO_CUDA_MEMORY_CACHING=1 sanitize memcheck 5 "$cases"; }
 # racecheck loses track of launches from several threads at once. Other tests run the same graph from one.
-racecheck() { sanitize racecheck "($cases) and not test_threads_on_their_own_streams"; }
-ranks() { "${gpu_tests[@]}" -n 4 tests/distributed; }
+racecheck() { sanitize racecheck 4 "($cases) and not test_threads_on_their_own_streams"; }
+ranks() { in_shards ranks 5 "${gpu_tests[@]}" tests/distributed; }
 
 checks=("$@")
 if [[ $# == 0 ]]; then checks=(tests memcheck racecheck ranks); fi
@@ -40,7 +60,7 @@ declare -A running
 status=0
 start() {
   [[ " ${checks[*]} " == *" $1 "* ]] || return 0
-  "$1" >"$logs/$1.log" 2>&1 &
+  "$1" &
   running[$1]=$!
 }
 finish() {
@@ -48,17 +68,18 @@ finish() {
   wait "${running[$1]}" || status=1
 }
 
-# Ranks that share a GPU spin through their turns, which a sanitizer would wait for at every launch. So they come last.
+# Ranks that share a GPU spin through their turns on it, which the others would wait for. So they start last.
 start tests
 start memcheck
 start racecheck
+finish tests
+start ranks
 finish memcheck
 finish racecheck
-start ranks
-finish tests
 finish ranks
 
 for check in "${checks[@]}"; do
-  echo "$check: $(grep -E '^FAILED|^ERROR|SUMMARY|( passed| failed).* in ' "$logs/$check.log")"
+  echo "$check:"
+  grep -hE '^FAILED|^ERROR|SUMMARY|( passed| failed).* in ' "$logs/$check"-*.log
 done
 exit $status

@@ -15,6 +15,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="1/1", help="I/N runs the I-th of every N selected tests")
+
+
 def pytest_configure():
     """The processes that tests start inherit the first two settings."""
     startup = str(Path(__file__).with_name("startup"))
@@ -28,7 +32,16 @@ def pytest_configure():
         torch._inductor.config.aot_inductor.compile_wrapper_opt_level = "O0"
 
 
-def pytest_collection_modifyitems(items):
+def shard_of(items, number, count):
+    """Each shard begins at another place, so that it finds most kernels compiled by the others."""
+    own = items[number - 1 :: count]
+    first = len(own) * (number - 1) // count
+    return own[first:] + own[:first]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    items[:] = shard_of(items, *map(int, config.getoption("shard").split("/")))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -41,7 +41,8 @@ def fork_server():
     """The `multiprocessing` context whose processes start with `PRELOADED` imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
-    with mock.patch.dict(os.environ, job_environment()):
+    # CUDA does not survive a fork, so the imports must find out whether there is a GPU without starting it.
+    with mock.patch.dict(os.environ, job_environment(), PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         multiprocessing.forkserver.ensure_running()
     return context
 

@@ -14,9 +14,6 @@ def pools():
 @pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def ranks(request, pools):
     """`ranks(n).run(function)` on gloo with each backend, and on NCCL ranks that share one GPU."""
-    if request.param == "cuda":
-        for size in 2, 4:
-            pools(size, "cuda").start()
     return lambda size: pools(size, request.param)
 
 

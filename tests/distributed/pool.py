@@ -4,7 +4,6 @@ import datetime
 import faulthandler
 import gc
 import logging
-import multiprocessing
 import multiprocessing.connection
 import os
 import tempfile
@@ -65,24 +64,18 @@ def _serve(rank, size, device, store, pipe):
 class Pool:
     def __init__(self, size, device):
         self._size, self._device = size, device
-        self._processes, self._pipes, self._ready = [], [], False
+        self._processes, self._pipes = [], []
 
     def run(self, function, *args, **kwargs):
         """Call `function(device, *args, **kwargs)` on every rank and return the results by rank."""
-        self.start()
-        if not self._ready:
-            self._collect(START_SECONDS)
-            self._ready = True
+        if not self._processes:
+            self._start()
         for pipe in self._pipes:
             pipe.send((function, args, kwargs))
         return self._collect(CASE_SECONDS)
 
-    def start(self):
-        """Returns at once, so that several pools can start side by side."""
-        if self._processes:
-            return
-        # CUDA does not survive a fork.
-        context = multiprocessing.get_context("spawn") if self._device == "cuda" else fork_server()
+    def _start(self):
+        context = fork_server()
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self._size):
             ours, theirs = context.Pipe()
@@ -91,6 +84,7 @@ class Pool:
             self._processes[-1].start()
             self._pipes.append(ours)
             theirs.close()
+        self._collect(START_SECONDS)
 
     def _collect(self, seconds):
         deadline, replies, broken = time.monotonic() + seconds, {}, False
@@ -122,4 +116,4 @@ class Pool:
             process.join()
         if self._processes:
             self._folder.cleanup()
-        self._processes, self._pipes, self._ready = [], [], False
+        self._processes, self._pipes = [], []
