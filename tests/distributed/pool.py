@@ -1,5 +1,6 @@
 """Rank processes that stay up between tests, since starting a process group costs more than most cases do."""
 
+import contextlib
 import datetime
 import faulthandler
 import gc
@@ -10,6 +11,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,6 +30,14 @@ CASE_SECONDS = 240
 GRACE_SECONDS = 3
 # Ranks form hosts of this size, so that four ranks give the table-row-wise and grid types two hosts.
 HOST_SIZE = 2
+
+
+def _put_polling_threads_last():
+    """gloo's polling threads spin while another thread holds a lock. This gives them only a core that is idle."""
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if (thread / "comm").read_text() == "gloo_tcp_loop\n":
+                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
 
 
 def _serve(rank, size, device, store, pipe):
@@ -51,6 +61,7 @@ def _serve(rank, size, device, store, pipe):
     pipe.send((True, None))
     while True:
         set_aside_survivors()
+        _put_polling_threads_last()
         function, args, kwargs = pipe.recv()
         faulthandler.dump_traceback_later(CASE_SECONDS - 1)
         try:

@@ -2,76 +2,16 @@
 
 import contextlib
 import ctypes
-import functools
-import hashlib
 import itertools
-import os
-import re
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
 
 import torch
-from filelock import FileLock
 
-from flowtt_torchrec.ops.cuda.compiler import SOURCES, cache_directory, source_files
+from flowtt_torchrec.ops.cuda.compiler import SOURCES
 from flowtt_torchrec.ops.cuda.notices import NoticeBoard
 from flowtt_torchrec.ops.cuda.runtime import Gpu, Kernel, Launch, addresses_of
+from tests.emulation.compiler import library
 
-# Python itself must have been started with the sanitizer's library for this to load.
-SANITIZE = "libasan" in os.environ.get("LD_PRELOAD", "")
-HERE = Path(__file__).parent
-# The headers that stand in for those of csrc/, and for CUDA itself.
-STAND_INS = {
-    "cuda.h": HERE / "cuda.h",
-    "common/hardware.cuh": HERE / "hardware.cuh",
-    "common/tensor_cores.cuh": HERE / "tensor_cores.cuh",
-}
 RESIDENT_BLOCKS = 2
-# Compiling the kernels takes longer than running them, so they get -Og. Running them is mostly running the stand-ins.
-PRELUDE = """
-#pragma GCC push_options
-#pragma GCC optimize("O2", "no-strict-aliasing")
-#include "common/tensor_cores.cuh"
-#pragma GCC pop_options
-"""
-
-
-@functools.cache
-def library(source, constants):
-    files = source_files(source)
-    names = re.findall(r"^KERNEL\(.*\)\s+(\w+)\(", b"".join(files.values()).decode(), re.MULTILINE)
-    exports = "".join(f"EXPORT_KERNEL({name})\n" for name in names)
-    files["main.cpp"] = f'{PRELUDE}#include "{source.name}"\n{exports}'.encode()
-    files |= {name: path.read_bytes() for name, path in STAND_INS.items()}
-    flags = ["-std=c++20", "-Og", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-fcf-protection=none"]
-    flags += ["-I.", "-fvisibility=hidden", "-pipe", *(f"-D{name}={value}" for name, value in constants)]
-    # A quarter of the compiler's time would go into tables for exceptions, and into collecting its own garbage.
-    flags += ["-fno-exceptions", "-fno-asynchronous-unwind-tables", "--param=ggc-min-heapsize=1000000"]
-    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        flags.append("-mavx2")
-    if SANITIZE:
-        flags += ["-g1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
-    key = hashlib.sha256(repr((sorted(files.items()), flags)).encode()).hexdigest()
-    cached = cache_directory() / f"emulated-{source.stem}-{key[:32]}.so"
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    # The ranks of a job all ask for a library at the same moment. One compiles it, and the others wait.
-    with FileLock(cached.with_suffix(".lock")):
-        if not cached.exists():
-            build(files, flags, cached)
-    return ctypes.CDLL(str(cached))
-
-
-def build(files, flags, target):
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        for name, text in files.items():
-            Path(folder, name).parent.mkdir(exist_ok=True)
-            Path(folder, name).write_bytes(text)
-        # The compiler is far slower under the sanitizer's malloc.
-        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-        subprocess.run(["g++", *flags, "main.cpp", "-o", "main.so"], cwd=folder, env=environment, check=True)
-        shutil.move(Path(folder, "main.so"), target)
 
 
 class EmulatedGpu(Gpu):
