@@ -63,6 +63,8 @@ def _serve(rank, size, device, store, pipe):
         set_aside_survivors()
         _put_polling_threads_last()
         function, args, kwargs = pipe.recv()
+        # An earlier case may have left each rank with other random numbers.
+        torch.manual_seed(0)
         faulthandler.dump_traceback_later(CASE_SECONDS - 1)
         try:
             reply = (True, function(torch.device("cuda:0" if device == "cuda" else "cpu"), *args, **kwargs))
