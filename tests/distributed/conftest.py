@@ -3,12 +3,19 @@ import pytest
 from tests.distributed.pool import Pool
 
 
-@pytest.fixture(scope="session")
-def pools():
+@pytest.fixture(scope="package")
+def started_pools():
     started = {}
-    yield lambda size, device: started.setdefault((size, device), Pool(size, device))
+    yield started
     for pool in started.values():
         pool.close()
+
+
+@pytest.fixture(scope="module")
+def pools(started_pools):
+    yield lambda size, device: started_pools.setdefault((size, device), Pool(size, device))
+    for pool in started_pools.values():
+        pool.close_if_cluttered()
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])

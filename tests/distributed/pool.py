@@ -30,14 +30,23 @@ CASE_SECONDS = 240
 GRACE_SECONDS = 3
 # Ranks form hosts of this size, so that four ranks give the table-row-wise and grid types two hosts.
 HOST_SIZE = 2
+MAX_GLOO_GROUPS = 6
+
+
+def _polling_threads(pid):
+    """Each gloo group has one, which wakes a hundred times a second, and spins while another thread holds a lock."""
+    found = []
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):
+            if (thread / "comm").read_text() == "gloo_tcp_loop\n":
+                found.append(int(thread.name))
+    return found
 
 
 def _put_polling_threads_last():
-    """gloo's polling threads spin while another thread holds a lock. This gives them only a core that is idle."""
-    for thread in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):
-            if (thread / "comm").read_text() == "gloo_tcp_loop\n":
-                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+    for thread in _polling_threads(os.getpid()):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
 
 
 def _serve(rank, size, device, store, pipe):
@@ -123,6 +132,11 @@ class Pool:
         if failures := [f"rank {rank}: {text}" for rank, (passed, text) in enumerate(results) if not passed]:
             pytest.fail("\n".join(failures), pytrace=False)
         return [value for _, value in results]
+
+    def close_if_cluttered(self):
+        """The process groups that cases have made stay for as long as the ranks do."""
+        if self._processes and len(_polling_threads(self._processes[0].pid)) > MAX_GLOO_GROUPS:
+            self.close()
 
     def close(self):
         for process in self._processes:
