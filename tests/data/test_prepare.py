@@ -62,7 +62,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
         return python_bytes + max(arrow_bytes)
 
     # How far the threads get ahead varies, and a short file may end before they all hold a block.
-    assert peak(40) * 2 > peak(200)
+    assert peak(40) * 1.5 > peak(200)
 
 
 def test_memory_does_not_grow_with_a_parquet_file(tmp_path, monkeypatch):
