@@ -41,7 +41,8 @@ def shard_of(items, number, count):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = shard_of(items, *map(int, config.getoption("shard").split("/")))
+    number, count = config.getoption("shard").split("/")
+    items[:] = shard_of(items, int(number), int(count))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -15,7 +15,7 @@ def started_pools():
 def pools(started_pools):
     yield lambda size, device: started_pools.setdefault((size, device), Pool(size, device))
     for pool in started_pools.values():
-        pool.close_if_cluttered()
+        pool.close_if_too_many_groups()
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -30,11 +30,12 @@ CASE_SECONDS = 240
 GRACE_SECONDS = 3
 # Ranks form hosts of this size, so that four ranks give the table-row-wise and grid types two hosts.
 HOST_SIZE = 2
+# The process groups that cases make are never destroyed, and each gloo group costs processor time even when idle.
 MAX_GLOO_GROUPS = 6
 
 
 def _polling_threads(pid):
-    """Each gloo group has one, which wakes a hundred times a second, and spins while another thread holds a lock."""
+    """The ids of gloo's polling threads, one for each group. They wake often, and spin while they wait for a lock."""
     found = []
     for thread in Path(f"/proc/{pid}/task").iterdir():
         with contextlib.suppress(OSError):
@@ -43,7 +44,7 @@ def _polling_threads(pid):
     return found
 
 
-def _put_polling_threads_last():
+def _run_polling_threads_only_on_idle_cores():
     for thread in _polling_threads(os.getpid()):
         with contextlib.suppress(ProcessLookupError):
             os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
@@ -71,7 +72,7 @@ def _serve(rank, size, device, store, pipe):
     pipe.send((True, None))
     while True:
         set_aside_survivors()
-        _put_polling_threads_last()
+        _run_polling_threads_only_on_idle_cores()
         function, args, kwargs = pipe.recv()
         # An earlier case may have left each rank with other random numbers.
         torch.manual_seed(0)
@@ -133,8 +134,8 @@ class Pool:
             pytest.fail("\n".join(failures), pytrace=False)
         return [value for _, value in results]
 
-    def close_if_cluttered(self):
-        """The process groups that cases have made stay for as long as the ranks do."""
+    def close_if_too_many_groups(self):
+        """The next case then starts new ranks."""
         if self._processes and len(_polling_threads(self._processes[0].pid)) > MAX_GLOO_GROUPS:
             self.close()
 

@@ -44,10 +44,10 @@ def library(source, constants):
     exports = "".join(f"EXPORT_KERNEL({name})\n" for name in names)
     files = {name: text for name, text in files.items() if name not in HEADERS}
     files["main.cpp"] = f'#include "{source.name}"\n{exports}'.encode()
-    shared = stand_ins()
+    common = stand_ins()
     command = [*KERNEL_COMPILER, *(f"-D{name}={value}" for name, value in constants)]
-    command += [f"-I{shared}", "-include", f"{shared}/prelude.h", "-shared"]
-    command += ["main.cpp", f"{shared}/threads.o", f"{shared}/tensor_cores.o", "-o", "main.so"]
+    command += [f"-I{common}", "-include", f"{common}/prelude.h", "-shared"]
+    command += ["main.cpp", f"{common}/threads.o", f"{common}/tensor_cores.o", "-o", "main.so"]
     return ctypes.CDLL(str(built(source.stem, files, [command]) / "main.so"))
 
 

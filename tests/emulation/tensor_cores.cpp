@@ -20,20 +20,35 @@ u16* matrix_row(u32 address) {
   return reinterpret_cast<u16*>(emulation::shared + address);
 }
 
+// A lane posts four words of the left factor and two of the right. Each word is a pair of bf16 values.
+constexpr int LEFT_WORDS = 4, LANE_WORDS = 6;
+
+// Lanes 4 g to 4 g + 3 hold rows g and g + 8 of the left factor, and column g of the right.
+int first_word_of_lane(int g, int depth) {
+  const int lane = 4 * g + depth / 2 % 4;
+  return LANE_WORDS * lane;
+}
+
 void multiply(Product& product, const emulation::Mailbox* boxes) {
-  double halves[2][WARP * 6];
-  for (int word = 0; word < WARP * 6; ++word)
-    for (int half = 0; half < 2; ++half) halves[half][word] = float_of(reinterpret_cast<const u32*>(boxes)[word], half);
-  // Of the two factors' elements at depth k, those that lanes 4 g to 4 g + 3 hold.
-  const auto left = [&](int g, int lower, int k) { return halves[k % 2][6 * (4 * g + k / 2 % 4) + k / 8 * 2 + lower]; };
-  const auto right = [&](int g, int k) { return halves[k % 2][6 * (4 * g + k / 2 % 4) + 4 + k / 8]; };
+  const u32* words = reinterpret_cast<const u32*>(boxes);
+  double halves[2][WARP * LANE_WORDS];
+  for (int word = 0; word < WARP * LANE_WORDS; ++word)
+    for (int half = 0; half < 2; ++half) halves[half][word] = float_of(words[word], half);
+  const auto left = [&](int row, int depth) {
+    const int word = depth / 8 * 2 + row / 8;
+    return halves[depth % 2][first_word_of_lane(row % 8, depth) + word];
+  };
+  const auto right = [&](int column, int depth) {
+    const int word = LEFT_WORDS + depth / 8;
+    return halves[depth % 2][first_word_of_lane(column, depth) + word];
+  };
   for (int g = 0; g < 8; g += 4) {
     FourDoubles columns[16];
     for (int k = 0; k < 16; ++k)
       columns[k] = FourDoubles{right(g, k), right(g + 1, k), right(g + 2, k), right(g + 3, k)};
     for (int row = 0; row < 16; ++row) {
       FourDoubles totals = {};
-      for (int k = 0; k < 16; ++k) totals += left(row % 8, row / 8, k) * columns[k];
+      for (int k = 0; k < 16; ++k) totals += left(row, k) * columns[k];
       memcpy(&product.rows[row][g], &totals, sizeof(totals));
     }
   }
