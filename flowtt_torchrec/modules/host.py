@@ -72,11 +72,16 @@ class LookupHost(nn.Module):
     def tt_tables(self) -> ModuleTables:
         return ModuleTables(self.held_tables(), self.lookup.layout, self._has_orders)
 
-    def find_store(self) -> Store | None:
-        """The owner of the TT tables if they have in-backward optimizers. Every call outside a graph starts here."""
+    def find_store(self, trains: bool = True) -> Store | None:
+        """The owner of the TT tables if they have in-backward optimizers. Every call outside a graph starts here.
+
+        Searching the cores for new optimizers is slow beside a small lookup. So a call skips that unless it `trains`.
+        """
         if self._has_orders or self._hot_names:
             self._replication.follow_ddp(self.held_tables())
         if self.leaves_steps_to_another():
+            return None
+        if not trains and self._update.found_no_tags(self.held_tables()):
             return None
         return self._update.store_for(self.lookup, self.held_tables(), self._has_orders)
 
@@ -89,8 +94,9 @@ class LookupHost(nn.Module):
         return tables
 
     def look_up(self, batch: Batch) -> Tensor:
-        store = self.find_store()
-        may_count = bool(self._hot_names) and torch.is_grad_enabled()
+        trains = torch.is_grad_enabled()
+        store = self.find_store(trains)
+        may_count = bool(self._hot_names) and trains
         if may_count:
             self._upkeep.follow_steps_by_hand()
         if store is None:

@@ -47,6 +47,7 @@ class InBackwardUpdate:
         self._store: Store | None = None
         self._modules: Any = None
         self._reviewed_changes = -1
+        self._has_tags = True
         self._fitted: list[list[Optimizer]] = []
 
     def store_for(self, lookup: Lookup, modules: Any, has_orders: bool) -> Store | None:
@@ -62,6 +63,10 @@ class InBackwardUpdate:
             self._review(lookup, functools.partial(ModuleTables, modules, lookup.layout, has_orders))
             return self._store
 
+    def found_no_tags(self, modules: Any) -> bool:
+        """Whether none of `modules` had an in-backward optimizer when `store_for` last looked."""
+        return modules is self._modules and not self._has_tags
+
     def release(self) -> None:
         if self._store is not None:
             self._store.release()
@@ -71,7 +76,8 @@ class InBackwardUpdate:
         parameters = list_tables().parameters
         tags = internals.tagged_optimizers(parameters)
         self.clipping = None
-        if not any(tags):
+        self._has_tags = any(tags)
+        if not self._has_tags:
             self.release()
             return
         if tags != self._fitted:

@@ -247,7 +247,8 @@ def _tables(parameters: list[Tensor], indexes: list[Tensor], spec: str) -> Table
         hots.append((table, weight, next(rest)))
         if table in layout.packed_place:
             codes.append((table, next(rest)))
-    return Tables(tt_tables(parameters[:cores], listed, layout.depths, hots, codes), parameters[0].device)
+    each = tt_tables(parameters[:cores], listed, layout.depths, hots, codes)
+    return Tables(each, parameters[0].device, in_operator=True)
 
 
 def _graph_gradient_sizes(layout: Layout) -> list[int]:

@@ -46,15 +46,26 @@ class Tables:
     Args:
         frozen: their values never change. Frozen tables also stay.
         stays: their owner promises that no tensor is moved or replaced, so a backend finds their addresses only once.
+        in_operator: they are the operands of a graph's operator. It may run in the graph's private memory pool, where a
+            backend must leave nothing behind.
     """
 
     stays = False
+    in_operator = False
 
-    def __init__(self, each: Sequence[Table], device: torch.device, frozen: bool = False, stays: bool = False) -> None:
+    def __init__(
+        self,
+        each: Sequence[Table],
+        device: torch.device,
+        frozen: bool = False,
+        stays: bool = False,
+        in_operator: bool = False,
+    ) -> None:
         self.each = each
         self.device = device
         self.frozen = frozen
         self.stays = stays or frozen
+        self.in_operator = in_operator
 
     @property
     def has_orders(self) -> bool:
@@ -85,14 +96,14 @@ class Tables:
         given = iter(parameters)
         each = [table._replace(cores=[next(given) for _ in table.cores]) for table in self.each]
         each = [table if table.hot_weight is None else table._replace(hot_weight=next(given)) for table in each]
-        return Tables(each, self.device)
+        return Tables(each, self.device, in_operator=self.in_operator)
 
     def with_hot_indexes(self, indexes: Mapping[int, Tensor]) -> "Tables":
         """The same tables with these indexes, by place."""
         if all(self.each[place].hot_index is index for place, index in indexes.items()):
             return self
         each = [table._replace(hot_index=indexes.get(place, table.hot_index)) for place, table in enumerate(self.each)]
-        return Tables(each, self.device)
+        return Tables(each, self.device, in_operator=self.in_operator)
 
     def with_tensors(self, convert: Callable[[Tensor], Tensor], stays: bool = False) -> "Tables":
         """The same tables with `convert` of each tensor."""

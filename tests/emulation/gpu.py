@@ -19,6 +19,7 @@ class EmulatedGpu(Gpu):
         self.device, self.processors = torch.device("cpu"), 1
         self.launched = []
         self._notices = NoticeBoard(self.pinned)
+        self._captured_sources = {}
 
     def for_requests(self):
         return self

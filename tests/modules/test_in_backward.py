@@ -6,6 +6,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimi
 from torchrec import KeyedJaggedTensor
 
 from flowtt_torchrec import TTEmbeddingBagCollection
+from flowtt_torchrec.ops.stored import store_of
 from tests.modules.helpers import mixed_tables, random_features, tt
 from tests.reference import assert_close
 
@@ -101,3 +102,18 @@ def test_a_per_sample_weight_that_is_not_finite_skips_its_tables_step(device, ki
     changed = {key for key, value in bags.state_dict().items() if not value.equal(before[key])}
     assert "embedding_bags.user.cores.1" in changed
     assert not any(".item." in key for key in changed)
+
+
+def test_optimizers_that_are_attached_after_an_evaluation_step_the_cores(device):
+    fused, external = pair(device)
+    features = random_features(device)
+    with torch.no_grad():
+        fused(features)
+    apply_optimizer_in_backward(torch.optim.SGD, fused.parameters(), {"lr": 0.1})
+    with torch.no_grad():
+        fused(features)
+    loss(fused, features).backward()
+    loss(external, features).backward()
+    torch.optim.SGD(external.parameters(), lr=0.1).step()
+    assert_same_weights(fused, external)
+    assert store_of(fused.embedding_bags["user"].cores[0]) is not None

@@ -63,3 +63,22 @@ def test_a_model_compiled_to_reduce_overhead_gives_the_eager_rows():
     for _ in range(4):
         inputs = new_inputs()
         assert_close(compiled(*inputs), model(*inputs))
+
+
+@torch.no_grad()
+def test_a_captured_call_outlasts_an_eager_call_with_other_cores():
+    model = Model()
+    inputs = new_inputs()
+    other_cores = dict(Model().named_parameters())
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    captured = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        wanted = model(*inputs)
+        with torch.cuda.graph(captured, stream=stream):
+            out = model(*inputs)
+        other = torch.func.functional_call(model, other_cores, inputs)
+        captured.replay()
+    torch.cuda.synchronize()
+    assert_close(out, wanted)
+    assert not torch.allclose(other, wanted)

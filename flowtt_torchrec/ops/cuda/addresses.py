@@ -1,6 +1,7 @@
 """Finds out where the tensors of some tables are, and checks what kernels assume about them."""
 
 import weakref
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,16 +25,18 @@ class Addresses:
         by_table: the `ADDRESSES` of each table.
         has_short_order: whether each table has an order of 16 bits.
         stays: whether the tables' owner has promised that they stay there.
+        in_operator: as the attribute of `Tables`.
         on_host: the waves' records for these addresses, in pinned memory.
-        on_device: copies of those, if the tables stay.
+        on_device: the copies of those that are kept between calls.
     """
 
     def __init__(self, tables: Tables, listed: list[int]) -> None:
         self.by_table = np.array([_addresses_of(table) for table in tables.each], ADDRESSES)
         self.has_short_order = np.array([table.order is not None and is_short(table.order) for table in tables.each])
         self.stays = tables.stays
+        self.in_operator = tables.in_operator
         self.on_host: dict[object, Tensor] = {}
-        self.on_device: dict[object, Tensor] = {}
+        self.on_device: dict[object, Any] = {}
         self._listed = listed
         # Another tensor may later be given the address of one that was freed, and has not been checked.
         self._freed: list[object] = []
@@ -55,12 +58,13 @@ class Locator:
         nowhere: for kernels that read no tensor of any table.
     """
 
-    def __init__(self, gpu: Gpu, layout: Layout) -> None:
+    def __init__(self, gpu: Gpu, layout: Layout, in_operator: bool = False) -> None:
         self._gpu = gpu
         self._layout = layout
         self._staying: weakref.WeakKeyDictionary[Tables, Addresses] = weakref.WeakKeyDictionary()
         self._latest: Addresses | None = None
-        self.nowhere = Addresses(Tables([Table()] * len(layout.shapes), gpu.device), [])
+        absent = Tables([Table()] * len(layout.shapes), gpu.device, in_operator=in_operator)
+        self.nowhere = Addresses(absent, [])
 
     def __call__(self, tables: Tables) -> Addresses:
         """The same object for as long as the tables stay where they are."""

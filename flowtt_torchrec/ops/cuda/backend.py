@@ -119,7 +119,7 @@ class CudaBackend:
         self._workspace_bytes = workspace_bytes
         self._all_checks = structs.ReportsRecord(reports.address, checks_offsets)
         self._id_checks = structs.ReportsRecord(reports.address, False)
-        self.locate = Locator(gpu, layout)
+        self.locate = Locator(gpu, layout, tables.in_operator)
         self._pipelines: dict[object, _Pipelines] = {}
         self.families = []
         for members in by_family(layout, [place for place, table in enumerate(tables.each) if table.cores]):

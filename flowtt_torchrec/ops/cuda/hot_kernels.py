@@ -268,7 +268,8 @@ class CudaHotRows:
     def _locate(self, tables: Tables) -> Addresses:
         own = self._without_cores.get(tables) if tables.stays else None
         if own is None:
-            own = Tables(list(map(_without_parameters, tables.each)), tables.device, stays=tables.stays)
+            each = list(map(_without_parameters, tables.each))
+            own = Tables(each, tables.device, stays=tables.stays, in_operator=tables.in_operator)
             if tables.stays:
                 self._without_cores[tables] = own
         return self._locator(own)

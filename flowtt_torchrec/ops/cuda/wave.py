@@ -79,24 +79,17 @@ class Wave:
     def describe(self, batch: Batch, addresses: Addresses) -> Described:
         """Bring this wave's records to the device, for the keys of `batch` and the tables at `addresses`.
 
-        Records on the device never change, so calls on any streams, and CUDA graphs, cannot disturb each other. Only
-        tables that stay keep theirs between calls; the others' last for one call, as any temporary tensor does.
+        Records on the device never change, so calls on any streams, and CUDA graphs, cannot disturb each other. Those
+        that are not kept for later calls last for this one, as any temporary tensor does.
         """
-        key = self, batch.keys
-        memory = addresses.on_device.get(key)
-        if memory is None:
-            if key not in addresses.on_host:
-                addresses.on_host[key] = self._on_host(batch.keys, addresses)
-            memory = self._gpu.to_device(addresses.on_host[key])
-            # A captured copy has not been made yet.
-            if addresses.stays and not self._gpu.is_capturing():
-                addresses.on_device[key] = memory
-        tables = memory.data_ptr()
-        features = tables + self._records.nbytes
-        caches = features + self._by_keys[batch.keys].nbytes
-        hots = caches + _CACHE_BYTES * len(self.tables) if len(self._hots) else 0
-        sizes = len(self.tables), self.num_features, self.extent.slices
-        return Described(structs.WaveRecord(tables, features, caches, hots, *sizes), memory)
+        if addresses.stays:
+            return self._kept(batch.keys, addresses, None)
+        # Other addresses may take the place of these at any call, and free what is kept. A graph would still read it.
+        if not addresses.in_operator and not self._gpu.is_capturing():
+            # Each stream has a copy of its own, since the allocator orders a reuse only after that stream's work.
+            with self._gpu.current_stream() as stream:
+                return self._kept(batch.keys, addresses, stream)
+        return self._copied(batch.keys, addresses)
 
     def among(self, tables: tuple[int, ...]) -> tuple[int, ...]:
         """Those of `tables` that it has. A step asks for the same again and again."""
@@ -109,6 +102,28 @@ class Wave:
         if batch.keys not in self._layers:
             self._layers[batch.keys] = int(self._feature_records(batch.keys)["layer"].max()) + 1
         return self._layers[batch.keys]
+
+    def _kept(self, keys: tuple[int, ...], addresses: Addresses, stream: int | None) -> Described:
+        key = self, keys, stream
+        described = addresses.on_device.get(key)
+        if described is None:
+            described = self._copied(keys, addresses)
+            # A captured copy has not been made yet.
+            if not self._gpu.is_capturing():
+                addresses.on_device[key] = described
+        return described
+
+    def _copied(self, keys: tuple[int, ...], addresses: Addresses) -> Described:
+        key = self, keys
+        if key not in addresses.on_host:
+            addresses.on_host[key] = self._on_host(keys, addresses)
+        memory = self._gpu.to_device(addresses.on_host[key])
+        tables = memory.data_ptr()
+        features = tables + self._records.nbytes
+        caches = features + self._by_keys[keys].nbytes
+        hots = caches + _CACHE_BYTES * len(self.tables) if len(self._hots) else 0
+        sizes = len(self.tables), self.num_features, self.extent.slices
+        return Described(structs.WaveRecord(tables, features, caches, hots, *sizes), memory)
 
     def _on_host(self, keys: tuple[int, ...], addresses: Addresses) -> Tensor:
         """The tables, features, caches and hot rows, one after another."""
