@@ -10,7 +10,10 @@ mkdir -p "$logs"
 export PYTHONPYCACHEPREFIX=$(realpath "$logs")/bytecode PYTHONDONTWRITEBYTECODE=
 gpu_tests=(python -m pytest -m gpu -q --disable-warnings -p no:cacheprovider --tb=short --durations=3)
 
-kernels=$(cat csrc/*/*.cu* | tr '\n' ' ' | grep -oP '(?<!define )KERNEL\([^)]*\) +\K\w+' | sort -u | paste -sd '|')
+names=$(cat csrc/*/*.cu* | tr '\n' ' ' | grep -oP '(?<!define )KERNEL\([^)]*\) +\K\w+' | sort -u)
+kernels=$(paste -sd '|' <<<"$names")
+# racecheck watches shared memory alone, yet takes its time over every launch.
+sharing_kernels=$(grep -vxFf scripts/kernels_without_shared_memory.txt <<<"$names" | paste -sd '|')
 cases='paths or bad_ids or awkward or different_shapes or optimizer or test_forms or test_update or malformed'
 cases+=' or test_sequences or test_hot_rows or test_packed_rows or test_row_gradients'
 
@@ -19,9 +22,10 @@ cases+=' or test_sequences or test_hot_rows or test_packed_rows or test_row_grad
 in_shards() {
   local check=$1 count=$2 processes=() status=0
   shift 2
-  rm -f "$logs/$check"-*.log
+  rm -rf "$logs/$check"-*.log "$logs/$check-claims"
+  mkdir "$logs/$check-claims"
   for shard in $(seq "$count"); do
-    "$@" --shard "$shard/$count" >"$logs/$check-$shard.log" 2>&1 &
+    "$@" --shard "$shard/$count" --claims="$logs/$check-claims" >"$logs/$check-$shard.log" 2>&1 &
     processes+=($!)
   done
   for process in "${processes[@]}"; do
@@ -30,22 +34,22 @@ in_shards() {
   return $status
 }
 
-# sanitize TOOL COUNT CASES
+# sanitize TOOL COUNT KERNELS CASES
 # The imports can outlast the sanitizer's default wait for a program's first CUDA call.
 # cuda.bindings probes for driver functions, and each one that is missing would count as an API error.
 # The host's backtraces would keep Python's frames alive, and with them every tensor.
 sanitize() {
   in_shards "$1" "$2" compute-sanitizer --tool "$1" --error-exitcode 1 --target-processes application-only \
-    --launch-timeout 0 --report-api-errors no --show-backtrace device --kernel-name "regex=^($kernels)$" \
-    "${gpu_tests[@]}" -k "$3" tests/ops tests/serving tests/modules/test_{malformed,sequences}.py
+    --launch-timeout 0 --report-api-errors no --show-backtrace device --kernel-name "regex=^($3)$" \
+    "${gpu_tests[@]}" -k "$4" tests/ops tests/serving tests/modules/test_{malformed,sequences}.py
 }
 
-tests() { in_shards tests 6 "${gpu_tests[@]}" --ignore tests/distributed; }
+tests() { in_shards tests 5 "${gpu_tests[@]}" --ignore tests/distributed; }
 # Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
-memcheck() { PYTORCH_NO_CUDA_MEMORY_CACHING=1 sanitize memcheck 5 "$cases"; }
+memcheck() { PYTORCH_NO_CUDA_MEMORY_CACHING=1 sanitize memcheck 5 "$kernels" "$cases"; }
 # racecheck loses track of launches from several threads at once. Other tests run the same graph from one.
-racecheck() { sanitize racecheck 4 "($cases) and not test_threads_on_their_own_streams"; }
-ranks() { in_shards ranks 5 "${gpu_tests[@]}" tests/distributed; }
+racecheck() { sanitize racecheck 4 "$sharing_kernels" "($cases) and not test_threads_on_their_own_streams"; }
+ranks() { in_shards ranks 6 "${gpu_tests[@]}" tests/distributed; }
 
 checks=("$@")
 if [[ $# == 0 ]]; then checks=(tests memcheck racecheck ranks); fi
@@ -56,27 +60,22 @@ for check in "${checks[@]}"; do
   esac
 done
 
-declare -A running
-status=0
-start() {
-  [[ " ${checks[*]} " == *" $1 "* ]] || return 0
-  "$1" &
-  running[$1]=$!
-}
-finish() {
-  [[ -v running[$1] ]] || return 0
-  wait "${running[$1]}" || status=1
-}
+# The shards would all compile the same modules at the same moment.
+python - <<'END' | xargs python -m compileall -qq -j 0 flowtt_torchrec
+from importlib.util import find_spec
+for package in "torch", "torchrec", "fbgemm_gpu", "sympy", "triton", "hypothesis":
+    print(*find_spec(package).submodule_search_locations)
+END
 
-# Ranks that share a GPU spin through their turns on it, which the others would wait for. So they start last.
-start tests
-start memcheck
-start racecheck
-finish tests
-start ranks
-finish memcheck
-finish racecheck
-finish ranks
+running=()
+for check in "${checks[@]}"; do
+  "$check" &
+  running+=($!)
+done
+status=0
+for process in "${running[@]}"; do
+  wait "$process" || status=1
+done
 
 for check in "${checks[@]}"; do
   echo "$check:"

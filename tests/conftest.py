@@ -9,40 +9,37 @@ from hypothesis import settings
 
 from flowtt_torchrec.ops.cuda import runtime
 from tests.emulation.gpu import EmulatedGpu
-from tests.memory import keep_freed_memory, set_aside_survivors
+from tests.memory import keep_freed_memory, release_large_gpu_cache, set_aside_survivors
+from tests.processes import sleep_while_the_gpu_works
+from tests.shards import Shard
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--shard", default="1/1", help="I/N runs the I-th of every N selected tests")
+    parser.addoption("--shard", help="I/N: this is the I-th of N processes that share the selected tests")
+    parser.addoption("--claims", help="the empty folder in which the shards note the tests that they take")
 
 
-def pytest_configure():
+def pytest_configure(config):
     """The processes that tests start inherit the first two settings."""
     startup = str(Path(__file__).with_name("startup"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), startup]))
     # A thread of gloo spins until another gives up a lock. Under this policy, it does not first take that one's core.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     keep_freed_memory()
-    if not torch.cuda.is_available():
-        # The tests need Inductor's C++ to be right, not fast. Its search for vector instructions alone takes 20 s.
-        torch._inductor.config.cpp.vec_isa_ok = False
-        torch._inductor.config.aot_inductor.compile_wrapper_opt_level = "O0"
+    # The tests need Inductor's C++ to be right, not fast. Its search for vector instructions alone takes 20 s.
+    torch._inductor.config.cpp.vec_isa_ok = False
+    torch._inductor.config.aot_inductor.compile_wrapper_opt_level = "O0"
+    if torch.cuda.is_available():
+        sleep_while_the_gpu_works()
+    if shard := config.getoption("shard"):
+        number, count = map(int, shard.split("/"))
+        config.pluginmanager.register(Shard(number, count, config.getoption("claims")))
 
 
-def shard_of(items, number, count):
-    """Each shard begins at another place, so that it finds most kernels compiled by the others."""
-    own = items[number - 1 :: count]
-    first = len(own) * (number - 1) // count
-    return own[first:] + own[:first]
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    number, count = config.getoption("shard").split("/")
-    items[:] = shard_of(items, int(number), int(count))
+def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -56,6 +53,7 @@ def pytest_collection_finish():
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
     set_aside_survivors()
+    release_large_gpu_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,8 @@
 import ctypes
 import gc
 
+import torch
+
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
@@ -15,6 +17,12 @@ def set_aside_survivors():
     """
     gc.collect()
     gc.freeze()
+
+
+def release_large_gpu_cache():
+    """Other processes may share the GPU."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
 
 
 def keep_freed_memory():

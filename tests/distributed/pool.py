@@ -23,9 +23,9 @@ from tests.memory import keep_freed_memory, set_aside_survivors
 from tests.processes import fork_server
 
 START_SECONDS = 180
-# Beyond this a case is taken to hang. One that compiles can take a minute on a busy machine, and ranks that share a
-# busy GPU wait for their turns in every collective.
-CASE_SECONDS = 240
+# Beyond this a case is taken to hang. Ranks that share a GPU wait for their turns in every collective, so that the
+# longest case takes over four minutes beside the other GPU checks.
+CASE_SECONDS = 420
 # How long the other ranks get to finish once one has failed.
 GRACE_SECONDS = 3
 # Ranks form hosts of this size, so that four ranks give the table-row-wise and grid types two hosts.

@@ -103,6 +103,7 @@ def whole_jobs(device, folder, count, hot_table, stock_runs, graphed_runs):
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("bits", HOT_TABLES)
+@pytest.mark.long
 def test_a_whole_job_ends_with_the_stock_pipelines_weights(ranks, request, tmp_path, bits, size):
     if "cuda" not in request.node.name:
         # Runs on a CPU are deterministic.
@@ -465,6 +466,7 @@ def many_steps(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_memory_stays_flat(pools):
     pools(1, "cuda").run(many_steps)
 

@@ -309,6 +309,7 @@ IN_BACKWARD = Job(
 OUTSIDE = replace(IN_BACKWARD, attached="outside", checkpointing="reentrant")
 
 
+@pytest.mark.long
 def test_a_drawn_job_equals_plain_pytorch(ranks, request):
     @settings(
         max_examples=12 if request.node.callspec.id == "emulated" else 50,

@@ -149,6 +149,7 @@ def test_a_bad_id_gives_zeros_in_a_portable_copy(kind, bad):
 
 @pytest.mark.parametrize("device", ["cpu", CUDA], indirect=True)
 @pytest.mark.parametrize("kind", ["weighted", "sequences", "plain"])
+@pytest.mark.long
 def test_aot_inductor(device, kind, tmp_path):
     plain = TTEmbeddingBagCollection([tt(name, ROWS, 16, [name], 8) for name in ("user", "item")], device=device)
     module = plain if kind == "plain" else collection(kind, device)

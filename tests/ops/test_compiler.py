@@ -1,5 +1,6 @@
 """The sources compile with NVRTC for every supported GPU, within its shared memory."""
 
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -36,6 +37,14 @@ def sources_of(q, ranks, scaled=False, **variant):
     return {source.path: source.constants for source in sources}
 
 
+def every_source():
+    return sources_of((4, 4, 8), (32, 32), hot_vector=4, packed_width=64) | OTHERS
+
+
+def sources_for_sequences():
+    return sources_of((8, 8, 8), (32, 32), sequences=True, hashed=True, cached=True, hot_vector=1)
+
+
 def assert_compile(sources, architecture):
     for path, constants in sources.items():
         assert compiler.compile_cubin(compiler.SOURCES / path, constants, architecture).startswith(b"\x7fELF")
@@ -43,9 +52,27 @@ def assert_compile(sources, architecture):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_source_compiles(architecture):
-    sources = sources_of((4, 4, 8), (32, 32), hot_vector=4, packed_width=64) | OTHERS
+    sources = every_source()
     assert set(sources) == {path.relative_to(compiler.SOURCES).as_posix() for path in compiler.SOURCES.rglob("*.cu")}
     assert_compile(sources, architecture)
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_racecheck_passes_over_only_the_kernels_without_shared_memory(monkeypatch):
+    """It guards scripts/check_gpu.sh, and so runs with it."""
+    monkeypatch.setattr(compiler, "nearest_target", lambda _: "compute_90a")
+    kernels = set()
+    sharing = set()
+    for path, constants in [*every_source().items(), *sources_for_sequences().items()]:
+        ptx = compiler.compile_cubin(compiler.SOURCES / path, constants, 90).decode()
+        for entry in ptx.split(".entry ")[1:]:
+            name = entry.partition("(")[0]
+            kernels.add(name)
+            if re.search(r"\w\.shared", entry):
+                sharing.add(name)
+    listed = (compiler.SOURCES.parent / "scripts/kernels_without_shared_memory.txt").read_text().split()
+    assert set(listed) == kernels - sharing
 
 
 def test_the_forward_sources_compile_with_a_cache_and_16_bit_cores():
@@ -54,7 +81,7 @@ def test_the_forward_sources_compile_with_a_cache_and_16_bit_cores():
 
 
 def test_the_sources_compile_for_sequences_hashed_ids_and_hot_rows():
-    assert_compile(sources_of((8, 8, 8), (32, 32), sequences=True, hashed=True, cached=True, hot_vector=1), 80)
+    assert_compile(sources_for_sequences(), 80)
 
 
 @pytest.mark.parametrize(("q", "ranks"), [((16, 16, 16), (128, 128)), ((1, 3, 3), (5, 3))])

@@ -177,6 +177,7 @@ def test_features_from_the_host_and_from_other_streams(longest):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_threads_on_their_own_streams_share_a_graph():
     model, device = trained(), torch.device("cuda", 0)
     served, twin = in_forms(model, device, MIXED, graph=(64, 10**5)), expected_of(model)
