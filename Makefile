@@ -14,6 +14,8 @@ demo: $(VENV)/.has-launch
 # Each worker may start four ranks of its own, so more workers than this only run out of memory.
 # Reordered by their number of tests, the files with one long test would come last, and leave the other workers idle.
 # The tests start many processes, each of which would compile the sources again if it may not write bytecode.
+# Huge pages spare them most of their page faults.
+test: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 test: $(VENV)/.has-test
 	@$(VENV)/bin/python -m compileall -q flowtt_torchrec tests
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \

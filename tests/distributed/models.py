@@ -1,6 +1,7 @@
 """A small model, its batches and plans, and the comparison of a sharded run with an unsharded one."""
 
 import contextlib
+import functools
 import pickle
 from dataclasses import dataclass
 from unittest import mock
@@ -205,6 +206,24 @@ def trained_reference(tables, core_optimizer=SGD, weighted=False, **options):
     if key not in _REFERENCES:
         _REFERENCES[key] = train_unsharded(Model(tables, weighted), core_optimizer, **options)
     return _REFERENCES[key]
+
+
+def computed_once(function):
+    """Caches `function`. Ranks must all call it: the first computes, and sends the others its result."""
+    results = {}
+
+    @functools.wraps(function)
+    def cached(*arguments, **options):
+        key = repr((arguments, options))
+        if key not in results:
+            computes = not dist.is_initialized() or dist.get_rank() == 0
+            result = [function(*arguments, **options) if computes else None]
+            if dist.is_initialized():
+                dist.broadcast_object_list(result)
+            results[key] = result[0]
+        return results[key]
+
+    return cached
 
 
 def local_parts(value):

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from flowtt_torchrec.ops.cuda import runtime
 from tests.emulation.gpu import EmulatedGpu
-from tests.memory import keep_freed_memory, set_aside_survivors
+from tests.overheads import keep_freed_memory, set_aside_survivors, skip_drawing_meta_weights
 from tests.processes import fork_server
 
 START_SECONDS = 180
@@ -57,6 +57,7 @@ def _serve(rank, size, device, store, pipe):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     keep_freed_memory()
+    skip_drawing_meta_weights()
     if device == "cuda":
         # NCCL lets ranks share a GPU only if it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")

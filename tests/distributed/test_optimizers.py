@@ -38,7 +38,7 @@ def train(device, tagged, fused_params, expected):
     model = models.tag(Model(tables()), tagged)
     sharded = models.shard(model, device, OWNED_AND_REPLICATED, TTEmbeddingBagCollectionSharder(fused_params))
     models.train_pipelined(sharded, models.optimizer_of(sharded), models.local_batches(model))
-    models.assert_same_weights(sharded, models.train_unsharded(Model(tables()), expected))
+    models.assert_same_weights(sharded, models.trained_reference(tables(), expected))
 
 
 @pytest.mark.parametrize(

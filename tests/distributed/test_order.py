@@ -1,5 +1,7 @@
 """Tables with an attached order, sharded."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,11 +20,16 @@ def tables(seed=0):
     return [tt("item", 1001, ["item", "history"], tt_order=order), tt("recent", 1001, ["history"]), dense("tags", 41)]
 
 
+@functools.cache
+def trained_reference():
+    return models.train_unsharded(Model(tables()))
+
+
 def train_with_each_ranks_own_order(device, kind):
     model = models.tag(Model(tables(seed=dist.get_rank())))
     sharded = models.shard(model, device, kind)
     models.train_pipelined(sharded, models.optimizer_of(sharded), models.local_batches(model))
-    models.assert_same_weights(sharded, models.train_unsharded(Model(tables())))
+    models.assert_same_weights(sharded, trained_reference())
 
 
 @pytest.mark.parametrize(("size", "kind"), EVERY_TYPE)
@@ -39,7 +46,7 @@ def load_and_train(device, folder):
     sharded = models.shard(model, device, "row_wise")
     load_checkpoint(folder, sharded, optimizer_state=False)
     models.train_pipelined(sharded, models.optimizer_of(sharded), models.local_batches(model))
-    models.assert_same_weights(sharded, models.train_unsharded(Model(tables())))
+    models.assert_same_weights(sharded, trained_reference())
 
 
 def test_a_checkpoint_brings_its_order_to_another_plan(gloo_ranks, tmp_path):

@@ -59,6 +59,7 @@ def train(model, steps, batch_of, optimizer=None):
     return model
 
 
+@models.computed_once
 def unsharded(choice, steps=range(STEPS), **options):
     model = build(choice, **options)
     return train(model, steps, lambda step: models.make_batch(model, step, [24]))

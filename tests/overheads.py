@@ -1,4 +1,4 @@
-"""Spares the processes that run many tests some costs of memory management, which grow as they go."""
+"""Spares the processes that run many tests some needless costs, most of them in managing memory."""
 
 import ctypes
 import gc
@@ -8,6 +8,8 @@ import torch
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
+# Its kernels stay registered for as long as it lives.
+_ATEN = torch.library.Library("aten", "IMPL")
 
 
 def set_aside_survivors():
@@ -23,6 +25,11 @@ def release_large_gpu_cache():
     """Other processes may share the GPU."""
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
+
+
+def skip_drawing_meta_weights():
+    """A weight on the meta device has no values. Yet PyTorch goes through the motions, for a millisecond a table."""
+    _ATEN.impl("normal_", lambda tensor, *_, **__: tensor, "Meta", allow_override=True)
 
 
 def keep_freed_memory():
