@@ -14,7 +14,7 @@ class Shard:
     def __init__(self, number, count, claims):
         self._number = number
         self._count = count
-        self._claims = Path(claims)
+        self._claims = Path(claims).absolute()
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):

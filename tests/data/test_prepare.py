@@ -1,12 +1,13 @@
 import gzip
 import json
 import tracemalloc
+from concurrent.futures import Executor, Future
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flowtt_torchrec.data import lines, parquet
+from flowtt_torchrec.data import lines, parquet, threads
 from flowtt_torchrec.data.criteo_reader import read_criteo
 from flowtt_torchrec.data.prepare import prepare
 from flowtt_torchrec.errors import InputError
@@ -49,6 +50,20 @@ def test_a_changed_file_is_read_again_and_the_old_rows_stay_valid(tmp_path):
     assert_rows_are_those_of_fields(old, 9)
 
 
+class ImmediateExecutor(Executor):
+    def submit(self, function, *arguments):
+        future = Future()
+        future.set_result(function(*arguments))
+        return future
+
+
+@pytest.fixture
+def full_read_ahead(monkeypatch):
+    """A block is converted as soon as it is drawn. With real threads, the peak depends on how they take turns."""
+    monkeypatch.setattr(threads, "ThreadPoolExecutor", lambda _: ImmediateExecutor())
+
+
+@pytest.mark.usefixtures("full_read_ahead")
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "BLOCK_BYTES", 250_000)
 
@@ -61,10 +76,12 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
         tracemalloc.stop()
         return python_bytes + max(arrow_bytes)
 
-    # How far the threads get ahead varies, and a short file may end before they all hold a block.
-    assert peak(40) * 1.5 > peak(200)
+    # The first call imports modules.
+    peak(1)
+    assert peak(10) * 1.5 > peak(200)
 
 
+@pytest.mark.usefixtures("full_read_ahead")
 def test_memory_does_not_grow_with_a_parquet_file(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "BLOCK_ROWS", 1000)
     group = pa.table(dict(zip(HEADER, zip(*fields(1000), strict=True), strict=True)))
