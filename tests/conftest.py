@@ -1,4 +1,5 @@
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,9 @@ def pytest_configure(config):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # The process that only starts xdist's workers would keep them waiting while it imports TorchRec.
     if not config.getoption("numprocesses", None):
-        config.pluginmanager.import_plugin("tests.fixtures")
+        # Importing TorchRec gives dozens of warnings, which pytest would print here one by one.
+        with warnings.catch_warnings(record=True):
+            config.pluginmanager.import_plugin("tests.fixtures")
     if shard := config.getoption("shard"):
         number, count = map(int, shard.split("/"))
         config.pluginmanager.register(Shard(number, count, config.getoption("claims")))
