@@ -60,7 +60,7 @@ class ReducedBackend:
         if tables in self._of_staying:
             return self._of_staying[tables]
         each = [table._replace(cores=derived.get(place, table.cores)) for place, table in enumerate(tables.each)]
-        reduced = Tables(each, tables.device, stays=tables.stays, in_operator=tables.in_operator)
+        reduced = tables.with_each(each, stays=tables.stays)
         if tables.stays:
             self._of_staying[tables] = reduced
         return reduced

@@ -91,19 +91,23 @@ class Tables:
         """Every tensor that a backend may read."""
         return self.cores + [part for table in self.each for part in table[1:] if part is not None]
 
+    def with_each(self, each: Sequence[Table], stays: bool = False) -> "Tables":
+        """Other tables for the same call: on the same device, and in an operator if these are."""
+        return Tables(each, self.device, stays=stays, in_operator=self.in_operator)
+
     def with_parameters(self, parameters: Sequence[Tensor]) -> "Tables":
         """The same tables with others in place of `self.parameters`."""
         given = iter(parameters)
         each = [table._replace(cores=[next(given) for _ in table.cores]) for table in self.each]
         each = [table if table.hot_weight is None else table._replace(hot_weight=next(given)) for table in each]
-        return Tables(each, self.device, in_operator=self.in_operator)
+        return self.with_each(each)
 
     def with_hot_indexes(self, indexes: Mapping[int, Tensor]) -> "Tables":
         """The same tables with these indexes, by place."""
         if all(self.each[place].hot_index is index for place, index in indexes.items()):
             return self
         each = [table._replace(hot_index=indexes.get(place, table.hot_index)) for place, table in enumerate(self.each)]
-        return Tables(each, self.device, in_operator=self.in_operator)
+        return self.with_each(each)
 
     def with_tensors(self, convert: Callable[[Tensor], Tensor], stays: bool = False) -> "Tables":
         """The same tables with `convert` of each tensor."""
@@ -111,7 +115,7 @@ class Tables:
         for cores, *parts in self.each:
             converted = [None if part is None else convert(part) for part in parts]
             each.append(Table([convert(core) for core in cores], *converted))
-        return Tables(each, self.device, stays=stays)
+        return self.with_each(each, stays=stays)
 
     def copy(self, with_packed_rows: bool) -> "Tables":
         """The same tables with a copy of what a step changes. Only per-sample weights' gradients read packed rows."""
@@ -122,7 +126,7 @@ class Tables:
                 names = ["hot_codes", "hot_index"] if with_packed_rows else []
             copies = {name: getattr(table, name).clone() for name in names if getattr(table, name) is not None}
             each.append(table._replace(cores=[core.clone() for core in table.cores], **copies))
-        return Tables(each, self.device, stays=True)
+        return self.with_each(each, stays=True)
 
     def training_hot_tables(self) -> list[int]:
         """The places of the tables whose hot rows are in training mode. Bare tensors have no mode."""

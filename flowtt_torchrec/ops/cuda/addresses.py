@@ -25,7 +25,7 @@ class Addresses:
         by_table: the `ADDRESSES` of each table.
         has_short_order: whether each table has an order of 16 bits.
         stays: whether the tables' owner has promised that they stay there.
-        in_operator: as the attribute of `Tables`.
+        in_operator: whether the tables are the operands of a graph's operator.
         on_host: the waves' records for these addresses, in pinned memory.
         on_device: the copies of those that are kept between calls.
     """

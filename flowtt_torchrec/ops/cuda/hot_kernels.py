@@ -269,7 +269,7 @@ class CudaHotRows:
         own = self._without_cores.get(tables) if tables.stays else None
         if own is None:
             each = list(map(_without_parameters, tables.each))
-            own = Tables(each, tables.device, stays=tables.stays, in_operator=tables.in_operator)
+            own = tables.with_each(each, stays=tables.stays)
             if tables.stays:
                 self._without_cores[tables] = own
         return self._locator(own)

@@ -80,16 +80,18 @@ class Wave:
         """Bring this wave's records to the device, for the keys of `batch` and the tables at `addresses`.
 
         Records on the device never change, so calls on any streams, and CUDA graphs, cannot disturb each other. Those
-        that are not kept for later calls last for this one, as any temporary tensor does.
+        of tables that stay are copied once. Those of other tables are kept until the tables move, in a copy for each
+        stream, since the allocator reuses freed memory after the work of only one stream.
+
+        Two kinds of call on such tables get a temporary copy. An operator must leave nothing in its graph's memory
+        pool, and a captured call would still read a kept copy once that has been freed.
         """
         if addresses.stays:
-            return self._kept(batch.keys, addresses, None)
-        # Other addresses may take the place of these at any call, and free what is kept. A graph would still read it.
-        if not addresses.in_operator and not self._gpu.is_capturing():
-            # Each stream has a copy of its own, since the allocator orders a reuse only after that stream's work.
-            with self._gpu.current_stream() as stream:
-                return self._kept(batch.keys, addresses, stream)
-        return self._copied(batch.keys, addresses)
+            return self._kept(batch.keys, addresses, stream=None)
+        if addresses.in_operator or self._gpu.is_capturing():
+            return self._copied(batch.keys, addresses)
+        with self._gpu.current_stream() as stream:
+            return self._kept(batch.keys, addresses, stream)
 
     def among(self, tables: tuple[int, ...]) -> tuple[int, ...]:
         """Those of `tables` that it has. A step asks for the same again and again."""
