@@ -13,14 +13,23 @@ gpu_tests=(python -m pytest -m gpu -q --disable-warnings -p no:cacheprovider --t
 names=$(cat csrc/*/*.cu* | tr '\n' ' ' | grep -oP '(?<!define )KERNEL\([^)]*\) +\K\w+' | sort -u)
 kernels=$(paste -sd '|' <<<"$names")
 # racecheck watches shared memory alone, yet takes its time over every launch.
-sharing_kernels=$(grep -vxFf scripts/kernels_without_shared_memory.txt <<<"$names" | paste -sd '|')
+kernels_with_shared_memory=$(grep -vxFf scripts/kernels_without_shared_memory.txt <<<"$names" | paste -sd '|')
 cases='paths or bad_ids or awkward or different_shapes or optimizer or test_forms or test_update or malformed'
 cases+=' or test_sequences or test_hot_rows or test_packed_rows or test_row_gradients'
+
+# wait_for PROCESS...: fails if any of them does.
+wait_for() {
+  local process status=0
+  for process in "$@"; do
+    wait "$process" || status=1
+  done
+  return $status
+}
 
 # in_shards CHECK COUNT COMMAND...: splits a pytest command among COUNT processes, each with a log of its own.
 # pytest-xdist would put all its workers under one sanitizer, which takes minutes to start them.
 in_shards() {
-  local check=$1 count=$2 processes=() status=0
+  local check=$1 count=$2 processes=()
   shift 2
   rm -rf "$logs/$check"-*.log "$logs/$check-claims"
   mkdir "$logs/$check-claims"
@@ -28,10 +37,7 @@ in_shards() {
     "$@" --shard "$shard/$count" --claims="$logs/$check-claims" >"$logs/$check-$shard.log" 2>&1 &
     processes+=($!)
   done
-  for process in "${processes[@]}"; do
-    wait "$process" || status=1
-  done
-  return $status
+  wait_for "${processes[@]}"
 }
 
 # sanitize TOOL COUNT KERNELS CASES
@@ -48,7 +54,9 @@ tests() { in_shards tests 5 "${gpu_tests[@]}" --ignore tests/distributed; }
 # Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
 memcheck() { PYTORCH_NO_CUDA_MEMORY_CACHING=1 sanitize memcheck 5 "$kernels" "$cases"; }
 # racecheck loses track of launches from several threads at once. Other tests run the same graph from one.
-racecheck() { sanitize racecheck 4 "$sharing_kernels" "($cases) and not test_threads_on_their_own_streams"; }
+racecheck() {
+  sanitize racecheck 4 "$kernels_with_shared_memory" "($cases) and not test_threads_on_their_own_streams"
+}
 ranks() { in_shards ranks 6 "${gpu_tests[@]}" tests/distributed; }
 
 checks=("$@")
@@ -60,7 +68,7 @@ for check in "${checks[@]}"; do
   esac
 done
 
-# The shards would all compile the same modules at the same moment.
+# Writes the largest packages' bytecode once. Otherwise all shards would compile the same modules at the same moment.
 python - <<'END' | xargs python -m compileall -qq -j 0 flowtt_torchrec
 from importlib.util import find_spec
 for package in "torch", "torchrec", "fbgemm_gpu", "sympy", "triton", "hypothesis":
@@ -72,10 +80,8 @@ for check in "${checks[@]}"; do
   "$check" &
   running+=($!)
 done
-status=0
-for process in "${running[@]}"; do
-  wait "$process" || status=1
-done
+wait_for "${running[@]}"
+status=$?
 
 for check in "${checks[@]}"; do
   echo "$check:"

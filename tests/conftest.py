@@ -15,7 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """The processes that tests start inherit the first two settings."""
+    """The processes that tests start inherit the path and the scheduling policy."""
     startup = str(Path(__file__).with_name("startup"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), startup]))
     # A thread of gloo spins until another gives up a lock. Under this policy, it does not first take that one's core.

@@ -10,8 +10,13 @@ from hypothesis import settings
 from flowtt_torchrec.ops.cuda import runtime
 from tests.conftest import CUDA
 from tests.emulation.gpu import EmulatedGpu
-from tests.overheads import keep_freed_memory, release_large_gpu_cache, set_aside_survivors, skip_drawing_meta_weights
-from tests.processes import sleep_while_the_gpu_works
+from tests.overheads import (
+    keep_freed_memory,
+    release_large_gpu_cache,
+    set_aside_survivors,
+    skip_drawing_meta_weights,
+    sleep_while_the_gpu_works,
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -4,6 +4,9 @@ import ctypes
 import gc
 
 import torch
+from cuda.bindings import driver
+
+from flowtt_torchrec.ops.cuda.compiler import checked
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
@@ -21,8 +24,14 @@ def set_aside_survivors():
     gc.freeze()
 
 
+def sleep_while_the_gpu_works():
+    """By default a process spins until its kernels are done. On a shared GPU that keeps a core from the others."""
+    checked(driver.cuInit(0))
+    checked(driver.cuDevicePrimaryCtxSetFlags(0, driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC))
+
+
 def release_large_gpu_cache():
-    """Other processes may share the GPU."""
+    """Gives back the GPU memory that PyTorch has kept after a large test, for other processes to use."""
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
 

@@ -15,9 +15,6 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from cuda.bindings import driver
-
-from flowtt_torchrec.ops.cuda.compiler import checked
 
 ROOT = Path(__file__).parents[1]
 PRELOADED = [
@@ -29,12 +26,6 @@ PRELOADED = [
     "torch.utils.tensorboard",
 ]
 FORKS = not torch.cuda.is_available()
-
-
-def sleep_while_the_gpu_works():
-    """By default a process spins until its kernels are done. On a shared GPU that keeps a core from the others."""
-    checked(driver.cuInit(0))
-    checked(driver.cuDevicePrimaryCtxSetFlags(0, driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC))
 
 
 def job_environment():

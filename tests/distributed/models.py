@@ -208,6 +208,17 @@ def trained_reference(tables, core_optimizer=SGD, weighted=False, **options):
     return _REFERENCES[key]
 
 
+def from_first_rank(compute):
+    """What `compute()` gives on the first rank. All ranks must call this."""
+    if not dist.is_initialized():
+        return compute()
+    result = [None]
+    if dist.get_rank() == 0:
+        result[0] = compute()
+    dist.broadcast_object_list(result)
+    return result[0]
+
+
 def computed_once(function):
     """Caches `function`. Ranks must all call it: the first computes, and sends the others its result."""
     results = {}
@@ -216,11 +227,7 @@ def computed_once(function):
     def cached(*arguments, **options):
         key = repr((arguments, options))
         if key not in results:
-            computes = not dist.is_initialized() or dist.get_rank() == 0
-            result = [function(*arguments, **options) if computes else None]
-            if dist.is_initialized():
-                dist.broadcast_object_list(result)
-            results[key] = result[0]
+            results[key] = from_first_rank(lambda: function(*arguments, **options))
         return results[key]
 
     return cached

@@ -40,7 +40,7 @@ def unsharded(choice, steps):
     return model, evictions
 
 
-trained_reference = models.computed_once(unsharded)
+cached_unsharded = models.computed_once(unsharded)
 
 
 def assert_same_state(model, reference):
@@ -60,7 +60,7 @@ def train_and_resume(device, folder, choice):
             sharded.eval()(models.local_batches(model)[0].to(device))
         models.train_pipelined(sharded.train(), optimizer, models.local_batches(model, steps))
         save_checkpoint(folder / str(seed), sharded, optimizer)
-    reference, evictions = trained_reference(choice, range(40))
+    reference, evictions = cached_unsharded(choice, range(40))
     assert evictions >= 5
     assert_same_state(sharded, reference)
 
@@ -70,7 +70,7 @@ def test_a_resumed_sharded_run_equals_an_unsharded_one(ranks, tmp_path, choice):
     ranks(2).run(train_and_resume, tmp_path, choice)
     model = tagged(choice, seed=2)
     load_checkpoint(tmp_path / "1", model, torch.optim.SGD(model.head.parameters(), models.LR))
-    assert_same_state(model, trained_reference(choice, range(40))[0])
+    assert_same_state(model, cached_unsharded(choice, range(40))[0])
 
 
 def shard_trained_and_meta_models(device):

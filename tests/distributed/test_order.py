@@ -21,7 +21,7 @@ def tables(seed=0):
 
 
 @functools.cache
-def trained_reference():
+def trained_under_the_first_order():
     return models.train_unsharded(Model(tables()))
 
 
@@ -29,7 +29,7 @@ def train_with_each_ranks_own_order(device, kind):
     model = models.tag(Model(tables(seed=dist.get_rank())))
     sharded = models.shard(model, device, kind)
     models.train_pipelined(sharded, models.optimizer_of(sharded), models.local_batches(model))
-    models.assert_same_weights(sharded, trained_reference())
+    models.assert_same_weights(sharded, trained_under_the_first_order())
 
 
 @pytest.mark.parametrize(("size", "kind"), EVERY_TYPE)
@@ -46,7 +46,7 @@ def load_and_train(device, folder):
     sharded = models.shard(model, device, "row_wise")
     load_checkpoint(folder, sharded, optimizer_state=False)
     models.train_pipelined(sharded, models.optimizer_of(sharded), models.local_batches(model))
-    models.assert_same_weights(sharded, trained_reference())
+    models.assert_same_weights(sharded, trained_under_the_first_order())
 
 
 def test_a_checkpoint_brings_its_order_to_another_plan(gloo_ranks, tmp_path):
