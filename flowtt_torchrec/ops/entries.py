@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flowtt_torchrec.ops.peers import Peers
+from flowtt_torchrec.ops.peers import Peers, padded
 
 # A key has a table's place among those with hot rows, above the bits of an id. The id is valid, hashed if its feature
 # hashes, and counts from the table's first row. It has not been through the table's order.
@@ -40,12 +40,12 @@ class Entries(NamedTuple):
     def of_all(self, peers: Peers) -> "Entries":
         """Those of the global batch, the same on every rank."""
         entries, rows = peers.largest([len(self.keys), len(self.gradient)])
-        return Entries(
-            peers.gather(self.keys, entries, PADDING),
-            peers.gather(self.sources + peers.group.rank() * rows, entries),
-            peers.gather(self.scales / peers.divisor, entries),
-            peers.gather(self.gradient, rows),
+        keys, sources, scales = peers.gather_columns(
+            padded(self.keys, entries, PADDING),
+            padded(self.sources + peers.group.rank() * rows, entries),
+            padded(self.scales / peers.divisor, entries),
         )
+        return Entries(keys, sources, scales, peers.gather(self.gradient, rows))
 
     def without(self, places: Sequence[int]) -> "Entries":
         """With padding in place of the entries of the tables at `places`."""

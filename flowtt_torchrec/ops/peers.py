@@ -10,6 +10,13 @@ from torch import Tensor
 _HOST_GROUPS: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
 
 
+def padded(values: Tensor, size: int, padding: float = 0) -> Tensor:
+    """`values`, filled up to `size` rows."""
+    if len(values) == size:
+        return values
+    return torch.cat([values, values.new_full((size - len(values), *values.shape[1:]), padding)])
+
+
 class Peers:
     """All ranks of `group` must make it together.
 
@@ -41,8 +48,15 @@ class Peers:
     def gather(self, values: Tensor, size: int, padding: float = 0) -> Tensor:
         """The `values` of all ranks, one after another, each padded to `size` rows."""
         joined = values.new_empty(self.group.size() * size, *values.shape[1:])
-        if len(values) < size:
-            values = torch.cat([values, values.new_full((size - len(values), *values.shape[1:]), padding)])
         if size:
-            dist.all_gather_into_tensor(joined, values, self.group)
+            dist.all_gather_into_tensor(joined, padded(values, size, padding), self.group)
         return joined
+
+    def gather_columns(self, *columns: Tensor) -> list[Tensor]:
+        """As `gather` of each, in one collective. They are vectors of any types, and of one length on all ranks."""
+        in_bytes = [column.unsqueeze(1).view(torch.uint8) for column in columns]
+        joined = self.gather(torch.cat(in_bytes, dim=1), len(columns[0]))
+        parts = joined.split([column.element_size() for column in columns], dim=1)
+        # Only bytes that lie next to each other, at an aligned address, can be viewed as a wider type.
+        copies = [part.clone(memory_format=torch.contiguous_format) for part in parts]
+        return [copy.view(column.dtype).squeeze(1) for copy, column in zip(copies, columns, strict=True)]

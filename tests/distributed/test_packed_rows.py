@@ -28,6 +28,8 @@ from flowtt_torchrec import (
 )
 from flowtt_torchrec.modules.table import TTTable
 from flowtt_torchrec.ops.batch import hashed_ids
+from flowtt_torchrec.ops.entries import PADDING, Entries
+from flowtt_torchrec.ops.peers import Peers
 from tests.distributed import graphed_jobs, models
 from tests.distributed.models import ADAGRAD, SGD, Model, dense, tt
 from tests.distributed.test_2d_parallel import shard_2d
@@ -238,6 +240,30 @@ def sent_bytes(device, hot_rows):
 
 def test_the_exchange_does_not_grow_with_the_slots(gloo_ranks):
     assert gloo_ranks(2).run(sent_bytes, 64) == gloo_ranks(2).run(sent_bytes, 64_000)
+
+
+def own_entries(rank, count):
+    numbers = torch.arange(count)
+    return Entries(numbers + (rank + 1) * 2**50, numbers.int(), numbers + 0.5, torch.ones(count, 3))
+
+
+def all_entries(device, counts):
+    own = own_entries(dist.get_rank(), counts[dist.get_rank()])
+    return [part.tolist() for part in own.of_all(Peers(dist.group.WORLD, divisor=2))]
+
+
+@pytest.mark.parametrize("counts", [(0, 0), (0, 1), (1, 1), (5, 3)])
+def test_every_rank_gets_the_entries_of_all(gloo_ranks, counts):
+    size = max(counts)
+    keys, sources, scales, gradient = [], [], [], []
+    for rank, count in enumerate(counts):
+        own = own_entries(rank, count)
+        missing = size - count
+        keys += own.keys.tolist() + [PADDING] * missing
+        sources += (own.sources + rank * size).tolist() + [0] * missing
+        scales += (own.scales / 2).tolist() + [0] * missing
+        gradient += own.gradient.tolist() + [[0] * 3] * missing
+    assert gloo_ranks(2).run(all_entries, counts) == [[keys, sources, scales, gradient]] * 2
 
 
 def planned(planner, hot_rows=10**6, bits=8):
