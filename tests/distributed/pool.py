@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from flowtt_torchrec.ops.cuda import runtime
 from tests.emulation.gpu import EmulatedGpu
-from tests.overheads import keep_freed_memory, set_aside_survivors, skip_drawing_meta_weights
+from tests.overheads import keep_freed_memory, set_aside_survivors, skip_drawing_meta_weights, sleep_while_the_gpu_works
 from tests.processes import fork_server
 
 START_SECONDS = 180
@@ -62,6 +62,9 @@ def _serve(rank, size, device, store, pipe):
         # NCCL lets ranks share a GPU only if it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         torch.cuda.set_device(0)
+        sleep_while_the_gpu_works()
+        # While a rank waits for a core, its peers' collectives keep the GPU busy.
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     if device == "emulated":
         gpu = EmulatedGpu()
         runtime.gpu_of = lambda _: gpu
