@@ -15,11 +15,12 @@ demo: $(VENV)/.has-launch
 # Reordered by their number of tests, the files with one long test would come last, and leave the other workers idle.
 # The tests start many processes, each of which would compile the sources again if it may not write bytecode.
 # Huge pages spare them most of their page faults.
+# A thread of gloo spins until another gives up a lock. As a batch job, it does not first take that one's core.
 test: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 test: $(VENV)/.has-test
 	@$(VENV)/bin/python -m compileall -q flowtt_torchrec tests
-	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
-		$(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 chrt --batch 0 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile \
+		--no-loadscope-reorder $(PYTEST_FLAGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .

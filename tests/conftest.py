@@ -15,11 +15,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """The processes that tests start inherit the path and the scheduling policy."""
+    """The processes that tests start inherit the path."""
     startup = str(Path(__file__).with_name("startup"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), startup]))
-    # A thread of gloo spins until another gives up a lock. Under this policy, it does not first take that one's core.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # The process that only starts xdist's workers would keep them waiting while it imports TorchRec.
     if not config.getoption("numprocesses", None):
         # Importing TorchRec gives dozens of warnings, which pytest would print here one by one.

@@ -24,7 +24,7 @@ from tests.processes import fork_server
 
 START_SECONDS = 180
 # Beyond this a case is taken to hang. Ranks that share a GPU wait for their turns in every collective, so that the
-# longest case takes over four minutes beside the other GPU checks.
+# longest case takes about three minutes beside the other GPU checks.
 CASE_SECONDS = 420
 # How long the other ranks get to finish once one has failed.
 GRACE_SECONDS = 3
@@ -63,8 +63,6 @@ def _serve(rank, size, device, store, pipe):
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         torch.cuda.set_device(0)
         sleep_while_the_gpu_works()
-        # While a rank waits for a core, its peers' collectives keep the GPU busy.
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     if device == "emulated":
         gpu = EmulatedGpu()
         runtime.gpu_of = lambda _: gpu
