@@ -4,7 +4,6 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,14 +11,8 @@ from torch import Tensor, nn
 
 from flowtt_torchrec import internals
 from flowtt_torchrec.modules import aliasing
-from flowtt_torchrec.tt.rebuild import rebuild
-from flowtt_torchrec.tt.svd import tt_svd
+from flowtt_torchrec.modules.writes import Source, pass_on
 
-# What fills a tensor with independent draws or with one value, as a method or as a function of `torch.nn.init`.
-_FILLS = {"normal_", "uniform_", "kaiming_uniform_", "kaiming_normal_", "trunc_normal_", "zero_", "fill_", "constant_"}
-_SCALINGS = {"mul_", "div_"}
-# What turns independent draws into those of another distribution, given only numbers.
-_ELEMENTWISE = {*_SCALINGS, "add_", "sub_", "erfinv_", "clamp_", "fmod_"}
 _HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
 # These functions of `torch.distributed` write to their first argument, and leave its version as it is.
 _RECEIVING = {
@@ -29,29 +22,10 @@ _RECEIVING = {
 }
 # Several collectives of torch 2.11 do not call `__torch_function__`. Most do call `is_complex` on their tensor.
 _COLLECTIVES_BYPASS_SUBCLASSES = torch.__version__ < "2.12"
-# Cores hold given rows if no entry is further off than this share of the largest.
-_TOLERANCE = 1e-4
 _READ_ONLY = (
     "the weight of a TT table is read-only in a portable copy, and in a compiled, traced or exported call. "
     "Write to table.weight of the trainable table, outside such a call"
 )
-
-
-@dataclass(eq=False)
-class _Source:
-    """What a weight and its aliases share, if they can be written to.
-
-    Attributes:
-        table: the `PlainTable` that takes their writes.
-        rows: an ordinary tensor on their memory.
-        cores: a copy of the table's cores from when the two last agreed.
-        holds_draws: whether `rows` are an initializer's own draws, of which the table has only the mean and deviation.
-    """
-
-    table: Any
-    rows: Tensor
-    cores: list[Tensor]
-    holds_draws: bool = False
 
 
 def _view_property(name: str, by_methods: Callable[[Tensor], Tensor]) -> Any:
@@ -82,7 +56,7 @@ class Weight(Tensor):
         is_released: whether it has become a leaf in its own right, which has nothing more to do with the table.
     """
 
-    source: _Source | None = None
+    source: Source | None = None
     is_alias = False
     is_released = False
 
@@ -96,7 +70,7 @@ class Weight(Tensor):
     @classmethod
     def of(cls, rows: Tensor, table: Any) -> Tensor:
         """Turn the new tensor `rows` into the weight of `table`."""
-        source = _Source(table, rows.data, _copy_of_cores(table))
+        source = Source.of(rows, table)
         rows.__class__ = cls
         # `torch.utils.swap_tensors` refuses a tensor to which there is a weak reference.
         vars(rows).update(source=source, against_swaps=weakref.ref(rows))
@@ -321,7 +295,7 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], changes: l
     for weight, version in zip(weights, versions, strict=True):
         if internals.version_of(weight) != version:
             others = [each for each in operands if each is not weight]
-            changes.append(functools.partial(_pass_on, _writable_source(weight), weight.data, name, others))
+            changes.append(functools.partial(pass_on, _writable_source(weight), weight.data, name, others))
     if name in ("numpy", "__array__") and result.base is not None:
         result.flags.writeable = False
     for each in result if isinstance(result, list | tuple) else [result]:
@@ -335,7 +309,7 @@ def _count_as_written(weights: list[Weight], is_late: bool) -> None:
     torch.autograd.graph.increment_version(weights)
 
 
-def _writable_source(weight: Weight) -> _Source:
+def _writable_source(weight: Weight) -> Source:
     if weight.source is None:
         raise RuntimeError(_READ_ONLY)
     return weight.source
@@ -367,81 +341,4 @@ def _set_data(changes: list[Any], weight: Weight, values: Tensor) -> None:
     if values.shape != weight.shape:
         raise ValueError(f"the weight of a TT table keeps its shape {tuple(weight.shape)}, got {tuple(values.shape)}")
     weight.data.copy_(values.detach())
-    changes.append(functools.partial(_pass_on, source, weight.data, "copy_", [values]))
-
-
-@torch.no_grad()
-def _pass_on(source: _Source, written: Tensor, name: str, operands: Sequence[Any]) -> None:
-    """Give the table what the function `name` has written to the alias `written`, with these other operands."""
-    table, rows = source.table, source.rows
-    if rows.is_meta:
-        return
-    is_whole = written.numel() == rows.numel()
-    is_uniform = is_whole and not any(isinstance(each, Tensor) and each.numel() > 1 for each in operands)
-    padding = table.padding_idx
-    if is_uniform and (name in _FILLS or (source.holds_draws and name in _ELEMENTWISE)):
-        _draw_like(table, rows)
-        source.holds_draws = True
-    elif padding is not None and _is_within_row(written, name, operands, rows, padding):
-        pass
-    elif not all(map(torch.equal, source.cores, _copy_of_cores(table))):
-        raise RuntimeError(f"table {table.name!r} has changed since this weight was read. Write to table.weight anew")
-    elif is_uniform and name in _SCALINGS and len(operands) == 1:
-        _scale(table, float(operands[0]) if name == "mul_" else 1 / float(operands[0]))
-    else:
-        _fit(table, rows, name)
-        source.holds_draws = False
-    if padding is not None:
-        table.padding_row.copy_(rows[padding])
-    source.cores = _copy_of_cores(table)
-
-
-def _is_within_row(written: Tensor, name: str, operands: Sequence[Any], rows: Tensor, row: int) -> bool:
-    if name == "__setitem__" and isinstance(operands[0], int):
-        written = written[operands[0]]
-    return written.is_set_to(rows[row])
-
-
-def _draw_like(table: Any, rows: Tensor) -> None:
-    low, high = map(float, rows.aminmax())
-    if low == high:
-        table.draw(mean=low, std=0.0)
-        return
-    std, mean = map(float, torch.std_mean(rows.float()))
-    # A mean within the draws' own noise would take up a channel of each rank for nothing.
-    is_centred = abs(mean) < 5 * std / rows.numel() ** 0.5
-    table.draw(mean=0.0 if is_centred else mean, std=std)
-
-
-def _scale(table: Any, factor: float) -> None:
-    """The last core but one carries a table's scale."""
-    table.cores[-2].mul_(factor)
-    if table.hot_rows:
-        table.hot.weight.mul_(factor)
-
-
-def _fit(table: Any, rows: Tensor, name: str) -> None:
-    if torch.equal(_without_padding(table, rows), _without_padding(table, table.all_rows())):
-        return
-    target = rows.float().clone()
-    if table.padding_idx is not None:
-        # The cores' own row there is never read, and is the likeliest to keep the ranks.
-        target[table.padding_idx] = rebuild(list(table.cores), table.shape, table.order)[table.padding_idx]
-    cores = tt_svd(target, table.shape, table.order)
-    error = _without_padding(table, rebuild(cores, table.shape, table.order) - target).abs().max()
-    if not error <= _TOLERANCE * target.abs().max():
-        raise RuntimeError(
-            f"table {table.name!r}: cores of the ranks {table.shape.ranks} cannot hold what {name} wrote to its "
-            "weight, so the table stays as it was. To approximate given rows, use from_pretrained or compress"
-        )
-    table.set_cores(cores)
-
-
-def _without_padding(table: Any, rows: Tensor) -> Tensor:
-    if table.padding_idx is None:
-        return rows
-    return rows.index_fill(0, torch.tensor(table.padding_idx, device=rows.device), 0)
-
-
-def _copy_of_cores(table: Any) -> list[Tensor]:
-    return [internals.plain(core).clone() for core in table.cores]
+    changes.append(functools.partial(pass_on, source, weight.data, "copy_", [values]))
