@@ -156,7 +156,7 @@ def _check_last_time(times: pa.Array, fields: Fields, shortest: int | None) -> i
 
 def _numbered(blocks: list[_Names], is_kept: np.ndarray) -> tuple[np.ndarray, pa.Array]:
     """The number of each kept row's name, and the sorted names of those rows."""
-    merged = pa.concat_arrays([block.names for block in blocks]).dictionary_encode()
+    merged = pa.chunked_array([block.names for block in blocks]).dictionary_encode().combine_chunks()
     ends = np.cumsum([len(block.names) for block in blocks])
     codes_by_block = np.split(merged.indices.to_numpy(), ends[:-1])
     codes = np.concatenate([own[block.places] for own, block in zip(codes_by_block, blocks, strict=True)])[is_kept]
