@@ -50,9 +50,10 @@ sanitize() {
     "${gpu_tests[@]}" -k "$4" tests/ops tests/serving tests/modules/test_{malformed,sequences}.py
 }
 
-tests() { in_shards tests 5 "${gpu_tests[@]}" --ignore tests/distributed; }
+# These need the least of the GPU, and so leave the cores to the checks that it waits for.
+tests() { in_shards tests 5 nice "${gpu_tests[@]}" --ignore tests/distributed; }
 # Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
-memcheck() { PYTORCH_NO_CUDA_MEMORY_CACHING=1 sanitize memcheck 5 "$kernels" "$cases"; }
+memcheck() { PYTORCH_NO_CUDA_MEMORY_CACHING=1 sanitize memcheck 6 "$kernels" "$cases"; }
 # racecheck loses track of launches from several threads at once. Other tests run the same graph from one.
 racecheck() {
   sanitize racecheck 4 "$kernels_with_shared_memory" "($cases) and not test_threads_on_their_own_streams"
@@ -69,7 +70,9 @@ for check in "${checks[@]}"; do
 done
 
 # Writes the largest packages' bytecode once. Otherwise all shards would compile the same modules at the same moment.
-python - <<'END' | xargs python -m compileall -qq -j 0 flowtt_torchrec
+# Meanwhile, an import brings PyTorch's libraries from the disk.
+python -c 'import torch' &
+python - <<'END' | xargs python -m compileall -qq -j 0 -x '/(tests|testing)/' flowtt_torchrec
 from importlib.util import find_spec
 for package in "torch", "torchrec", "fbgemm_gpu", "sympy", "triton", "hypothesis":
     print(*find_spec(package).submodule_search_locations)

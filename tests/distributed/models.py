@@ -209,8 +209,9 @@ def trained_reference(tables, core_optimizer=SGD, weighted=False, **options):
 
 
 def from_first_rank(compute):
-    """What `compute()` gives on the first rank. All ranks must call this."""
-    if not dist.is_initialized():
+    """The result of `compute()`, which must be the same on every rank. All ranks must call this."""
+    # NCCL's ranks would keep the GPU busy for as long as they waited, so each computes for itself.
+    if not dist.is_initialized() or dist.get_backend() == "nccl":
         return compute()
     result = [None]
     if dist.get_rank() == 0:
@@ -220,7 +221,7 @@ def from_first_rank(compute):
 
 
 def computed_once(function):
-    """Caches `function`. Ranks must all call it: the first computes, and sends the others its result."""
+    """Caches `function`. Ranks must all call it, since they may share the first one's result."""
     results = {}
 
     @functools.wraps(function)
