@@ -81,7 +81,7 @@ class LookupHost(nn.Module):
             self._replication.follow_ddp(self.held_tables())
         if self.leaves_steps_to_another():
             return None
-        if not trains and self._update.found_no_tags(self.held_tables()):
+        if not trains and self._update.seems_untagged(self.lookup, self.held_tables()):
             return None
         return self._update.store_for(self.lookup, self.held_tables(), self._has_orders)
 

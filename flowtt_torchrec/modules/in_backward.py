@@ -63,9 +63,15 @@ class InBackwardUpdate:
             self._review(lookup, functools.partial(ModuleTables, modules, lookup.layout, has_orders))
             return self._store
 
-    def found_no_tags(self, modules: Any) -> bool:
-        """Whether none of `modules` had an in-backward optimizer when `store_for` last looked."""
-        return modules is self._modules and not self._has_tags
+    def seems_untagged(self, lookup: Lookup, modules: Any) -> bool:
+        """Whether `store_for` last found no in-backward optimizer in `modules`, and the first table still has none.
+
+        Optimizers are usually attached to all tables at once, so one table stands for the rest.
+        """
+        if modules is not self._modules or self._has_tags:
+            return False
+        first_cores = internals.listed_parameters(modules, lookup.layout.names[:1], "cores")
+        return not any(internals.tagged_optimizers(first_cores))
 
     def release(self) -> None:
         if self._store is not None:

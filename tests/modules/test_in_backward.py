@@ -112,8 +112,9 @@ def test_optimizers_that_are_attached_after_an_evaluation_step_the_cores(device)
     apply_optimizer_in_backward(torch.optim.SGD, fused.parameters(), {"lr": 0.1})
     with torch.no_grad():
         fused(features)
+    # Without a store, every evaluation would find the address of each core anew.
+    assert store_of(fused.embedding_bags["user"].cores[0]) is not None
     loss(fused, features).backward()
     loss(external, features).backward()
     torch.optim.SGD(external.parameters(), lr=0.1).step()
     assert_same_weights(fused, external)
-    assert store_of(fused.embedding_bags["user"].cores[0]) is not None
