@@ -15,7 +15,7 @@ demo: $(VENV)/.has-launch
 # Reordered by their number of tests, the files with one long test would come last, and leave the other workers idle.
 # The tests start many processes, each of which would compile the sources again if it may not write bytecode.
 # Huge pages spare them most of their page faults.
-# A thread of gloo spins until another gives up a lock. As a batch job, it does not first take that one's core.
+# gloo's threads spin on locks. Under Linux's batch policy (chrt), one that wakes does not preempt the lock's holder.
 test: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 test: $(VENV)/.has-test
 	@$(VENV)/bin/python -m compileall -q flowtt_torchrec tests

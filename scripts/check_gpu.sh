@@ -50,7 +50,7 @@ sanitize() {
     "${gpu_tests[@]}" -k "$4" tests/ops tests/serving tests/modules/test_{malformed,sequences}.py
 }
 
-# These need the least of the GPU, and so leave the cores to the checks that it waits for.
+# The plain tests need the least GPU time, so `nice` gives the other checks the CPU first.
 tests() { in_shards tests 5 nice "${gpu_tests[@]}" --ignore tests/distributed; }
 # Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
 memcheck() { PYTORCH_NO_CUDA_MEMORY_CACHING=1 sanitize memcheck 6 "$kernels" "$cases"; }

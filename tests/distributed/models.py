@@ -208,7 +208,7 @@ def trained_reference(tables, core_optimizer=SGD, weighted=False, **options):
     return _REFERENCES[key]
 
 
-def from_first_rank(compute):
+def shared_result(compute):
     """The result of `compute()`, which must be the same on every rank. All ranks must call this."""
     # NCCL's ranks would keep the GPU busy for as long as they waited, so each computes for itself.
     if not dist.is_initialized() or dist.get_backend() == "nccl":
@@ -228,7 +228,7 @@ def computed_once(function):
     def cached(*arguments, **options):
         key = repr((arguments, options))
         if key not in results:
-            results[key] = from_first_rank(lambda: function(*arguments, **options))
+            results[key] = shared_result(lambda: function(*arguments, **options))
         return results[key]
 
     return cached
