@@ -45,6 +45,9 @@ class IdleGpu(runtime.Gpu):
     def current_stream(self) -> Any:
         return contextlib.nullcontext()
 
+    def stream_handle(self) -> int:
+        return 0
+
     def kernel(self, *_: Any, **__: Any) -> Any:
         return runtime.Kernel(None, 0, 0, self.processors)
 

@@ -257,6 +257,13 @@ def listed_parameters(modules: nn.ModuleDict, names: Iterable[str], attribute: s
     return own_parameters(listed_children(modules, names, attribute))
 
 
+def first_parameter(modules: nn.ModuleDict, name: str, attribute: str) -> Tensor:
+    """The first of `listed_parameters` for one module, without making the list."""
+    holder: Any = modules
+    parameters: dict[str, Tensor] = holder._modules[name]._modules[attribute]._parameters
+    return next(iter(parameters.values()))
+
+
 def every_child(module: nn.Module) -> list[nn.Module]:
     """Unlike `children()`, this lists a child once for each name that it has."""
     return [child for child in module._modules.values() if child is not None]

@@ -64,14 +64,14 @@ class InBackwardUpdate:
             return self._store
 
     def seems_untagged(self, lookup: Lookup, modules: Any) -> bool:
-        """Whether `store_for` last found no in-backward optimizer in `modules`, and the first table still has none.
+        """Whether `store_for` last found no in-backward optimizer in `modules`, and the first core still has none.
 
-        Optimizers are usually attached to all tables at once, so one table stands for the rest.
+        Optimizers are usually attached to all tables at once, so one core stands for the rest.
         """
         if modules is not self._modules or self._has_tags:
             return False
-        first_cores = internals.listed_parameters(modules, lookup.layout.names[:1], "cores")
-        return not any(internals.tagged_optimizers(first_cores))
+        first_core = internals.first_parameter(modules, lookup.layout.names[0], "cores")
+        return not getattr(first_core, internals.OPTIMIZERS_TAG, None)
 
     def release(self) -> None:
         if self._store is not None:

@@ -287,7 +287,7 @@ class ModuleTables(Tables):
         self._layout = layout
         self._names = layout.names
         self._has_orders = has_orders
-        self.device = internals.listed_parameters(bags, layout.names[:1], "cores")[0].device
+        self.device = internals.first_parameter(bags, layout.names[0], "cores").device
         self.frozen = False
         if not layout.hot_place:
             self.hot_tensors = []

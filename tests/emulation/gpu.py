@@ -27,6 +27,9 @@ class EmulatedGpu(Gpu):
     def current_stream(self):
         return contextlib.nullcontext()
 
+    def stream_handle(self):
+        return 0
+
     def kernel(self, source, name, constants, threads, shared_bytes=0):
         function = getattr(library(SOURCES / source, tuple(constants.items())), f"launch_{name}")
         return Kernel(function, threads, shared_bytes, RESIDENT_BLOCKS)

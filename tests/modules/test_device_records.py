@@ -1,6 +1,5 @@
 """The records that describe the tables on the device are kept between calls, wherever that is safe."""
 
-import contextlib
 import weakref
 
 import pytest
@@ -59,7 +58,7 @@ def test_a_repeated_call_copies_nothing(copies, kind):
 def test_each_stream_gets_a_copy(copies, emulated, monkeypatch):
     model = Model()
     for stream in 1, 2, 1, 2:
-        monkeypatch.setattr(emulated, "current_stream", lambda stream=stream: contextlib.nullcontext(stream))
+        monkeypatch.setattr(emulated, "stream_handle", lambda stream=stream: stream)
         model(*INPUTS)
     assert len(copies) == 2
 

@@ -131,6 +131,10 @@ class Gpu:
         """Make the device current for the driver, which an autograd thread may not have done yet."""
         return self
 
+    def stream_handle(self) -> int:
+        """Tells the current stream from others. It is quicker than `current_stream`, but not enough for a launch."""
+        return internals.raw_stream(self.device)
+
     def __enter__(self) -> Any:
         self._check(self._calls.cuCtxPushCurrent_v2(self._handle))
         return internals.raw_stream(self.device)

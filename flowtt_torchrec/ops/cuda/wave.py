@@ -90,8 +90,7 @@ class Wave:
             return self._kept(batch.keys, addresses, stream=None)
         if addresses.in_operator or self._gpu.is_capturing():
             return self._copied(batch.keys, addresses)
-        with self._gpu.current_stream() as stream:
-            return self._kept(batch.keys, addresses, stream)
+        return self._kept(batch.keys, addresses, self._gpu.stream_handle())
 
     def among(self, tables: tuple[int, ...]) -> tuple[int, ...]:
         """Those of `tables` that it has. A step asks for the same again and again."""
