@@ -217,7 +217,7 @@ class TTEmbeddingBagCollection(TTCollection, EmbeddingBagCollection):
         pooled = weights = None
         if self._has_tt:
             if self._takes_weights:
-                weights = features.weights().to(self.embedding_bags[self.lookup.layout.names[0]].cores[0].dtype)
+                weights = features.weights().to(self.first_core().dtype)
             pooled = self._look_up(self._adapter.batch(features, weights))
         jagged, dense = features.to_dict() if self._has_dense else {}, []
         for table, name in self._adapter.others:

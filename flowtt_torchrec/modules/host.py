@@ -67,7 +67,7 @@ class LookupHost(nn.Module):
     def check_ids(self) -> None:
         """Wait for the GPU and report, as `on_bad_id` says, the bad ids and batches that have not been reported yet."""
         if self.lookup.layout.names:
-            self.lookup.check_ids(self._first_core())
+            self.lookup.check_ids(self.first_core())
 
     def tt_tables(self) -> ModuleTables:
         return ModuleTables(self.held_tables(), self.lookup.layout, self._has_orders)
@@ -156,7 +156,7 @@ class LookupHost(nn.Module):
         orders = lists[2] if self._has_orders else lists[2][:1]
         return lists[0] + lists[1], orders + lists[3], self._spec
 
-    def _first_core(self) -> Tensor:
+    def first_core(self) -> Tensor:
         core: Tensor = self.held_tables()[self.lookup.layout.names[0]].cores[0]
         return core
 
@@ -187,6 +187,6 @@ def _find_stores_while_tracing() -> bool:
         return True
     for host in list(_HOSTS.values()):
         # A quantizer or the job may have given it another class.
-        if isinstance(host, LookupHost) and host.lookup.layout.names and not host._first_core().is_meta:
+        if isinstance(host, LookupHost) and host.lookup.layout.names and not host.first_core().is_meta:
             host.find_store()
     return True

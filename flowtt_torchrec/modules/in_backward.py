@@ -71,7 +71,7 @@ class InBackwardUpdate:
         if modules is not self._modules or self._has_tags:
             return False
         first_core = internals.first_parameter(modules, lookup.layout.names[0], "cores")
-        return not getattr(first_core, internals.OPTIMIZERS_TAG, None)
+        return not any(internals.tagged_optimizers([first_core]))
 
     def release(self) -> None:
         if self._store is not None:

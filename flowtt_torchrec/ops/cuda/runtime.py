@@ -132,12 +132,12 @@ class Gpu:
         return self
 
     def stream_handle(self) -> int:
-        """Tells the current stream from others. It is quicker than `current_stream`, but not enough for a launch."""
+        """The current stream's handle. A launch needs `current_stream`, which also makes the device current."""
         return internals.raw_stream(self.device)
 
     def __enter__(self) -> Any:
         self._check(self._calls.cuCtxPushCurrent_v2(self._handle))
-        return internals.raw_stream(self.device)
+        return self.stream_handle()
 
     def __exit__(self, *_: object) -> None:
         self._calls.cuCtxPopCurrent_v2(None)
